@@ -1,11 +1,16 @@
 """What holds for every test: no traffic to mirrors or metadata services, and repeatable examples."""
 
 import os
+import signal
 
 from hypothesis import HealthCheck, settings
 
 os.environ["MNIST_MIRRORS"] = ""
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+# A script's background job ignores SIGINT, and so would every program that a test sends Ctrl-C to.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import tomllib
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from mnist_operator.settings import Settings
+from tests.programs import require_program
 
 ROOT = Path(__file__).parent.parent
 CHART = ROOT / "charts/mnist-operator"
@@ -33,9 +33,7 @@ LEASE_PERMISSIONS = {("coordination.k8s.io", "leases"): {"get", "create", "updat
 
 @pytest.fixture(autouse=True)
 def _needs_helm() -> None:
-    if not shutil.which("helm"):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up('helm is missing: run `hack/cluster tools`, then export PATH="$(hack/cluster path):$PATH"')
+    require_program("helm")
 
 
 def helm(*arguments: str, values: Json | None = None) -> subprocess.CompletedProcess[str]:

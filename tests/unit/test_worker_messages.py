@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from mnist_api.worker import Assignment, CheckpointState, Heartbeat, Report
 from mnist_operator.observed import read_untrusted
-from tests.unit.operator.builders import EPOCH, RESULT
+from tests.unit.operator.builders import EPOCH
+from tests.unit.samples import RESULT
 
 
 @given(st.text(min_size=1, max_size=4), st.integers(1, 5000))

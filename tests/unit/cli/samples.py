@@ -2,6 +2,7 @@
 
 from mnist_api.check import Link, Reading
 from mnist_cli.runs import manifest
+from tests.unit.samples import RESULT
 
 GPU = "nvidia.com/gpu"
 
@@ -12,16 +13,7 @@ def run(name="demo", spec=None, **status):
 
 
 def result(**fields):
-    names = {
-        "model": "fast",
-        "engine": "ddp",
-        "precision": "fp32",
-        "device": "cpu",
-        "weightsSha256": "ab" * 32,
-    }
-    counts = dict.fromkeys(("worldSize", "epochs", "steps", "samplesSeen", "resumedFromStep"), 1)
-    figures = dict.fromkeys(("trainLoss", "testLoss", "accuracy", "trainSeconds", "samplesPerSecond"), 0.5)
-    return names | counts | figures | fields
+    return RESULT.to_json() | fields
 
 
 def node(name, gpus=8, *, healthy=None, ready="True", cordoned=False):

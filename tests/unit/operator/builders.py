@@ -2,34 +2,17 @@
 
 from datetime import UTC, datetime, timedelta
 
-from mnist_api.result import Result
 from mnist_api.worker import Progress, Report
 from mnist_operator.observed import Claim, Exit, Job, Observed, Worker
 from mnist_operator.plan import plan
 from mnist_operator.settings import Defaults
 from mnist_operator.training import Training
+from tests.unit.samples import RESULT
 
 EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 UID = "0a1b2c3d-0000-4000-8000-000000000001"
 DEFAULTS = Defaults(image="trainer:1")
 S3 = {"s3": {"url": "s3://bucket/runs"}}
-RESULT = Result(
-    model="fast",
-    engine="ddp",
-    precision="fp32",
-    device="cpu",
-    world_size=2,
-    epochs=2,
-    steps=470,
-    samples_seen=120_000,
-    resumed_from_step=0,
-    train_loss=0.08312,
-    test_loss=0.03,
-    accuracy=0.9921,
-    train_seconds=5.0,
-    samples_per_second=24_000.4,
-    weights_sha256="ab" * 32,
-)
 RUNNING = {"phase": "Running", "reason": "Training", "jobName": "job", "activeSince": EPOCH.isoformat()}
 
 

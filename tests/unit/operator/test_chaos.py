@@ -1,55 +1,20 @@
 """The real cache, reconciler and planner under random pod events, edits, stale reads and operator deaths."""
 
 import asyncio
-import json
 import random
 from collections import Counter
 
 import pytest
 
-from mnist_operator.cache import WATCHED, Cache
+from mnist_operator.cache import WATCHED
 from mnist_operator.cluster import Kind
-from mnist_operator.listing import Resync
-from mnist_operator.reconcile import Reconciler
-from mnist_operator.settings import Settings
-from tests.unit.operator.builders import DEFAULTS, UID
-from tests.unit.operator.world import World, attempt_of, has_ended
+from tests.unit.operator.world import Operator, World, attempt_of, has_ended
 
 MAX_RESTARTS = 2
 
 
 class DeathError(Exception):
     pass
-
-
-class NoHeartbeats:
-    def follow(self, run, worker):
-        return None
-
-
-class Operator:
-    """Hears of each kind of object as late as the test likes."""
-
-    def __init__(self, world):
-        self.world = world
-        self.cache = Cache(DEFAULTS, lambda run: None)
-        self.heard = {kind: len(world.log[kind]) for kind in WATCHED}
-        self.reconciler = Reconciler(
-            world, self.cache, NoHeartbeats(), Settings(defaults=DEFAULTS), lambda: world.now
-        )
-        self.listed = False
-
-    def hear(self, kind, count):
-        for change, text in self.world.log[kind][self.heard[kind] :][:count]:
-            item = json.loads(text)
-            self.cache.put(kind, item) if change == "put" else self.cache.remove(item["metadata"]["uid"])
-            self.heard[kind] += 1
-
-    async def work(self):
-        if not self.listed:
-            await Resync(self.world, self.cache, []).first()
-            self.listed = True
-        await self.reconciler.reconcile(UID)
 
 
 class Invariants:

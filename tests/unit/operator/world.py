@@ -8,8 +8,13 @@ from datetime import datetime, timedelta
 
 from mnist_api.names import ATTEMPT_LABEL, INDEX_ANNOTATION
 from mnist_api.worker import Report
+from mnist_operator.cache import WATCHED, Cache
 from mnist_operator.cluster import Kind
-from tests.unit.operator.builders import EPOCH, RESULT, resource
+from mnist_operator.listing import Resync
+from mnist_operator.reconcile import Reconciler
+from mnist_operator.settings import Settings
+from tests.unit.operator.builders import DEFAULTS, EPOCH, UID, resource
+from tests.unit.samples import RESULT
 
 GRACE = timedelta(seconds=30)
 
@@ -83,7 +88,7 @@ class World:
         name = item["metadata"].setdefault("name", f"event-{next(self.serial)}")
         if name in self.objects[kind]:
             return None
-        assert kind is not Kind.JOB or self.run["status"]["phase"] not in ("Succeeded", "Failed")
+        assert kind is not Kind.JOB or self.run["status"].get("phase") not in ("Succeeded", "Failed")
         return self.store(kind, copy.deepcopy(item) | {"status": {}})
 
     async def replace(self, kind, item, subresource):
@@ -232,3 +237,36 @@ class World:
             )
             if limits and self.now >= min(limits):
                 self.end(pod, "Interrupted")
+
+
+class NoHeartbeats:
+    def follow(self, run, worker):
+        return None
+
+
+class Operator:
+    """Hears of each kind of object as late as the test likes."""
+
+    def __init__(self, world, defaults=DEFAULTS):
+        self.world = world
+        self.cache = Cache(defaults, lambda run: None)
+        self.heard = {kind: len(world.log[kind]) for kind in WATCHED}
+        self.reconciler = Reconciler(
+            world, self.cache, NoHeartbeats(), Settings(defaults=defaults), lambda: world.now
+        )
+        self.listed = False
+
+    def hear(self, kind, count):
+        for change, text in self.world.log[kind][self.heard[kind] :][:count]:
+            item = json.loads(text)
+            self.cache.put(kind, item) if change == "put" else self.cache.remove(item["metadata"]["uid"])
+            self.heard[kind] += 1
+
+    async def begin(self):
+        await Resync(self.world, self.cache, []).first()
+        self.listed = True
+
+    async def work(self):
+        if not self.listed:
+            await self.begin()
+        await self.reconciler.reconcile(UID)

@@ -2,6 +2,7 @@
 
 from mnist_api.result import Result
 from mnist_trainer.storage import Checkpoint, Folder, HistoryRow, RunStore, newest_checkpoint
+from tests.unit.samples import RESULT
 
 
 def row(step: int, loss: float = 1.0, accuracy: float | None = None) -> HistoryRow:
@@ -18,23 +19,7 @@ def row(step: int, loss: float = 1.0, accuracy: float | None = None) -> HistoryR
 
 
 def result(accuracy: float = 0.99) -> Result:
-    return Result(
-        model="fast",
-        engine="ddp",
-        precision="fp32",
-        device="cpu",
-        world_size=1,
-        epochs=1,
-        steps=10,
-        samples_seen=640,
-        resumed_from_step=0,
-        train_loss=0.1,
-        test_loss=0.1,
-        accuracy=accuracy,
-        train_seconds=1,
-        samples_per_second=640,
-        weights_sha256="0" * 64,
-    )
+    return RESULT.replace(accuracy=accuracy)
 
 
 def save(store: RunStore, *steps: int, keep: int = 2, payload: bytes = b"weights") -> None:
