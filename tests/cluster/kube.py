@@ -196,4 +196,5 @@ class Run:
 
     @property
     def folder(self):
-        return open_folder(self.status["storage"].get("url") or str(self.path))
+        storage = self.wait(lambda status: "storage" in status)["storage"]
+        return open_folder(storage.get("url") or str(self.path))

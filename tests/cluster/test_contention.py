@@ -49,7 +49,8 @@ def test_partly_placed_run_gives_its_gpus_back_and_tries_again(namespace):
     status = run.reaches(reason="StartTimeout")
     assert (status["phase"], status["restarts"]) == ("Pending", 0)
     until(lambda: all(pod["status"]["phase"] == "Failed" for pod in run.pods(attempt=0)), "free GPUs")
-    run.wait(lambda status: status["attempt"] == 1 and "jobName" in status)
+    # The unplaced pod lingers until the pod collector's next round, which can outlast the second attempt.
+    until(lambda: any(each["attempt"] == 1 and "jobName" in each for _, each in run.history), "new attempt")
 
 
 def test_gpu_run_never_quietly_trains_on_the_cpu(namespace):
