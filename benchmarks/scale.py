@@ -31,6 +31,7 @@ _LIMIT_SECONDS = 900
 @dataclass
 class Outcome:
     seconds: float
+    status_seconds: float
     calls: float
     megabytes: float
     restart_seconds: float
@@ -43,12 +44,20 @@ def rows() -> Iterator[Row]:
             plain = asyncio.run(_by_script(kubeconfig, size))
         with control_plane() as kubeconfig:
             ours = outcomes[size] = asyncio.run(_by_operator(kubeconfig, size))
-        detail = f"{ours.seconds:.1f} s against {plain:.1f} s; {ours.calls / size:.1f} API calls a run"
+        detail = (
+            f"{ours.seconds:.1f} s against {plain:.1f} s; "
+            f"all have a status after {ours.status_seconds:.1f} s and {ours.calls / size:.1f} API calls a run"
+        )
         yield Row(
             what=f"{size:,} runs, until all have Jobs", value=ours.seconds / plain, at_most=2, detail=detail
         )
     small, large = (outcomes[size] for size in SIZES)
-    yield Row(what="Ten times the runs", value=large.seconds / small.seconds, at_most=12)
+    yield Row(
+        what="Ten times the runs, until all have Jobs",
+        value=large.seconds / small.seconds,
+        at_most=12,
+        detail=f"{large.status_seconds / small.status_seconds:.1f} times until all have a status",
+    )
     yield Row(
         what=f"Peak memory at {SIZES[1]:,} runs, scraped",
         value=large.megabytes,
@@ -110,6 +119,8 @@ async def _by_operator(kubeconfig: Path, size: int) -> Outcome:
             await _for_each(size, lambda number: cluster.create(Kind.TRAINING, _resource(number)))
             await _until_jobs(cluster, size + 1)
             seconds = time.monotonic() - began
+            await _until_statuses(cluster, last=size - 1)
+            status_seconds = time.monotonic() - began
             calls, megabytes = _api_calls(port), _peak_megabytes(operator.pid)
 
         await cluster.create(Kind.TRAINING, _resource(size))
@@ -118,7 +129,8 @@ async def _by_operator(kubeconfig: Path, size: int) -> Outcome:
             await _until_jobs(cluster, size + 2)
             restart_seconds = time.monotonic() - began
             _api_calls(port)
-            return Outcome(seconds, calls, max(megabytes, _peak_megabytes(operator.pid)), restart_seconds)
+            megabytes = max(megabytes, _peak_megabytes(operator.pid))
+            return Outcome(seconds, status_seconds, calls, megabytes, restart_seconds)
 
 
 async def _until_jobs(cluster: Cluster, count: int) -> None:
@@ -127,6 +139,19 @@ async def _until_jobs(cluster: Cluster, count: int) -> None:
             page = await anext(cluster.pages(Kind.JOB, "default", limit="1"))
             if len(page["items"]) + page["metadata"].get("remainingItemCount", 0) >= count:
                 return
+            await asyncio.sleep(0.2)
+
+
+async def _until_statuses(cluster: Cluster, *, last: int) -> None:
+    async def all_have_one() -> bool:
+        # The last run is asked first, because listing them all would slow down what is measured.
+        if "phase" not in (await cluster.get(Kind.TRAINING, "default", f"run-{last}"))["status"]:
+            return False
+        pages = cluster.pages(Kind.TRAINING, "default")
+        return all(["phase" in run["status"] async for page in pages for run in page["items"]])
+
+    async with asyncio.timeout(_LIMIT_SECONDS):
+        while not await all_have_one():
             await asyncio.sleep(0.2)
 
 

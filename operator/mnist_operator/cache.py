@@ -101,8 +101,9 @@ class Cache:
         return entry.value if entry and isinstance(entry.value, Training) else None
 
     def is_new(self, run: str) -> bool:
+        """It has no status, and no Job or pod."""
         training = self.training(run)
-        return training is not None and training.status.phase is None
+        return training is not None and training.status.phase is None and len(self._family[run]) == 1
 
     def trainings(self) -> Iterator[Training]:
         return filter(None, map(self.training, list(self._family)))

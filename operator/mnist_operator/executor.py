@@ -14,6 +14,7 @@ from mnist_operator.cluster import ApiError, Cluster, Kind
 from mnist_operator.manifests import children
 from mnist_operator.observed import HALTED_ANNOTATION, Worker
 from mnist_operator.settings import Settings
+from mnist_operator.status import ends_attempt
 from mnist_operator.training import Training
 
 logger = logging.getLogger(__name__)
@@ -48,8 +49,7 @@ class Executor:
             run = {"namespace": training.namespace, "run": training.name, "attempt": status.attempt}
             logger.info("%s", status.message, extra=run | {"phase": status.phase, "reason": status.reason})
         before = training.status
-        ended = (status.attempt, status.finished) != (before.attempt, before.finished)
-        if ended or (status.reason != before.reason and status.reason in _STATES):
+        if ends_attempt(before, status) or (status.reason != before.reason and status.reason in _STATES):
             await self._announce(training, status, now)
         return True
 

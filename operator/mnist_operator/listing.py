@@ -76,12 +76,19 @@ class Resync:
         return behind
 
 
-async def list_run(cluster: Cluster, cache: Cache, training: Training) -> None:
+async def read_run(cluster: Cluster, cache: Cache, training: Training) -> Training | None:
+    """The run as it is now, unless it is gone."""
     resource = await cluster.get(Kind.TRAINING, training.namespace, training.name)
     if resource is None or resource["metadata"]["uid"] != training.uid:
         cache.remove(training.uid)
+    else:
+        cache.put(Kind.TRAINING, resource)
+    return cache.training(training.uid)
+
+
+async def list_run(cluster: Cluster, cache: Cache, training: Training) -> None:
+    if await read_run(cluster, cache, training) is None:
         return
-    cache.put(Kind.TRAINING, resource)
     # Pods first: what a Job records of a pod, it records before the pod goes.
     for kind in (Kind.POD, Kind.JOB):
         await _list(cluster, cache, kind, training.namespace, run=training.uid)

@@ -11,6 +11,7 @@ from mnist_api.reasons import Reason
 from mnist_api.worker import Heartbeat, Report, one_line
 
 SHAPE_ANNOTATION = f"{GROUP}/shape"
+DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 HALTED_ANNOTATION = f"{GROUP}/halted-at"
 # How long after its grace period a working kubelet may take to say that a pod has ended.
 _KUBELET_LAG = timedelta(seconds=10)
@@ -222,6 +223,10 @@ class Job:
     size: int
     shape: str
     created: datetime
+    defaults: str | None = None
+    """The chart's, as JSON, with which it was built."""
+    untouched: bool = False
+    """The Job controller has yet to get to it."""
     queued: bool = False
     deleting: bool = False
     failed_indexes: frozenset[int] = frozenset()
@@ -229,7 +234,7 @@ class Job:
 
     @classmethod
     def parse(cls, job: Json) -> Self:
-        metadata, conditions = job["metadata"], _conditions(job)
+        metadata, status, conditions = job["metadata"], job.get("status") or {}, _conditions(job)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -238,9 +243,11 @@ class Job:
             size=job["spec"]["completions"],
             shape=metadata["annotations"][SHAPE_ANNOTATION],
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
+            defaults=metadata["annotations"].get(DEFAULTS_ANNOTATION),
+            untouched="startTime" not in status,
             queued=bool(job["spec"].get("suspend")),
             deleting="deletionTimestamp" in metadata,
-            failed_indexes=_indexes((job.get("status") or {}).get("failedIndexes") or ""),
+            failed_indexes=_indexes(status.get("failedIndexes") or ""),
             failure=Note.of(_true(conditions, "FailureTarget") or _true(conditions, "Failed")),
         )
 

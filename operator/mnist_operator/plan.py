@@ -1,7 +1,7 @@
 """Decides, from a run and what is there, its next status and what to do. Pure.
 
-The status is written before any action is taken, and an attempt is closed by the same write that
-counts it. So a pass can die anywhere, and the next one comes to the same decisions.
+The status is written before any action is taken but a run's first start, and an attempt is closed by the
+same write that counts it. So a pass can die anywhere, and the next one comes to the same decisions.
 """
 
 from dataclasses import dataclass, field, replace
@@ -54,6 +54,8 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
 
 def _during_attempt(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Plan:
     workers = observed.workers_of(job.attempt)
+    if status.phase is None:
+        status = _creating(status)
     status = absorb(status, observed.heartbeat).replace(
         job_name=job.name,
         next_attempt_time=None,
@@ -139,7 +141,7 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
         return Plan(_suspended(training, status, stopping=stopping), actions, poll=stopping or lingering)
 
     if status.phase in (None, "Suspended") or status.reason in BLOCKING:
-        status = explain(status.replace(phase="Pending"), Reason.CREATING, "creating the workers")
+        status = _creating(status)
     yielded = status.reason == Reason.YIELDED
     edited = status.observed_generation != training.generation
     if edited or (yielded and startup.elder_of(training, observed.rivals) is None):
@@ -157,6 +159,10 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
         status = explain(status.replace(phase="Pending"), Reason.CREATE_REFUSED, observed.refusal)
     start = StartAttempt(status.attempt, one_node=diagnosis.needs_one_node(training, observed.claim))
     return Plan(status, [*actions, start], poll=True)
+
+
+def _creating(status: Status) -> Status:
+    return explain(status.replace(phase="Pending"), Reason.CREATING, "creating the workers")
 
 
 def _suspended(training: Training, status: Status, *, stopping: bool) -> Status:

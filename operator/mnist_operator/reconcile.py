@@ -6,14 +6,15 @@ from datetime import UTC, datetime
 
 from mnist_api.reasons import Reason
 from mnist_operator.cache import Cache
-from mnist_operator.cluster import Cluster, Kind
+from mnist_operator.cluster import ApiError, Cluster, Kind
 from mnist_operator.executor import Executor, RefusedError
 from mnist_operator.heartbeats import Heartbeats
-from mnist_operator.listing import list_run
+from mnist_operator.listing import list_run, read_run
 from mnist_operator.observed import Claim, Note, Observed
 from mnist_operator.plan import Plan, plan
 from mnist_operator.policies.diagnosis import COMPLAINTS, suspects
 from mnist_operator.settings import Settings
+from mnist_operator.status import ends_attempt
 from mnist_operator.training import Training
 
 _POLL_SECONDS = 2.0
@@ -34,11 +35,14 @@ class Reconciler:
         self._executor = Executor(cluster, cache, settings)
         self._refusals: dict[str, tuple[str, datetime]] = {}
         self._polling: set[str] = set()
+        self._begun: set[str] = set()
 
     async def reconcile(self, run: str) -> float | None:
         """Returns the seconds until the run needs a pass even if nothing is reported."""
         self._polling.discard(run)
         decision = await self._decide(run)
+        if decision and await self._start_at_once(*decision):
+            return _POLL_SECONDS
         if decision and _weighty(*decision):
             # The watches lag, each by its own amount. That may colour a message, but never ends an attempt.
             await list_run(self._cluster, self._cache, decision[0])
@@ -46,6 +50,7 @@ class Reconciler:
         if decision is None:
             self._heartbeats.follow(run, None)
             self._refusals.pop(run, None)
+            self._begun.discard(run)
             return None
 
         training, decided = decision
@@ -67,17 +72,36 @@ class Reconciler:
             return waited and min(max(waited / 2, _POLL_SECONDS), _LONGEST_RETRY)
         return self._delay(run, decided, now)
 
+    async def _start_at_once(self, training: Training, decided: Plan) -> bool:
+        """A first Job needs no status before it, as no earlier attempt has to be put on record.
+
+        A status write costs the API server about as much as creating the run and all its children.
+        """
+        if not decided.actions or not self._cache.is_new(training.uid) or training.uid in self._begun:
+            return False
+        self._begun.add(training.uid)  # if its Job is deleted, it looks new again, but may have pods
+        if await read_run(self._cluster, self._cache, training) is not training:
+            return False
+        try:
+            for action in decided.actions:
+                await self._executor.act(training, action, self._clock())
+        except (ApiError, RefusedError):  # the usual way meets it again, and says so in status
+            return False
+        return True
+
     async def _decide(self, run: str) -> tuple[Training, Plan] | None:
         if (training := self._cache.training(run)) is None:
             return None
-        observed = await self._observe(training)
-        return training, plan(training, observed, self._clock())
-
-    async def _observe(self, training: Training) -> Observed:
-        status = training.status
-        refusal, _ = self._refusals.get(training.uid, (None, None))
+        refusal, _ = self._refusals.get(run, (None, None))
         jobs, workers = self._cache.children(training)
         observed = Observed(jobs=jobs, workers=workers, refusal=refusal)
+        training = training.as_started(observed.job(0))
+        observed = await self._look_further(training, observed)
+        return training, plan(training, observed, self._clock())
+
+    async def _look_further(self, training: Training, observed: Observed) -> Observed:
+        """Adds what no watch reports."""
+        status = training.status
         current = [] if status.finished else observed.workers_of(status.attempt)
         first = next((worker for worker in current if worker.index == 0), None)
         if listener := self._heartbeats.follow(training.uid, first):
@@ -115,7 +139,4 @@ class Reconciler:
 
 def _weighty(training: Training, decided: Plan) -> bool:
     """Whether the plan does anything that cannot be taken back."""
-    before, after = training.status, decided.status
-    if before.phase is None:  # nothing exists yet, and the status write finds out if that is stale
-        return False
-    return bool(decided.actions) or (before.attempt, before.finished) != (after.attempt, after.finished)
+    return bool(decided.actions) or ends_attempt(training.status, decided.status)

@@ -15,6 +15,10 @@ def whole_second(time: datetime) -> datetime:
     return time.replace(microsecond=0)
 
 
+def ends_attempt(before: Status, after: Status) -> bool:
+    return (before.attempt, before.finished) != (after.attempt, after.finished)
+
+
 def explain(status: Status, reason: Reason, message: str) -> Status:
     return status.replace(reason=reason.value, message=one_line(message, 2048))
 

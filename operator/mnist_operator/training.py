@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Self
@@ -13,6 +13,7 @@ from mnist_api.names import API_VERSION, KIND, NAME_LABEL, UID_LABEL
 from mnist_api.spec import Spec
 from mnist_api.status import Status, StorageStatus
 from mnist_api.storage import Storage
+from mnist_operator.observed import Job
 from mnist_operator.settings import Defaults
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -70,6 +71,12 @@ class Training:
             status=status,
             defaults=Defaults.model_validate(status.defaults) if status.defaults else chart_defaults,
         )
+
+    def as_started(self, first: Job | None) -> Self:
+        """Until status holds the defaults that a run began with, its first Job does."""
+        if self.status.defaults or first is None or first.defaults is None:
+            return self
+        return replace(self, defaults=Defaults.model_validate_json(first.defaults))
 
     @cached_property
     def stem(self) -> str:

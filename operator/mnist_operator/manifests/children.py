@@ -4,7 +4,7 @@ from mnist_api.model import Json
 from mnist_api.names import ARGO_KEEP, ATTEMPT_LABEL, METRICS_PORT, RENDEZVOUS_PORT, UID_LABEL
 from mnist_api.storage import ClaimTemplate
 from mnist_operator.manifests.pod import pod_template
-from mnist_operator.observed import SHAPE_ANNOTATION
+from mnist_operator.observed import DEFAULTS_ANNOTATION, SHAPE_ANNOTATION
 from mnist_operator.settings import NetworkPolicySettings
 from mnist_operator.training import QUEUE_LABEL, Training
 
@@ -12,7 +12,10 @@ from mnist_operator.training import QUEUE_LABEL, Training
 def job(training: Training, attempt: int, *, one_node: bool) -> Json:
     metadata = _metadata(training, training.job_name(attempt))
     metadata["labels"] |= training.queue_labels | {ATTEMPT_LABEL: str(attempt)}
-    metadata["annotations"] = {SHAPE_ANNOTATION: training.shape}
+    metadata["annotations"] = {
+        SHAPE_ANNOTATION: training.shape,
+        DEFAULTS_ANNOTATION: training.defaults.model_dump_json(by_alias=True, exclude_none=True),
+    }
     spec = {
         "completionMode": "Indexed",
         "completions": training.spec.workers,

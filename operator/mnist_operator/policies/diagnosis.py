@@ -50,7 +50,9 @@ _SCHEDULING_FIXES = {
 def suspects(job: Job, workers: list[Worker], claim: Claim | None, now: datetime) -> list[str]:
     """The uids of the objects whose trouble shows only in their Events."""
     uids = []
-    if len(workers) < job.size and not job.queued and now >= job.created + _EVENT_PATIENCE:
+    # The API server searches all of a namespace's Events each time, which a backlog of Jobs must not cause.
+    tried = not job.queued and not job.untouched
+    if len(workers) < job.size and tried and now >= job.created + _EVENT_PATIENCE:
         uids.append(job.uid)
     if claim and not claim.bound and now >= claim.created + _PATIENCE:
         uids.append(claim.uid)

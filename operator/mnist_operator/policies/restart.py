@@ -12,6 +12,8 @@ from mnist_operator.training import Training
 _LONGEST_DELAY = 300
 _OUT_OF_MEMORY = (Reason.OUT_OF_MEMORY, Reason.GPU_OUT_OF_MEMORY)
 _NO_ROOM = (Reason.START_TIMEOUT, Reason.YIELDED, Reason.NODE_REFUSED)
+_TAKEN_AWAY = (Reason.EVICTED, Reason.NODE_LOST, Reason.INTERRUPTED)
+_TAKEN_AWAY_WITHOUT_DELAY = 3
 # Resuming would meet the same fault again.
 _NOT_RESUMABLE = (Reason.NON_FINITE_LOSS, Reason.CHECKPOINT_REFUSED, Reason.ACCURACY_TOO_LOW)
 
@@ -46,6 +48,8 @@ def restart_or_fail(
     restarts = status.restarts + (cause.reason not in UNCHARGED)
     if cause.reason in _NO_ROOM:
         delay = _doubled(10, counts[cause.reason] - 1)
+    elif cause.reason in _TAKEN_AWAY:
+        delay = _delay_if_in_a_loop(status, sum(counts.get(reason, 0) for reason in _TAKEN_AWAY), now)
     else:
         delay = 0 if cause.reason in UNCHARGED or restarts == 1 else _doubled(5, restarts - 2)
 
@@ -65,6 +69,18 @@ def restart_or_fail(
     )
     phase = "Pending" if cause.reason in _NO_ROOM else "Restarting"
     return explain(status.replace(phase=phase), cause.reason, f"{cause.message}; {sequel}")
+
+
+def _delay_if_in_a_loop(status: Status, times: int, now: datetime) -> int:
+    """These restarts are free, so nothing else slows down a run whose every Job or pod is deleted at once."""
+    last, saved = status.last_failure, status.checkpoint.time if status.checkpoint else None
+    if times <= _TAKEN_AWAY_WITHOUT_DELAY or last is None or (saved and saved > last.time):
+        return 0
+    since_last = round((now - last.time).total_seconds())
+    if since_last > 2 * _LONGEST_DELAY:
+        return 0
+    # `times` is over the run's whole life, and the time since the last failure says how old this loop is.
+    return min(_doubled(5, times - _TAKEN_AWAY_WITHOUT_DELAY - 1), max(5, 2 * since_last))
 
 
 def next_attempt(status: Status, ended: datetime) -> Status:

@@ -128,6 +128,43 @@ def test_delay_between_crashes_grows_to_a_cap(restarts, delay):
     assert status.next_attempt_time == (delay and at(30 + delay))
 
 
+def after_losing_its_job(counts, *, since_last, saved=None):
+    failure = {"reason": "Evicted", "message": "", "attempt": 0, "time": at(-since_last).isoformat()}
+    checkpoint = None if saved is None else {"step": 7, "time": at(saved).isoformat()}
+    before = RUNNING | {"restartsByCause": counts, "lastFailure": failure, "checkpoint": checkpoint}
+    return decide(training({"storage": S3}, before), jobs=[], second=0).status
+
+
+@pytest.mark.parametrize(
+    ("counts", "since_last", "saved", "delay"),
+    [
+        pytest.param({"Interrupted": 2}, 1, None, None, id="the third"),
+        pytest.param({"Interrupted": 3}, 1, None, 5, id="the fourth"),
+        pytest.param({"Evicted": 2, "NodeLost": 1}, 1, None, 5, id="the fourth of any such cause"),
+        pytest.param({"SpecChanged": 9, "Yielded": 9, "Killed": 2}, 1, None, None, id="other causes"),
+        pytest.param({"Evicted": 3}, 200, None, 5, id="after a slow start"),
+        pytest.param({"Evicted": 50}, 20, -1, None, id="saved since the last"),
+        pytest.param({"Evicted": 50}, 20, -21, 40, id="saved only before the last"),
+        pytest.param({"Evicted": 50}, 1, None, 5, id="a new loop in an old run"),
+        pytest.param({"Evicted": 50}, 601, None, None, id="the last was long ago"),
+    ],
+)
+def test_free_restart_waits_only_if_it_repeats_without_progress(counts, since_last, saved, delay):
+    status = after_losing_its_job(counts, since_last=since_last, saved=saved)
+    assert (status.reason, status.restarts) == ("Interrupted", 0)
+    assert status.next_attempt_time == (delay and at(delay))
+
+
+def test_run_whose_every_job_is_deleted_slows_down_to_the_cap():
+    status, second, delays = decide(training(), jobs=[]).status, 0, []
+    for _ in range(12):
+        status = decide(training(status=status.to_json()), second=second).status
+        status = decide(training(status=status.to_json()), jobs=[], second=second).status
+        delays.append(((status.next_attempt_time or at(second)) - at(second)).total_seconds())
+        second += delays[-1]
+    assert delays == [0, 0, 0, 5, 10, 20, 40, 80, 160, 300, 300, 300]
+
+
 def test_last_crash_fails_the_run_and_says_how_to_continue():
     run = training({"storage": {"claimName": "runs"}}, RUNNING | {"restarts": 3, "checkpoint": {"step": 7}})
     status = decide(run, exited(0, "Exception"), exited(1, "PeerLost")).status

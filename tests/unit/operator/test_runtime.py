@@ -1,6 +1,8 @@
 """The parts around the planner: queue, cache, health, heartbeats and the API client."""
 
 import asyncio
+import subprocess
+import sys
 import time
 
 import aiohttp
@@ -202,3 +204,10 @@ def test_every_call_waits_after_a_429():
     asyncio.run(scenario())
     assert [error and error.code for error in errors] == [429, None]
     assert arrivals[1] - arrivals[0] >= 0.99
+
+
+def test_install_without_the_operator_extra_is_told_to_add_it():
+    script = "import sys; sys.modules['aiohttp'] = None; from mnist_operator.__main__ import main; main()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr == "mnist-operator: aiohttp is not installed: pip install 'mnist-operator[operator]'\n"
+    assert done.returncode == 1
