@@ -30,9 +30,11 @@ groups:
             `kubectl get mnist -n {{ $labels.run_namespace }} {{ $labels.run }} -o wide` gives the cause
             and the fix. A new run with spec.resumeFrom continues from its last checkpoint.
 
+      # Waiting in a queue is no fault, and the 15 minutes begin when it admits the run.
       - alert: MnistRunPending
         expr: |
           max by (run_namespace, run) (mnist_run_phase{phase=~"Pending|Starting|Restarting"}) == 1
+          unless on (run_namespace, run) mnist_run_reason{reason="Queued"}
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -61,6 +61,10 @@ def checkpoints(age: str, interval: int, failures: str = "0x60") -> list[Json]:
 STEPPING = series("train_last_step_timestamp_seconds", "0+60x60", rank="0")
 STUCK = series("train_last_step_timestamp_seconds", "0x60", rank="0")
 KILLED = series("run_reason", "1x1500", reason="Killed")
+ADMITTED = [
+    series("run_reason", "1x29 stale", reason="Queued"),
+    series("run_reason", "_x30 1x30", reason="Unschedulable"),
+]
 RESTARTS = "run_restarts_total"
 LOOP = [series(RESTARTS, "_x10 1 1 2x50", cause="Killed"), series(RESTARTS, "_x15 1x50", cause="Evicted")]
 OPERATOR = "operator_queue_depth"
@@ -84,6 +88,9 @@ CASES: list[tuple[str, str, list[Json], int, dict[str, str] | None]] = [
     ("RunPending", "going round", [phase("Pending", "1x8 0x50"), phase("Starting", "0x8 1x50")], 16, RUN),
     ("RunPending", "slow start", [phase("Pending", "1x12 0x50"), phase("Running", "0x12 1x50")], 16, None),
     ("RunPending", "suspended", [phase("Pending", "0x60"), phase("Suspended")], 30, None),
+    ("RunPending", "queued", [phase("Pending"), *ADMITTED], 29, None),
+    ("RunPending", "just admitted", [phase("Pending"), *ADMITTED], 40, None),
+    ("RunPending", "stuck once admitted", [phase("Pending"), *ADMITTED], 46, RUN),
     ("RunRestartLoop", "three of two causes", [phase("Running"), *LOOP], 20, RUN),
     ("RunRestartLoop", "two", [phase("Running"), *LOOP], 14, None),
     ("RunRestartLoop", "long ago", [phase("Running"), *LOOP], 55, None),
