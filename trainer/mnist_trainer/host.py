@@ -65,6 +65,18 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
+def take_turns() -> None:
+    """From now on this thread, and those that it starts, wake up without pushing another off its core.
+
+    gloo's network thread spins on a lock. With every core busy it would displace the very thread that holds
+    that lock, and spin for a whole time slice, which is as long as a small model's step.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def oom_kills(root: Path = Path("/")) -> int:
     """How many processes of our own cgroup the kernel has killed for memory."""
     for folder in _cgroups("memory", root):

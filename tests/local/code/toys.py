@@ -3,8 +3,10 @@
 import math
 import os
 import signal
+import sys
 import threading
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -62,3 +64,28 @@ FAULTS = {
     "memory": lambda logits: torch.empty(2**60, dtype=torch.uint8),
     "nan": lambda logits: logits * math.nan,
 }
+
+
+class Witness(Toy):
+    """Keeps, among its weights, what it saw of its process while it was scored."""
+
+    def __init__(self, num_classes, input_shape):
+        super().__init__(num_classes, input_shape)
+        self.register_buffer("compiler_imported", torch.tensor(True))
+        self.register_buffer("threads_take_turns", torch.tensor(False))
+
+    def forward(self, images):
+        if not self.training:
+            self.compiler_imported.fill_("torch._dynamo" in sys.modules)
+            names = {
+                int(task.name): (task / "comm").read_text() for task in Path("/proc/self/task").iterdir()
+            }
+            policies = {os.sched_getscheduler(task) for task, name in names.items() if "gloo" in name}
+            self.threads_take_turns.fill_(policies == {os.SCHED_BATCH})
+        return super().forward(images)
+
+
+class Compiled(Toy):
+    def __init__(self, num_classes, input_shape):
+        super().__init__(num_classes, input_shape)
+        self[1].compile(backend="eager")

@@ -11,7 +11,8 @@ from mnist_trainer.data.dataset import DataSet, Split
 from mnist_trainer.data.order import Order, share
 from mnist_trainer.data.warps import Warps
 
-_TEST_BATCH, _TEST_BATCH_PIXELS = 500, 1 << 21
+_TEST_BATCH_ON_GPU, _TEST_BATCH_ON_CPU = 500, 128  # on a CPU the activations should stay in its cache
+_TEST_BATCH_PIXELS = 1 << 21
 _SHARE_OF_FREE_MEMORY = 0.25  # the rest is for the model and its activations
 
 
@@ -79,7 +80,8 @@ class Batches:
 
     def _each_once(self, images: Tensor, labels: Tensor) -> Iterator[Batch]:
         whole = range(len(labels))
-        size = self._test_batch_size or max(1, min(_TEST_BATCH, _TEST_BATCH_PIXELS // images[0].numel()))
+        most = _TEST_BATCH_ON_CPU if self._device.type == "cpu" else _TEST_BATCH_ON_GPU
+        size = self._test_batch_size or max(1, min(most, _TEST_BATCH_PIXELS // images[0].numel()))
         count = -(-len(share(whole, 0, self._world_size)) // size)
         for index in range(count):
             part = share(share(whole, self._rank, self._world_size), index, count)

@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from mnist_trainer.data.batches import Batch
+from mnist_trainer.engines import eager_ddp
 from mnist_trainer.engines.engine import OptimizerState, TrainingState, snapshot
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.engines.optimizer import FusedOptimizer
@@ -18,6 +19,8 @@ from mnist_trainer.models.build import forget_pass
 from mnist_trainer.models.classifier import Classifier, weighted_loss
 from mnist_trainer.recipe.settings import Settings
 from mnist_trainer.training.stopwatch import Stopwatch
+
+_BUCKET_MEGABYTES = 25  # DDP's own for all but the first
 
 
 class DdpEngine:
@@ -42,8 +45,10 @@ class DdpEngine:
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         # Training does not read BatchNorm's statistics. Rank 0's are shared before each evaluation instead.
         buffers_stay: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        self._ddp = DistributedDataParallel(
+        self._ddp = eager_ddp.wrap(
             self._classifier,
+            # Unless told a size, DDP sends a small bucket early, which on a CPU competes with backward.
+            bucket_cap_mb=_BUCKET_MEGABYTES if batch.images.is_cpu else None,
             gradient_as_bucket_view=True,
             find_unused_parameters=not all_parameters_used,
             **buffers_stay,

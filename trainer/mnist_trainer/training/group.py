@@ -50,6 +50,8 @@ class Group:
         if self.world_size == 1 and job.spec.engine == "ddp":
             return
         on_gpu = self.device.type == "cuda"
+        if not on_gpu and self.world_size > 1:
+            host.take_turns()
         store: Store | None = None
         if job.mode == "launcher":
             _follow_launcher(job)

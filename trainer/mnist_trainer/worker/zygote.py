@@ -49,7 +49,8 @@ def _load(job: Job) -> "DataSet":
     os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # On busy cores, OpenMP's default of spinning for milliseconds starves the very thread it waits for.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Much less than this, and on idle cores threads fall asleep between the operations of a step.
+    os.environ.setdefault("GOMP_SPINCOUNT", "50000")
     _require("numpy", extra="trainer")
     from mnist_trainer.data.load import load_data
 
@@ -62,11 +63,9 @@ def _load(job: Job) -> "DataSet":
         if data and data.done():
             data.result()
         importlib.import_module("mnist_trainer.training.rank")
-        # These two may ask CUDA about the devices, so on a GPU each rank imports them for itself.
+        # It may ask CUDA about the devices, so on a GPU each rank imports it for itself.
         if job.spec.engine == "deepspeed":
             _require("deepspeed", extra="deepspeed", load=not on_gpu)
-        elif job.world_size > 1 and not on_gpu:
-            importlib.import_module("torch._dynamo")  # DDP's constructor would, in every rank
     sys.path += job.code_folders  # last, so that a stray file there cannot shadow a library
     return data.result() if data else load()  # a factory needs torch and that path
 
