@@ -1,5 +1,6 @@
-"""Reads manifests into the values that kubectl would send for them, and DeepSpeed configs."""
+"""Reads and writes manifests as kubectl understands them, and reads DeepSpeed configs."""
 
+import io
 import json
 import re
 import unicodedata
@@ -85,6 +86,14 @@ def parse_documents(text: str) -> list[Any]:
         raise _syntax_error("YAML", text, line, f"remove the control character {character!r}") from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         raise DocumentError(f"not valid YAML: {error}") from None
+
+
+def dump_document(document: Any) -> str:
+    """YAML that kubectl and `parse_documents` read back as it was: texts such as yes and 08 get quotes."""
+    yaml, text = YAML(), io.StringIO()
+    yaml.version, yaml.Resolver, yaml.width = (1, 1), _Resolver, 4096
+    yaml.dump(document, text)
+    return text.getvalue().removeprefix("%YAML 1.1\n---\n")
 
 
 def read_config(path: Path) -> dict[str, Any]:

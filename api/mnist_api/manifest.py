@@ -8,7 +8,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from mnist_api.documents import DocumentError, read_documents
+from mnist_api.documents import DocumentError, parse_documents, read_documents
 from mnist_api.model import Json, Record
 from mnist_api.names import API_VERSION, KIND
 from mnist_api.spec import Spec
@@ -42,6 +42,16 @@ def read_manifest(path: Path) -> Manifest:
         raise ManifestError(one_line(f"{path}: {error}")) from None
 
 
+def find_recipe(text: str) -> Json | None:
+    """The recipe as it is written, right or wrong. None if the text has none that can be shown."""
+    try:
+        spec = _only_training(parse_documents(text)).get("spec")
+    except (DocumentError, ManifestError):
+        return None
+    recipe = spec.get("recipe") if isinstance(spec, dict) and not _too_deep(spec) else None
+    return recipe if isinstance(recipe, dict) and isinstance(recipe.get("data", {}), dict) else None
+
+
 def parse_spec(spec: Any) -> Spec:
     if _too_deep(spec):
         raise ManifestError(f"spec is nested more than {_DEEPEST} levels deep: flatten it")
@@ -67,7 +77,8 @@ def _too_deep(value: Any) -> bool:
 def _only_training(documents: list[Any]) -> Json:
     resources = [document for document in documents if isinstance(document, dict)]
     for listing in [resource for resource in resources if resource.get("kind") == "List"]:
-        resources += [item for item in listing.get("items") or [] if isinstance(item, dict)]
+        if isinstance(items := listing.get("items"), list):
+            resources += [item for item in items if isinstance(item, dict)]
     found = [resource for resource in resources if resource.get("kind") == KIND]
     if len(found) != 1:
         kinds = [] if found else [str(resource.get("kind")) for resource in resources]

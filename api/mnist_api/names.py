@@ -28,6 +28,7 @@ HEALTH_ROUTE: Final = "/healthz"
 READY_ROUTE: Final = "/readyz"  # 200 once all workers have met
 
 ASSIGNMENT_VARIABLE: Final = "MNIST_ASSIGNMENT"
+DATA_DIR_VARIABLE: Final = "MNIST_DATA_DIR"
 POD_IP_VARIABLE: Final = "POD_IP"
 CPU_REQUEST_VARIABLE: Final = "MNIST_CPU_REQUEST"  # whole cores, rounded up; 0 without a request
 
@@ -36,3 +37,7 @@ MODEL_FILE: Final = "model.pt"
 CARD_FILE: Final = "model.json"
 RESULT_FILE: Final = "result.json"
 REPORT_FILE: Final = "report.html"
+CHECKPOINTS_FOLDER: Final = "checkpoints"
+HISTORY_FOLDER: Final = "history"
+LOGS_FOLDER: Final = "logs"
+EVENTS_FOLDER: Final = "tensorboard"

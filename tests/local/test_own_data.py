@@ -1,7 +1,9 @@
 """Real trainings on data and ResNets that are not ours."""
 
+import hashlib
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ import torch
 from mnist_trainer.failure import TrainingError
 from mnist_trainer.models.build import build_classifier
 from mnist_trainer.recipe.defaults import model_defaults
+from mnist_trainer.results.commands import run_command
+from tests.file_server import serve_files
 from tests.local.processes import TRAIN, free_port
 from tests.own_data import bars, write_csv, write_folders
 
@@ -46,6 +50,32 @@ def test_folders_a_claims_csv_and_a_factory_train_the_same_weights(trainers, pyt
     assert pod.completes().test_loss == pytest.approx(result.test_loss, rel=0.05)
     cards = [json.loads(path.read_text()) for path in trainers.folder.rglob("model.json")]
     assert [card["dataFingerprint"] for card in cards] == [cards[0]["dataFingerprint"]] * 3
+
+
+def test_only_the_manifest_keeps_a_signature_and_evaluate_finds_it_there(trainers, monkeypatch, capsys):
+    cache, out = trainers.folder / "cache", trainers.folder / "out"
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    file = write_csv(trainers.folder / "served/bars.csv", *bars(60))
+    data = {"sha256": hashlib.sha256(file.read_bytes()).hexdigest(), "imageSize": [12, 10]}
+    with serve_files(file.parent, signature="signature=secret") as server:
+        data["url"] = f"{server.url}/bars.csv?signature=secret"
+        trainer = trainers.local({"recipe": {"data": data, "epochs": 1}}, "--output", out)
+        trainer.completes()
+        shutil.rmtree(cache)
+        assert run_command(["report", str(out)]) == run_command(["evaluate", str(out)]) == 0
+        assert server.requests == 2
+        assert "secret" not in trainer.log
+        telling = [each.name for each in out.rglob("*") if each.is_file() and b"secret" in each.read_bytes()]
+        assert telling == ["manifest.yaml"]
+
+        (out / "manifest.yaml").unlink()
+        assert run_command(["evaluate", str(out)]) == 0  # from the cache
+        shutil.rmtree(cache)
+        assert run_command(["evaluate", str(out)]) == 2
+    assert capsys.readouterr().err.endswith("download the file yourself and name it with --dataset\n")
+    assert run_command(["evaluate", str(out), "--dataset", str(file)]) == 0
 
 
 def test_workers_with_different_data_do_not_train(trainers):

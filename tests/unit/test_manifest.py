@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mnist_api.documents import DocumentError, parse_documents, read_config
+from mnist_api.documents import DocumentError, dump_document, parse_documents, read_config
 from mnist_api.manifest import ManifestError, parse_spec, read_manifest
 from tests.manifests import ACCEPTED, REFUSED
 
@@ -128,3 +128,11 @@ def test_bad_deepspeed_config_is_refused_with_the_cause(tmp_path, content, cause
     (tmp_path / "ds.json").write_text(content, encoding="utf-8")
     with pytest.raises(DocumentError, match=cause):
         read_config(tmp_path / "ds.json")
+
+
+@pytest.mark.parametrize(
+    "value", ["y", "No", "off", "08", "0o10", "1e3", "1_000", "~", "", "a\n---\nb", 1e-5, {}]
+)
+def test_written_manifest_reads_back_as_it_was(value):
+    document = {"value": value, "list": [value], str(value): 1}
+    assert parse_documents(dump_document(document)) == [document]

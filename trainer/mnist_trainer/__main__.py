@@ -14,9 +14,7 @@ _FORK_SAFETY = "OBJC_DISABLE_INITIALIZE_FORK_SAFETY"
 
 def main() -> NoReturn:
     if sys.argv[1:2] and sys.argv[1] in COMMANDS:
-        from mnist_trainer.results.commands import run_command
-
-        sys.exit(run_command(sys.argv[1:]))
+        sys.exit(_use_finished_run(sys.argv[1:]))
     if sys.platform == "darwin" and _FORK_SAFETY not in os.environ:
         os.execve(sys.executable, sys.orig_argv, os.environ | {_FORK_SAFETY: "YES"})
     gc.disable()  # imports make many objects and no garbage
@@ -26,6 +24,22 @@ def main() -> NoReturn:
 
     code = supervise(sys.argv[1:])
     os._exit(code)  # all is flushed, and threads that hang on dead storage must not hold up the exit
+
+
+def _use_finished_run(arguments: list[str]) -> int:
+    from importlib.util import find_spec
+
+    from mnist_api.reasons import Reason
+    from mnist_api.worker import exit_code
+
+    # An install of the plugin alone has this command too, and a fetched run invites it.
+    for module in ("torch", "numpy", "PIL", "jinja2"):
+        if find_spec(module) is None:
+            print(f"error: {module} is not installed: pip install 'mnist-operator[trainer]'", file=sys.stderr)
+            return exit_code(Reason.INVALID_CONFIG)
+    from mnist_trainer.results.commands import run_command
+
+    return run_command(arguments)
 
 
 if __name__ == "__main__":

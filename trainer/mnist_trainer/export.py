@@ -10,11 +10,10 @@ import tarfile
 from typing import IO
 
 from mnist_api.export import INVENTORY
+from mnist_api.names import CHECKPOINTS_FOLDER, RESULT_FILE
 from mnist_api.reasons import Reason
 from mnist_trainer.failure import TrainingError
 from mnist_trainer.storage import open_folder, resolve
-from mnist_trainer.storage.run import RESULT
-from mnist_trainer.storage.starts import CHECKPOINTS
 
 _UID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
@@ -41,14 +40,14 @@ def export(root: str, folder: str, stream: IO[bytes], *, everything: bool) -> No
         raise _refusal(
             f"the storage holds nothing in {folder}: the run never began, or its files were removed"
         )
-    if RESULT not in names and not everything:
+    if RESULT_FILE not in names and not everything:
         raise _refusal(
             f"{folder} holds no finished model: pass --all to get its checkpoints, history and logs"
         )
     inventory = {}
     with tarfile.open(fileobj=stream, mode="w|") as archive:
         for name in names:
-            if name.startswith(".") or (name.startswith(f"{CHECKPOINTS}/") and not everything):
+            if name.startswith(".") or (name.startswith(f"{CHECKPOINTS_FOLDER}/") and not everything):
                 continue
             if (content := storage.read(f"{leaf}/{name}")) is not None:  # a live run prunes its checkpoints
                 _add(archive, name, content)

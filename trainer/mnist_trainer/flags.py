@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mnist_api.manifest import ManifestError, parse_spec
+from mnist_api.names import DATA_DIR_VARIABLE
 from mnist_api.reasons import Reason
 from mnist_api.recipe import DEFAULT_MODEL, Data
 from mnist_api.spec import Spec
@@ -42,13 +43,20 @@ _FIELDS: tuple[tuple[str, str, Any, str], ...] = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    """Refuses in one line, where argparse would print the usage and exit."""
+
     def error(self, message: str) -> NoReturn:
-        raise TrainingError(Reason.INVALID_CONFIG, f"{message}: see mnist-train --help")
+        raise TrainingError(Reason.INVALID_CONFIG, f"{message}: see {self.prog} --help")
+
+
+def add_data_flag(parser: argparse.ArgumentParser) -> None:
+    default, text = os.environ.get(DATA_DIR_VARIABLE) or None, f"MNIST's folder (or set {DATA_DIR_VARIABLE})"
+    parser.add_argument("--data", type=Path, default=default, metavar="DIR", help=text)
 
 
 def parse_flags(arguments: list[str]) -> argparse.Namespace:
-    parser = _Parser(
+    parser = Parser(
         prog="mnist-train",
         description="Trains a MnistTraining on this machine, or as one worker or rank under a launcher.",
         epilog="To use a finished run: mnist-train evaluate RUN, predict RUN IMAGE..., or report RUN.",
@@ -56,8 +64,7 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("-f", "--file", type=Path, help="a MnistTraining manifest; flags override it")
-    data = os.environ.get("MNIST_DATA_DIR") or None
-    add("--data", type=Path, default=data, metavar="DIR", help="MNIST's folder (or set MNIST_DATA_DIR)")
+    add_data_flag(parser)
     add("--dataset", metavar="SOURCE", help="mnist, fashion-mnist, your data's path, or module:factory")
     add("--output", metavar="DIR", help="the run's folder, resumed if unfinished (default: new, under runs/)")
     add("--overwrite", action="store_true", help="replace the run in the output folder")

@@ -19,7 +19,7 @@ from mnist_api.worker import Assignment
 from mnist_trainer.failure import TrainingError
 from mnist_trainer.flags import override
 from mnist_trainer.launchers.place import Place, find_place
-from mnist_trainer.launchers.script_flags import MODEL_FILE
+from mnist_trainer.launchers.script_flags import SAVE_MODEL_FILE
 from mnist_trainer.launchers.variables import number
 from mnist_trainer.storage import resolve
 
@@ -148,7 +148,7 @@ def _local_job(flags: argparse.Namespace) -> Job:
         metrics_port=flags.metrics_port,
         test_batch_size=flags.test_batch_size,
         log_interval=flags.log_interval,
-        model_file=MODEL_FILE if flags.save_model else None,
+        model_file=SAVE_MODEL_FILE if flags.save_model else None,
     )
     if place is None:
         return job

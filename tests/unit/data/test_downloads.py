@@ -1,18 +1,19 @@
 """recipe.data.url and Fashion-MNIST's sources, from a server on loopback."""
 
 import hashlib
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from mnist_api.recipe import Data
-from mnist_trainer.data import fashion
+from mnist_api.urls import without_secrets
+from mnist_trainer.data import download, fashion
 from mnist_trainer.data.load import load_data
+from mnist_trainer.data.source import with_source
 from mnist_trainer.failure import TrainingError
+from tests.file_server import serve_files
 from tests.own_data import bars, write_csv, write_idx
 from tests.unit.data.loading import load, refusal
 
@@ -21,32 +22,12 @@ IMAGES, LABELS = bars(20, shape=(1, 28, 28), classes=10)
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Serves `folder`, after spoiling one answer in each of the ways in `faults`."""
-    state = SimpleNamespace(folder=tmp_path / "served", faults=[], requests=0)
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            state.requests += 1
-            file, fault = state.folder / self.path[1:].partition("?")[0], state.faults and state.faults.pop(0)
-            if fault == "busy" or not file.is_file():
-                self.send_error(503 if fault else 404)
-                return
-            self.send_response(200)
-            if fault != "no length":
-                self.send_header("Content-Length", str(file.stat().st_size))
-            self.end_headers()
-            self.wfile.write(file.read_bytes()[: 100 if fault == "cut" else None])
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
-        threading.Thread(target=http.serve_forever, args=[0.01]).start()
-        state.url = f"http://127.0.0.1:{http.server_port}"
-        yield state
-        http.shutdown()
+    with serve_files(tmp_path / "served") as server:
+        server.pauses = []
+        monkeypatch.setattr(download, "time", SimpleNamespace(sleep=server.pauses.append))
+        yield server
 
 
 @pytest.fixture
@@ -58,7 +39,7 @@ def source(server):
 def test_url_is_fetched_once_through_passing_faults_and_a_damaged_copy_mends(server, source, tmp_path):
     server.faults = ["busy", "cut"]
     assert load(**source).fingerprint == load(**source).fingerprint == load(server.folder / "set").fingerprint
-    assert server.requests == 3
+    assert (server.requests, server.pauses) == (3, [0, 1, 4])
     next((tmp_path / "cache").rglob("set")).write_text("damaged")
     assert len(load(**source).train) == 10
     assert server.requests == 4
@@ -84,6 +65,26 @@ def test_bad_download_is_refused_and_not_kept(server, source, tmp_path, faults, 
 def test_wrong_url_is_not_tried_again(server):
     assert "HTTP 404" in refusal(url=f"{server.url}/absent", sha256="0" * 64)
     assert server.requests == 1
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://host/a.zip?X-Amz-Signature=secret", "https://host/a.zip"),
+        ("https://me:secret@host:8443/a.zip#secret", "https://host:8443/a.zip"),
+        ("https://host?user=me@secret", "https://host"),
+        ("https://host/set@2/a.zip", "https://host/set@2/a.zip"),
+    ],
+)
+def test_url_is_shown_without_what_grants_access(url, shown):
+    assert without_secrets(url) == shown
+
+
+def test_url_in_place_of_a_path_is_refused_without_its_signature():
+    url = "https://host/a.zip?signature=secret"
+    assert refusal(url).startswith("recipe.data.path is https://host/a.zip: for a URL")
+    with pytest.raises(TrainingError, match=r"^'https://host/a\.zip' is no data set"):
+        with_source(Data(), url)
 
 
 def write_four(folder, images=IMAGES, zipped=False):

@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 import torch
 
+from mnist_api.names import API_VERSION, KIND
 from mnist_api.recipe import Data
 from mnist_trainer import storage
+from mnist_trainer.__main__ import main
 from mnist_trainer.data.load import load_data
 from mnist_trainer.results.card import make_card
 from mnist_trainer.results.commands import run_command
+from mnist_trainer.results.saved import open_saved
 from tests.own_data import bars, picture, write_folders
 from tests.unit.storage.samples import result
 
@@ -95,6 +98,43 @@ def test_evaluate_counts_class_by_class(command):
     assert "\x1b" not in text
 
 
+URL = "https://host/set.npz"
+MANIFEST = f"""
+apiVersion: {API_VERSION}
+kind: {KIND}
+metadata: {{name: run}}
+spec: {{recipe: {{data: {{url: "{URL}?signed"}}}}}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("manifest", "signed"),
+    [
+        (MANIFEST.encode(), True),
+        (MANIFEST.encode("utf-16"), True),
+        (f"kind: ConfigMap\n---{MANIFEST}---\n".encode(), True),
+        (MANIFEST.replace("name: run", "name: run, name:\t2026-02-30").encode(), True),
+        (MANIFEST.replace("set.npz", "other.npz").encode(), False),
+        (MANIFEST.replace(f'"{URL}?signed"', "7").encode(), False),
+        (MANIFEST.replace(f'{{url: "{URL}?signed"}}', "null").encode(), False),
+        (b"x: 0x_", False),
+        (b"{kind: List, items: 5}", False),
+        pytest.param(b"[" * 600, False, id="deep"),
+        (None, False),
+    ],
+)
+def test_signature_is_taken_from_an_edited_manifest_if_it_is_for_the_same_url(run, command, manifest, signed):
+    card = json.loads((run / "model.json").read_text())
+    (run / "model.json").write_text(json.dumps(card | {"data": {"url": URL, "sha256": "0" * 64}}))
+    if manifest:
+        (run / "manifest.yaml").write_bytes(manifest)
+    else:
+        (run / "manifest.yaml").mkdir()  # cannot be read
+    assert open_saved(str(run), []).read_source().url == URL + "?signed" * signed
+    command("report", "--on", "set.npz")
+    assert "?signed" not in (run / "report.html").read_text()
+
+
 def test_evaluate_follows_moved_data_and_tells_it_from_other_data(command, tmp_path):
     shutil.move("set.npz", "moved.npz")
     assert "say where it is now with --dataset" in command("evaluate", code=1)
@@ -156,3 +196,20 @@ def test_unusable_run_gets_one_line(command, run, name, content, cause):
         (run / name).write_text(content)
     [line] = command("evaluate", code=1).splitlines()
     assert cause in line
+
+
+def test_run_of_a_later_trainer_with_more_data_options_is_still_usable(command, run):
+    before, card = command("evaluate"), json.loads((run / "model.json").read_text())
+    card["data"]["laterOption"] = 1
+    (run / "model.json").write_text(json.dumps(card))
+    assert command("evaluate") == before
+
+
+@pytest.mark.parametrize("missing", ["torch", "numpy", "PIL", "jinja2"])
+def test_install_without_the_trainer_extra_is_told_to_add_it(monkeypatch, capsys, missing):
+    monkeypatch.setitem(sys.modules, missing, None)
+    monkeypatch.setattr(sys, "argv", ["mnist-train", "predict", "run", "boot.png"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    advice = f"error: {missing} is not installed: pip install 'mnist-operator[trainer]'\n"
+    assert capsys.readouterr().err == advice

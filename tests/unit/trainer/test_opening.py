@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from mnist_api.manifest import read_manifest
 from mnist_trainer.engines.engine import TrainingState
 from mnist_trainer.failure import TrainingError
 from mnist_trainer.recipe.defaults import model_defaults
@@ -56,6 +57,13 @@ def test_resume_from_is_used_only_until_the_run_has_its_own_checkpoint(tmp_path)
     assert opened(job).checkpoint.step == 9
     save(tmp_path / "own", 4)
     assert (opened(job).checkpoint.step, opened(job).borrowed_from) == (4, None)
+
+
+def test_stored_manifest_reads_back_as_the_same_recipe(tmp_path):
+    data = {"path": "set.csv", "labelColumn": "y", "classNames": ["no", "yes", "08"]}
+    opened(pod_job(folder=tmp_path, recipe={"data": data, "optimizer": {"learningRate": 1e-5}}))
+    recipe = read_manifest(tmp_path / "manifest.yaml").spec.recipe
+    assert (recipe.data.to_json(), recipe.optimizer.learning_rate) == (data, 1e-5)
 
 
 def test_missing_source_is_never_a_silent_start_from_zero(tmp_path):

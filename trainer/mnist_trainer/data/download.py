@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import logging
 import re
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -13,6 +14,7 @@ from filelock import FileLock
 
 from mnist_api.reasons import Reason
 from mnist_api.recipe import Data
+from mnist_api.urls import without_secrets
 from mnist_trainer.data.dataset import invalid_data
 from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.mnist import cache_folder
@@ -20,7 +22,8 @@ from mnist_trainer.failure import TrainingError
 
 log = logging.getLogger(__name__)
 SILENCE_SECONDS = 30.0
-_TRIES = 3
+# Before each try. A server that is busy or restarting is no better a millisecond later.
+_PAUSE_SECONDS = (0, 1, 4)
 _PASSING_STATUSES = (408, 429)
 
 
@@ -28,7 +31,7 @@ def download(options: Data) -> Path:
     assert options.url
     assert options.sha256
     wanted = options.sha256.lower()
-    shown = re.sub(r"(?<=://)[^/]*@|[?#].*", "", options.url)  # a signed URL is a secret
+    shown = without_secrets(options.url)
     name = re.sub(r"[^\w.-]", "_", unquote(shown.rpartition("/")[2]))[-100:].lstrip(".") or "data"
     path = cache_folder().with_name("downloads") / wanted / name
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +57,8 @@ def _checksum(path: Path) -> str:
 
 
 def _fetch_patiently(url: str, target: Path, limit: Limit, shown: str) -> None:
-    for _ in range(_TRIES):
+    for pause in _PAUSE_SECONDS:
+        time.sleep(pause)
         try:
             return _fetch(url, target, limit, shown)
         except urllib.error.HTTPError as error:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mnist_api.names import DATA_DIR_VARIABLE
 from mnist_api.reasons import Reason
 from mnist_trainer.data import idx
 from mnist_trainer.data.idx import Bytes, DamagedError, IdxFile
@@ -97,7 +98,7 @@ def _fetch() -> _Arrays:
         Reason.INVALID_DATA,
         "Fashion-MNIST is not here and could not be fetched "
         f"({'; '.join(problems) or f'{MIRRORS_VARIABLE} is empty'}): install Debian's "
-        "dataset-fashion-mnist, or point --data or MNIST_DATA_DIR at a folder with its four IDX files",
+        f"dataset-fashion-mnist, or point --data or {DATA_DIR_VARIABLE} at a folder with its four IDX files",
     )
 
 

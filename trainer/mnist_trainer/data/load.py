@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mnist_api.recipe import Data
+from mnist_api.urls import without_secrets
 from mnist_trainer.data.dataset import DataSet, Parts, Split, describe_shape, invalid_data
 from mnist_trainer.data.idx import FILES
 from mnist_trainer.data.mnist import Mnist, find_file, load_mnist
@@ -53,7 +54,9 @@ def describe(data: DataSet) -> str:
 def locate(path: str, bases: Sequence[str]) -> Path:
     given = Path(path).expanduser() if path.startswith("~/") else Path(path)
     if "://" in path:
-        raise invalid_data(f"recipe.data.path is {path}: for a URL, set recipe.data.url and sha256 instead")
+        raise invalid_data(
+            f"recipe.data.path is {without_secrets(path)}: for a URL, set recipe.data.url and sha256 instead"
+        )
     if not bases and not given.is_absolute():
         raise invalid_data(
             f"recipe.data.path {path} is relative, but the run has no claim: set storage.claimName, "

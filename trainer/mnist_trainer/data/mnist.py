@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from mnist_api.names import DATA_DIR_VARIABLE
 from mnist_api.reasons import Reason
 from mnist_trainer.data.idx import FILES, Bytes, DamagedError, IdxFile
 from mnist_trainer.data.mirrors import MIRRORS_VARIABLE, UnavailableError, from_mirror, mirrors
@@ -46,8 +47,8 @@ def load_mnist(directory: Path | None) -> Mnist:
         raise TrainingError(
             Reason.INVALID_DATA,
             f"MNIST is not complete in {folder}, and cannot be put there ({error.strerror or error}): "
-            "point --data or MNIST_DATA_DIR at a folder that holds its four IDX files, or at a writable one "
-            "(for data other than MNIST, use --dataset or recipe.data)",
+            f"point --data or {DATA_DIR_VARIABLE} at a folder that holds its four IDX files, "
+            "or at a writable one (for data other than MNIST, use --dataset or recipe.data)",
         ) from None
     return assemble(FILES, arrays)
 

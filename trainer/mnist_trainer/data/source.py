@@ -6,6 +6,7 @@ from typing import get_args
 
 from mnist_api.reasons import Reason
 from mnist_api.recipe import FACTORY_PATTERN, Data, DataName
+from mnist_api.urls import without_secrets
 from mnist_trainer.failure import TrainingError
 
 
@@ -16,7 +17,8 @@ def with_source(data: Data, text: str) -> Data:
     if "://" in text or not text:
         raise TrainingError(
             Reason.INVALID_CONFIG,
-            f"{text!r} is no data set's name, path or factory: a URL goes in recipe.data, with its sha256",
+            f"{without_secrets(text)!r} is no data set's name, path or factory: "
+            "a URL goes in recipe.data, with its sha256",
         )
     blank = data.replace(name=None, path=None, url=None, sha256=None, factory=None)
     if re.fullmatch(FACTORY_PATTERN, text):

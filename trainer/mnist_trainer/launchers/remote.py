@@ -14,12 +14,11 @@ from pathlib import Path
 
 from mnist_api.manifest import Manifest
 from mnist_api.model import Json
-from mnist_api.names import API_VERSION, CONTAINER, KIND
+from mnist_api.names import API_VERSION, CONTAINER, DATA_DIR_VARIABLE, KIND, MODEL_FILE
 from mnist_api.reasons import Reason
 from mnist_api.spec import Spec
 from mnist_trainer.failure import TrainingError
-from mnist_trainer.launchers.script_flags import MODEL_FILE
-from mnist_trainer.storage.run import MODEL
+from mnist_trainer.launchers.script_flags import SAVE_MODEL_FILE
 
 log = logging.getLogger(__name__)
 _PLUGIN = "kubectl-mnist"
@@ -34,7 +33,7 @@ def submit(manifest: Manifest, spec: Spec, flags: argparse.Namespace) -> int:
         )
     if flags.metrics_port is not None or flags.report:
         log.info("ignoring what only a local run uses: --metrics-port and --report")
-    if flags.data and str(flags.data) != os.environ.get("MNIST_DATA_DIR"):
+    if flags.data and str(flags.data) != os.environ.get(DATA_DIR_VARIABLE):
         log.info("ignoring --data: a pod has MNIST in its image, and finds other data by recipe.data")
     metadata = dict(manifest.metadata)
     # Named here and not by the server, so that it can be fetched afterwards.
@@ -78,8 +77,8 @@ def _fetch(name: str, namespace: str | None, flags: argparse.Namespace) -> int:
         options = [f"--namespace={namespace}"] * bool(namespace) + ["--overwrite"] * flags.overwrite
         code = _plugin("fetch", name, f"--to={folder}", *options, quiet=not flags.output)
         if flags.save_model and not code:
-            shutil.copyfile(folder / MODEL, MODEL_FILE)
-            log.info("the weights are in %s", MODEL_FILE)
+            shutil.copyfile(folder / MODEL_FILE, SAVE_MODEL_FILE)
+            log.info("the weights are in %s", SAVE_MODEL_FILE)
     return code
 
 

@@ -10,7 +10,7 @@ from mnist_api.reasons import Reason
 from mnist_api.spec import Spec
 from mnist_trainer.failure import TrainingError
 
-MODEL_FILE = Path("mnist_cnn.pt")
+SAVE_MODEL_FILE = Path("mnist_cnn.pt")
 _NODES = _PROCESSES_PER_NODE = 2  # the scripts' defaults
 
 
@@ -19,7 +19,7 @@ def add_script_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=_count, metavar="N", help="images in a step, for each process")
     add("--test-batch-size", type=_count, metavar="N", help="the most test images that are scored at once")
     add("--log-interval", type=_count, metavar="N", help="print the loss of every Nth step")
-    add("--save-model", action="store_true", help=f"also write the weights to ./{MODEL_FILE}")
+    add("--save-model", action="store_true", help=f"also write the weights to ./{SAVE_MODEL_FILE}")
     add("--no-cuda", action="store_true", help="train on the CPU, with a process for each GPU of the file")
     add("--deepspeed", "--deepscale", action="store_true", help="the same as --engine deepspeed")
     configs = ("--deepspeed_config", "--deepspeed-config", "--deepscale_config")

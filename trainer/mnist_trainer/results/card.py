@@ -6,11 +6,11 @@ from typing import Annotated
 from pydantic import Field
 
 from mnist_api.model import Json, Record
-from mnist_api.reasons import Reason
 from mnist_api.recipe import Data
+from mnist_api.urls import without_secrets
 from mnist_trainer.data.dataset import DataSet
-from mnist_trainer.failure import TrainingError
 from mnist_trainer.results.look import Look, measure_look
+from mnist_trainer.storage.versioned import decode_versioned
 
 CARD_FORMAT = 1
 
@@ -25,7 +25,7 @@ class Card(Record):
     """In the order of the logits."""
     look: Look
     data: Data
-    """As in the recipe, but a path is absolute."""
+    """As in the recipe, but a path is absolute and a URL has no secrets: this file travels with the model."""
     data_fingerprint: str
 
     def encode(self) -> bytes:
@@ -39,20 +39,12 @@ def make_card(model: str, model_args: Json, data: DataSet) -> Card:
         input_shape=data.input_shape,
         class_names=data.class_names,
         look=measure_look(data.train.images),
-        data=data.source,
+        data=data.source.replace(url=data.source.url and without_secrets(data.source.url)),
         data_fingerprint=data.fingerprint,
     )
 
 
 def decode_card(content: bytes, where: str) -> Card:
-    try:
-        fields = json.loads(content)
-        if fields["formatVersion"] > CARD_FORMAT:
-            raise TrainingError(
-                Reason.CHECKPOINT_REFUSED, f"{where} has a newer format: use the trainer that wrote it"
-            )
-        return Card.model_validate(fields)
-    except (ValueError, KeyError, TypeError):
-        raise TrainingError(
-            Reason.CHECKPOINT_REFUSED, f"{where} is damaged: fetch or copy it again"
-        ) from None
+    return decode_versioned(
+        Card, content, where=where, newest=CARD_FORMAT, if_damaged="is damaged: fetch or copy it again"
+    )

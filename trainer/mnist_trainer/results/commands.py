@@ -9,12 +9,13 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import NoReturn
 
+from mnist_api.names import REPORT_FILE
 from mnist_api.reasons import Reason
 from mnist_api.worker import exit_code
 from mnist_trainer.data.dataset import Split
 from mnist_trainer.failure import TrainingError
+from mnist_trainer.flags import Parser, add_data_flag
 from mnist_trainer.results import samples
 from mnist_trainer.results.saved import SavedRun, load_classifier, log_probabilities, open_saved
 from mnist_trainer.results.scores import Scores, percent, score
@@ -41,13 +42,8 @@ def run_command(arguments: list[str]) -> int:
     return code
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise TrainingError(Reason.INVALID_CONFIG, f"{message}: see {self.prog} --help")
-
-
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="mnist-train", allow_abbrev=False)
+    parser = Parser(prog="mnist-train", allow_abbrev=False)
     commands = parser.add_subparsers(required=True)
     evaluate = commands.add_parser("evaluate", description="Scores a finished run, class by class.")
     predict = commands.add_parser("predict", description="Classifies pictures with a finished run.")
@@ -58,8 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         text = "where a factory's Python files are, if not in the run's folder or this one"
         command.add_argument("--code", type=Path, action="append", default=[], metavar="PATH", help=text)
     for command in (evaluate, report):
-        add, data = command.add_argument, os.environ.get("MNIST_DATA_DIR") or None
-        add("--data", type=Path, default=data, metavar="DIR", help="MNIST's folder (or set MNIST_DATA_DIR)")
+        add_data_flag(command)
+        add = command.add_argument
         add("--split", choices=("test", "validation", "train"), help="which of the run's images (test)")
         add("--dataset", metavar="PATH", help="where the run's own data is, if it has moved")
         add("--on", metavar="PATH", help="score on other labelled images: their test split, or else all")
@@ -67,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--as-is", action="store_true", help="only scale: do not invert, crop or centre")
     for command in (evaluate, predict):
         command.add_argument("--json", action="store_true", help="print JSON")
-    report.add_argument("-o", "--output", type=Path, metavar="FILE", help="the page (RUN/report.html)")
+    report.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"the page (RUN/{REPORT_FILE})")
     return parser
 
 
@@ -86,7 +82,7 @@ def _split(run: SavedRun, flags: argparse.Namespace) -> Split:
         raise TrainingError(Reason.INVALID_CONFIG, "--on is for other data: leave out --split and --dataset")
     if flags.on:
         return samples.other_split(run.card, flags.on, flags.data)
-    return samples.own_split(run.card, flags.split or "test", moved_to=flags.dataset, directory=flags.data)
+    return samples.own_split(run, flags.split or "test", moved_to=flags.dataset, directory=flags.data)
 
 
 def _score(run: SavedRun, split: Split) -> Scores:
@@ -160,7 +156,7 @@ def _report(run: SavedRun, flags: argparse.Namespace) -> int:
     else:
         scored = split, _score(run, split)
     remote = "://" in run.folder.location
-    target = flags.output or Path("." if remote else run.folder.location, "report.html")
+    target = flags.output or Path("." if remote else run.folder.location, REPORT_FILE)
     page = render_report(run, scored, scored_on=_scored_on(flags))
     try:
         target.write_text(page, encoding="utf-8", errors="replace")

@@ -6,7 +6,6 @@ import io
 import jinja2
 from PIL import Image
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
 from mnist_trainer import storage
 from mnist_trainer.data.dataset import Split, describe_shape
@@ -58,13 +57,11 @@ def _unnamed_source(run: SavedRun) -> str:
 
 def _recipe(run: SavedRun) -> str | None:
     """Only the recipe: the rest of a manifest may hold variables that are not for everyone."""
+    if (recipe := run.read_recipe()) is None:
+        return None
+    recipe.get("data", {}).pop("url", None)
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.default_flow_style = False
-    try:
-        recipe = yaml.load(storage.read_manifest_text(run.folder) or "")["spec"]["recipe"]
-        recipe.get("data", {}).pop("url", None)
-    except (YAMLError, TypeError, KeyError, AttributeError):
-        return None
     yaml.dump(recipe, text)
     return text.getvalue()
 

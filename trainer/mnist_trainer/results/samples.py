@@ -10,22 +10,29 @@ from mnist_trainer.data.dataset import Split, describe_shape, invalid_data
 from mnist_trainer.data.labels import summarise
 from mnist_trainer.data.load import load_data, read_parts
 from mnist_trainer.data.source import with_source
+from mnist_trainer.failure import TrainingError
 from mnist_trainer.results.card import Card
 from mnist_trainer.results.look import measure_look
+from mnist_trainer.results.saved import SavedRun
 from mnist_trainer.user_code import MissingCodeError
 
 log = logging.getLogger(__name__)
 
 
-def own_split(card: Card, role: str, *, moved_to: str | None, directory: Path | None) -> Split:
-    options = with_source(card.data, moved_to) if moved_to else card.data
+def own_split(run: SavedRun, role: str, *, moved_to: str | None, directory: Path | None) -> Split:
+    options = with_source(run.card.data, moved_to) if moved_to else run.read_source()
     if options.path and not moved_to and not Path(options.path).exists():
         raise invalid_data(f"the run's data was in {options.path}: say where it is now with --dataset")
     try:
         data = load_data(options, directory)
     except MissingCodeError as error:
         raise error.locally() from None
-    if data.fingerprint != card.data_fingerprint:
+    except TrainingError as error:
+        if not options.url:
+            raise
+        fix = "For a finished run, download the file yourself and name it with --dataset"
+        raise TrainingError(error.reason, f"{error.message}. {fix}") from None
+    if data.fingerprint != run.card.data_fingerprint:
         raise invalid_data(
             f"{options.path or options.factory or options.name or 'this'} is not the data that the run was "
             "trained on, so its splits differ: name that with --dataset, or score on other images with --on"

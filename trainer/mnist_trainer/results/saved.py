@@ -1,6 +1,7 @@
 """A finished run in a folder, and its model."""
 
 import io
+import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,18 +11,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from mnist_api.manifest import find_recipe
+from mnist_api.model import Json
+from mnist_api.names import CARD_FILE, MODEL_FILE, RESULT_FILE
 from mnist_api.reasons import Reason
+from mnist_api.recipe import Data
 from mnist_api.result import Result
+from mnist_api.urls import without_secrets
 from mnist_trainer import storage
 from mnist_trainer.data.idx import Bytes
 from mnist_trainer.failure import TrainingError
 from mnist_trainer.results.card import Card, decode_card
-from mnist_trainer.storage.run import CARD, MODEL, RESULT
 from mnist_trainer.user_code import MissingCodeError
 
 if TYPE_CHECKING:
     from mnist_trainer.models.classifier import Classifier
 
+log = logging.getLogger(__name__)
 _BATCH_IMAGES, _BATCH_PIXELS = 500, 1 << 21
 
 
@@ -35,21 +41,38 @@ class SavedRun:
     def name(self) -> str:
         return self.folder.location.rpartition("/")[2]
 
+    def read_recipe(self) -> Json | None:
+        """As in its manifest, which a user may have left behind or edited."""
+        try:
+            return find_recipe(storage.read_manifest_text(self.folder) or "")
+        except storage.StorageError as error:
+            log.warning("warning: going on without the manifest: %s", error)
+            return None
+
+    def read_source(self) -> Data:
+        """The card's data, with the whole URL if the manifest still has it."""
+        data = self.card.data
+        if data.url:
+            whole = (self.read_recipe() or {}).get("data", {}).get("url")
+            if isinstance(whole, str) and without_secrets(whole) == data.url:
+                return data.replace(url=whole)
+        return data
+
 
 def open_saved(location: str, code: Sequence[Path]) -> SavedRun:
     """Also puts the places where its factories may be on the path."""
-    if location.endswith(MODEL) and Path(location).is_file():
+    if location.endswith(MODEL_FILE) and Path(location).is_file():
         location = str(Path(location).parent)
     if "://" not in location and not Path(location).is_dir():
         raise _refused(f"{location} is no folder: name a run's --output, or what kubectl mnist fetch wrote")
     folder = storage.open_folder(location)
     if (result := storage.read_result(folder)) is None:
-        raise _refused(f"{location} holds no {RESULT}: name the folder of a finished run")
-    if (content := folder.read(CARD)) is None:
-        raise _refused(f"{location} holds no {CARD}: copy it too, or train again with this trainer")
+        raise _refused(f"{location} holds no {RESULT_FILE}: name the folder of a finished run")
+    if (content := folder.read(CARD_FILE)) is None:
+        raise _refused(f"{location} holds no {CARD_FILE}: copy it too, or train again with this trainer")
     # Last, so that a stray file there cannot shadow a library.
     sys.path += [str(each.parent if each.is_file() else each) for each in code] + [folder.location, "."]
-    return SavedRun(folder=folder, card=decode_card(content, f"{location}/{CARD}"), result=result)
+    return SavedRun(folder=folder, card=decode_card(content, f"{location}/{CARD_FILE}"), result=result)
 
 
 def load_classifier(run: SavedRun) -> "Classifier":
@@ -59,7 +82,7 @@ def load_classifier(run: SavedRun) -> "Classifier":
     from mnist_trainer.recipe.defaults import model_defaults
     from mnist_trainer.training.checkpoints import load_weights
 
-    card, where = run.card, f"{run.folder.location}/{MODEL}"
+    card, where = run.card, f"{run.folder.location}/{MODEL_FILE}"
     try:
         content = io.BytesIO(storage.read_model(run.folder) or b"")
         weights = dict(torch.load(content, map_location="cpu", weights_only=True))

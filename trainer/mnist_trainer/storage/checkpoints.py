@@ -3,21 +3,22 @@
 import logging
 import re
 
+from mnist_api.names import CHECKPOINTS_FOLDER
 from mnist_api.reasons import Reason
 from mnist_trainer.failure import TrainingError
 from mnist_trainer.storage.container import Checkpoint, DamagedError, NewerFormatError, pack, unpack
 from mnist_trainer.storage.folder import Folder
-from mnist_trainer.storage.starts import CHECKPOINTS, START_PATTERN, Start, require_newest, starts_in
+from mnist_trainer.storage.starts import START_PATTERN, Start, require_newest, starts_in
 
 log = logging.getLogger(__name__)
-CHECKPOINT_NAME = re.compile(rf"{CHECKPOINTS}/{START_PATTERN}/step-(\d+)\.ckpt")
+CHECKPOINT_NAME = re.compile(rf"{CHECKPOINTS_FOLDER}/{START_PATTERN}/step-(\d+)\.ckpt")
 
 
 def newest_checkpoint(folder: Folder) -> Checkpoint | None:
     """The last good one of the last start that has any. Changes nothing in the folder."""
     tried: set[str] = set()
     # Listed anew after every miss: a live start may have pruned the file for a newer one.
-    while untried := [name for name in _newest_first(folder.names(CHECKPOINTS)) if name not in tried]:
+    while untried := [name for name in _newest_first(folder.names(CHECKPOINTS_FOLDER)) if name not in tried]:
         tried.add(name := untried[0])
         if (content := folder.read(name)) is None:
             continue
@@ -48,7 +49,7 @@ class CheckpointWriter:
 
     def prune(self, keep: int) -> None:
         # One listing serves the fence and the choice, so no successor's file can be among the chosen.
-        names = self._folder.names(CHECKPOINTS)
+        names = self._folder.names(CHECKPOINTS_FOLDER)
         require_newest(self._folder, self._start, names)
         checkpoints = _newest_first(names)
         left, good = [], 0

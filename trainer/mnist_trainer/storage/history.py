@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, fields
 
 from pydantic.alias_generators import to_camel
 
+from mnist_api.names import HISTORY_FOLDER
 from mnist_trainer.storage.folder import Folder, StorageError
 from mnist_trainer.storage.segments import Segments
 from mnist_trainer.storage.starts import START_PATTERN, Start
@@ -18,8 +19,7 @@ from mnist_trainer.storage.tensorboard import EventWriter
 
 log = logging.getLogger(__name__)
 FORMAT = 1
-HISTORY = "history"
-HISTORY_NAME = re.compile(rf"{HISTORY}/{START_PATTERN}\.(\d+)\.jsonl")
+HISTORY_NAME = re.compile(rf"{HISTORY_FOLDER}/{START_PATTERN}\.(\d+)\.jsonl")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class HistoryWriter:
         self._start = start
         self._lines = Segments(
             folder,
-            lambda number: f"{HISTORY}/{start.name}.{number:06d}.jsonl",
+            lambda number: f"{HISTORY_FOLDER}/{start.name}.{number:06d}.jsonl",
             header=json.dumps({"formatVersion": FORMAT}).encode() + b"\n",
         )
         self._events: EventWriter | None = None
@@ -72,7 +72,7 @@ class HistoryWriter:
 def read_history(folder: Folder) -> list[HistoryRow]:
     """One row for each recorded step, in order. Of a step that was done twice, the later start's."""
     by_start: dict[Start, dict[int, HistoryRow]] = {}
-    for match in filter(None, map(HISTORY_NAME.fullmatch, folder.names(HISTORY))):
+    for match in filter(None, map(HISTORY_NAME.fullmatch, folder.names(HISTORY_FOLDER))):
         for row in _decode(folder.read(match[0]) or b"", f"{folder.location}/{match[0]}"):
             by_start.setdefault(Start.of(match), {})[row.step] = row
     joined: dict[int, HistoryRow] = {}

@@ -6,11 +6,11 @@ import threading
 from collections import deque
 from datetime import UTC, datetime
 
+from mnist_api.names import LOGS_FOLDER
 from mnist_trainer.storage.folder import Folder
 from mnist_trainer.storage.segments import Flusher, Segments
 
-LOGS = "logs"
-LOG_NAME = re.compile(rf"{LOGS}/worker-\d+/(\d+-\d{{8}}T\d{{12}}Z-[0-9a-f]{{4}})\.(\d+)\.log")
+LOG_NAME = re.compile(rf"{LOGS_FOLDER}/worker-\d+/(\d+-\d{{8}}T\d{{12}}Z-[0-9a-f]{{4}})\.(\d+)\.log")
 # Of one start's log, the first segment and this many of the last are kept: about 64 MiB.
 KEPT_SEGMENTS = 256
 # What may wait in memory while the storage is away.
@@ -24,7 +24,7 @@ class LogShipper:
     def __init__(self, folder: Folder, attempt: int | None, worker: int, *, every_seconds: float = 5) -> None:
         start = f"{attempt or 0:06d}-{datetime.now(UTC):%Y%m%dT%H%M%S%f}Z-{secrets.token_hex(2)}"
         self._folder = folder
-        self._stem = f"{LOGS}/worker-{worker}/{start}"
+        self._stem = f"{LOGS_FOLDER}/worker-{worker}/{start}"
         self._segments = Segments(folder, self._name)
         self._oldest_kept = 1
         self._lock = threading.RLock()  # a signal handler may log while its thread holds this
@@ -70,7 +70,7 @@ class LogShipper:
 def read_log(folder: Folder, worker: int) -> str:
     """The worker's log over all its starts, oldest first."""
     parts, expected = [], dict[str, int]()
-    for match in filter(None, map(LOG_NAME.fullmatch, folder.names(f"{LOGS}/worker-{worker}"))):
+    for match in filter(None, map(LOG_NAME.fullmatch, folder.names(f"{LOGS_FOLDER}/worker-{worker}"))):
         if int(match[2]) != expected.get(match[1], 0):
             parts.append(b"\n[the middle of this long log was not kept]\n")
         expected[match[1]] = int(match[2]) + 1

@@ -6,25 +6,29 @@ import logging
 from collections.abc import Iterable
 from typing import Self
 
-from mnist_api.names import CARD_FILE, MANIFEST_FILE, MODEL_FILE, REPORT_FILE, RESULT_FILE
-from mnist_api.reasons import Reason
+from mnist_api.names import (
+    CARD_FILE,
+    CHECKPOINTS_FOLDER,
+    EVENTS_FOLDER,
+    HISTORY_FOLDER,
+    LOGS_FOLDER,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    REPORT_FILE,
+    RESULT_FILE,
+)
 from mnist_api.result import RESULT_FORMAT, Result
-from mnist_trainer.failure import TrainingError
 from mnist_trainer.storage.checkpoints import CHECKPOINT_NAME, CheckpointWriter
 from mnist_trainer.storage.container import Checkpoint
 from mnist_trainer.storage.folder import Folder, StorageError, patiently
-from mnist_trainer.storage.history import HISTORY, HISTORY_NAME, HistoryRow, HistoryWriter, read_history
-from mnist_trainer.storage.logs import LOG_NAME, LOGS
+from mnist_trainer.storage.history import HISTORY_NAME, HistoryRow, HistoryWriter, read_history
+from mnist_trainer.storage.logs import LOG_NAME
 from mnist_trainer.storage.segments import Flusher
-from mnist_trainer.storage.starts import CHECKPOINTS, Start, claim, require_newest, starts_in
-from mnist_trainer.storage.tensorboard import EVENTS, EVENTS_NAME
+from mnist_trainer.storage.starts import Start, claim, require_newest, starts_in
+from mnist_trainer.storage.tensorboard import EVENTS_NAME
+from mnist_trainer.storage.versioned import decode_versioned
 
 log = logging.getLogger(__name__)
-MANIFEST = MANIFEST_FILE
-MODEL = MODEL_FILE
-CARD = CARD_FILE
-RESULT = RESULT_FILE
-REPORT = REPORT_FILE
 _PATIENCE_SECONDS = 20.0
 _HISTORY_SECONDS = 10.0
 
@@ -86,10 +90,10 @@ class RunStore:
         text = json.dumps(result.to_json(), indent=2) + "\n"
         for step in (
             self._store_manifest,
-            lambda: self._write(MODEL, model),
-            lambda: self._write(CARD, card) if card else None,
+            lambda: self._write(MODEL_FILE, model),
+            lambda: self._write(CARD_FILE, card) if card else None,
             self._history.flush,
-            lambda: self._write(RESULT, text.encode()),
+            lambda: self._write(RESULT_FILE, text.encode()),
         ):
             patiently(step, self._patience)
 
@@ -100,7 +104,7 @@ class RunStore:
 
     def _store_manifest(self) -> None:
         if (text := self._unwritten_manifest) is not None:
-            self._write(MANIFEST, text.encode())
+            self._write(MANIFEST_FILE, text.encode())
             self._unwritten_manifest = None
 
     def _write(self, name: str, content: bytes) -> None:
@@ -109,45 +113,39 @@ class RunStore:
 
 def read_result(folder: Folder) -> Result | None:
     """None unless the run is finished."""
-    if (content := folder.read(RESULT)) is None:
+    if (content := folder.read(RESULT_FILE)) is None:
         return None
-    where = f"{folder.location}/{RESULT}"
-    try:
-        fields = json.loads(content)
-        if fields["formatVersion"] > RESULT_FORMAT:
-            raise TrainingError(
-                Reason.CHECKPOINT_REFUSED, f"{where} has a newer format: use the trainer that wrote it"
-            )
-        return Result.model_validate(fields)
-    except (ValueError, KeyError, TypeError):
-        raise TrainingError(
-            Reason.CHECKPOINT_REFUSED,
-            f"{where} is damaged, or not a run's result: remove it, or use another folder",
-        ) from None
+    return decode_versioned(
+        Result,
+        content,
+        where=f"{folder.location}/{RESULT_FILE}",
+        newest=RESULT_FORMAT,
+        if_damaged="is damaged, or not a run's result: remove it, or use another folder",
+    )
 
 
 def read_model(folder: Folder) -> bytes | None:
-    return folder.read(MODEL)
+    return folder.read(MODEL_FILE)
 
 
 def read_manifest_text(folder: Folder) -> str | None:
-    content = folder.read(MANIFEST)
-    return None if content is None else content.decode(errors="replace")
+    content = folder.read(MANIFEST_FILE)
+    return None if content is None else content.decode(json.detect_encoding(content), errors="replace")
 
 
 def clear_folder(folder: Folder) -> None:
     """Removes what runs have left, for --overwrite, and nothing else. Call it before `RunStore.begin`."""
     with folder.lock():
         # The result first and the checkpoints oldest first: cut short, this leaves an unfinished run.
-        for name in (RESULT, REPORT, MODEL, CARD, MANIFEST):
+        for name in (RESULT_FILE, REPORT_FILE, MODEL_FILE, CARD_FILE, MANIFEST_FILE):
             folder.delete(name)
         folder.cancel_writes()
-        starts = starts_in(folder.names(CHECKPOINTS))
+        starts = starts_in(folder.names(CHECKPOINTS_FOLDER))
         ours = {
-            CHECKPOINTS: CHECKPOINT_NAME,
-            HISTORY: HISTORY_NAME,
-            LOGS: LOG_NAME,
-            EVENTS: EVENTS_NAME,
+            CHECKPOINTS_FOLDER: CHECKPOINT_NAME,
+            HISTORY_FOLDER: HISTORY_NAME,
+            LOGS_FOLDER: LOG_NAME,
+            EVENTS_FOLDER: EVENTS_NAME,
         }
         for subfolder, pattern in ours.items():
             for name in filter(pattern.fullmatch, folder.names(subfolder)):

@@ -5,11 +5,11 @@ import secrets
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from mnist_api.names import CHECKPOINTS_FOLDER
 from mnist_trainer.storage.folder import Folder, StorageError
 
-CHECKPOINTS = "checkpoints"
 START_PATTERN = r"(\d+)-(\d+)-([0-9a-f]{8})"
-_IN_START = re.compile(rf"{CHECKPOINTS}/{START_PATTERN}/[^/]+")
+_IN_START = re.compile(rf"{CHECKPOINTS_FOLDER}/{START_PATTERN}/[^/]+")
 
 
 class Start(NamedTuple):
@@ -31,7 +31,7 @@ class Start(NamedTuple):
 
     @property
     def subfolder(self) -> str:
-        return f"{CHECKPOINTS}/{self.name}"
+        return f"{CHECKPOINTS_FOLDER}/{self.name}"
 
     @property
     def marker(self) -> str:
@@ -49,7 +49,7 @@ def starts_in(names: Iterable[str]) -> list[Start]:
 
 def claim(folder: Folder, attempt: int | None) -> Start:
     """Without an attempt, the start follows whatever is there."""
-    names = folder.names(CHECKPOINTS)
+    names = folder.names(CHECKPOINTS_FOLDER)
     earlier = starts_in(names)
     if attempt is None:
         attempt = earlier[-1].attempt if earlier else 0
@@ -65,7 +65,7 @@ def claim(folder: Folder, attempt: int | None) -> Start:
 
 
 def require_newest(folder: Folder, start: Start, names: list[str] | None = None) -> None:
-    newest = max([start, *starts_in(folder.names(CHECKPOINTS) if names is None else names)])
+    newest = max([start, *starts_in(folder.names(CHECKPOINTS_FOLDER) if names is None else names)])
     if newest != start:
         raise SupersededError(
             f"a newer start of this run ({newest.name}) has taken over {folder.location}, "

@@ -7,12 +7,12 @@ tensorboardX would import torch and boto3, and TensorBoard's own writer would br
 import re
 import struct
 
+from mnist_api.names import EVENTS_FOLDER
 from mnist_trainer.storage.folder import Folder
 from mnist_trainer.storage.segments import Segments
 from mnist_trainer.storage.starts import START_PATTERN, Start
 
-EVENTS = "tensorboard"
-EVENTS_NAME = re.compile(rf"{EVENTS}/events\.out\.tfevents\.{START_PATTERN}\.\d+")
+EVENTS_NAME = re.compile(rf"{EVENTS_FOLDER}/events\.out\.tfevents\.{START_PATTERN}\.\d+")
 # Field numbers of Event, in TensorBoard's compat/proto/event.proto.
 _FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7
 _SESSION_START = b"\x08\x01"  # SessionLog(status=START)
@@ -23,7 +23,7 @@ class EventWriter:
         self._records = Segments(
             folder,
             # TensorBoard reads the files in the order of their names, which must be that of the starts.
-            lambda number: f"{EVENTS}/events.out.tfevents.{start.name}.{number:06d}",
+            lambda number: f"{EVENTS_FOLDER}/events.out.tfevents.{start.name}.{number:06d}",
             header=_event(time, 0, _field(_FILE_VERSION, b"brain.Event:2")),
         )
         # Makes TensorBoard forget what earlier starts wrote from this step on.

@@ -1,6 +1,5 @@
 """Where a start begins: afresh, from other weights, from a checkpoint, or already at the end. Rank 0 only."""
 
-import io
 import logging
 import os
 from collections.abc import Callable
@@ -8,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML
 
-from mnist_api.names import API_VERSION, KIND
+from mnist_api.documents import dump_document
+from mnist_api.names import API_VERSION, CARD_FILE, CHECKPOINTS_FOLDER, KIND, MANIFEST_FILE, MODEL_FILE
 from mnist_api.reasons import Reason
 from mnist_api.result import Result
 from mnist_trainer import storage
@@ -20,7 +19,6 @@ from mnist_trainer.recipe.resolve import Resolution, resolve
 from mnist_trainer.recipe.settings import Settings
 from mnist_trainer.storage import Checkpoint, Folder, RunStore
 from mnist_trainer.storage.folder import patiently
-from mnist_trainer.storage.run import CARD, MANIFEST, MODEL
 from mnist_trainer.training.checkpoints import STATE_FORMAT
 
 log = logging.getLogger(__name__)
@@ -88,9 +86,9 @@ def _refuse_to_delete_the_source(opening: Opening, folder: Folder) -> None:
 
 
 def _refuse_to_replace_foreign_files(folder: Folder) -> None:
-    if _read(lambda each: each.names("checkpoints"), folder):  # every start leaves a marker there first
+    if _checkpoints_listing(folder):  # every start leaves a marker there first
         return
-    for name in (MANIFEST, MODEL, CARD):
+    for name in (MANIFEST_FILE, MODEL_FILE, CARD_FILE):
         if folder.read(name) is not None:
             raise TrainingError(
                 Reason.INVALID_CONFIG,
@@ -103,8 +101,12 @@ def _read(reader: Callable[[Folder], _T], folder: Folder) -> _T:
     return patiently(lambda: reader(folder), _PATIENCE_SECONDS)
 
 
+def _checkpoints_listing(folder: Folder) -> list[str]:
+    return _read(lambda each: each.names(CHECKPOINTS_FOLDER), folder)
+
+
 def _checkpoint_files(folder: Folder) -> list[str]:
-    return [name for name in _read(lambda each: each.names("checkpoints"), folder) if name.endswith(".ckpt")]
+    return [name for name in _checkpoints_listing(folder) if name.endswith(".ckpt")]
 
 
 def _survey(job: Job, own: Folder | None, fingerprint: str) -> Opening | Result:
@@ -178,7 +180,6 @@ def _manifest(job: Job, resolution: Resolution) -> str:
     recipe = resolution.settings.as_recipe().replace(code=job.spec.recipe.code, data=job.spec.recipe.data)
     spec = job.spec.replace(recipe=recipe, zero_stage=resolution.zero_stage).to_json()
     stated = {key: value for key, value in spec.items() if value not in ({}, [])}
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style = False
-    yaml.dump({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": job.name}, "spec": stated}, text)
-    return text.getvalue()
+    return dump_document(
+        {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": job.name}, "spec": stated}
+    )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(kw_only=True)
 class Tally:
+    """Stored in checkpoints. A new field needs a new STATE_FORMAT, which older trainers refuse."""
+
     step: int = 0
     train_seconds: float = 0
     epoch_loss: float = 0
