@@ -10,6 +10,7 @@ import click
 from mnist_api.manifest import ManifestError, parse_spec, read_manifest
 from mnist_api.model import Json
 from mnist_api.names import MANIFEST_FILE, RESULT_FILE
+from mnist_api.urls import without_secrets
 from mnist_cli.errors import CommandError
 from mnist_cli.fields import flatten
 from mnist_cli.kubectl import Kubectl
@@ -27,6 +28,7 @@ _RESULTS = (
     ("weightsSha256", "WEIGHTS", "{:.8}"),
 )
 _WIDEST_VALUE = 32
+_DATA_URL = "recipe.data.url"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +82,7 @@ def _of_run(run: Run) -> Entry:
     except ManifestError:  # the cluster is newer than this plugin
         spec = run.spec
     result = (run.resource.get("status") or {}).get("result") or {}
-    return Entry(name=run.name, phase=run.status.phase, fields=flatten(spec), result=result)
+    return Entry(name=run.name, phase=run.status.phase, fields=_fields(spec), result=result)
 
 
 def _of_folder(name: str) -> Entry:
@@ -90,7 +92,15 @@ def _of_folder(name: str) -> Entry:
     except (OSError, ValueError, TypeError):
         raise CommandError(f"{file} is not a run's result: fetch the run again") from None
     phase = "Saved" if result else "Unfinished"
-    return Entry(name=name, phase=phase, fields=flatten(spec.to_json()), result=result)
+    return Entry(name=name, phase=phase, fields=_fields(spec.to_json()), result=result)
+
+
+def _fields(spec: Json) -> Json:
+    """Another signature is no difference, and other data has another sha256."""
+    fields = flatten(spec)
+    if url := fields.get(_DATA_URL):
+        fields[_DATA_URL] = without_secrets(url)
+    return fields
 
 
 def _differing(entries: list[Entry]) -> list[str]:

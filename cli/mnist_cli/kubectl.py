@@ -15,13 +15,20 @@ from mnist_api.worker import one_line
 from mnist_cli.errors import CommandError
 
 _NO_KUBECTL = "kubectl is not on PATH: install it"
+_NO_CRD = f"this cluster does not know {KIND}: install the mnist-operator chart, or check --context"
+_UNKNOWN_KIND = (
+    f'resource type "{PLURAL}"',
+    f'no matches for kind "{KIND}"',
+    f"could not find the requested resource (post {PLURAL}.",  # while kubectl's cache lists a deleted CRD
+)
 
 
 class KubectlError(CommandError):
     def __init__(self, complaint: str) -> None:
         self.already_exists = "(AlreadyExists)" in complaint
         self.forbidden = "(Forbidden)" in complaint
-        super().__init__(_explain(complaint))
+        self.unknown_kind = any(words in complaint for words in _UNKNOWN_KIND)
+        super().__init__(_NO_CRD if self.unknown_kind else _last_words(complaint))
 
 
 @dataclass
@@ -93,10 +100,8 @@ class Kubectl:
         return ["kubectl", *(f"--{flag}={value}" for flag, value in self.flags.items()), *arguments]
 
 
-def _explain(complaint: str) -> str:
-    if f'resource type "{PLURAL}"' in complaint or f'no matches for kind "{KIND}"' in complaint:
-        return f"this cluster does not know {KIND}: install the mnist-operator chart, or check --context"
-    # Before its last words, kubectl may log every failed try.
+def _last_words(complaint: str) -> str:
+    """Before them, kubectl may log every failed try."""
     noise = ("Warning:", "command terminated with exit code")
     lines = [line for line in complaint.splitlines() if not line.startswith(noise) and ".go:" not in line]
     return one_line(" ".join(lines).removeprefix("error: ")) or "kubectl failed, and did not say why"

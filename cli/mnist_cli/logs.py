@@ -17,11 +17,10 @@ from mnist_cli.errors import CommandError
 from mnist_cli.kubectl import Kubectl, KubectlError
 from mnist_cli.options import cluster_options, complete_runs, output_option, pass_kubectl
 from mnist_cli.pods import Pod
-from mnist_cli.runs import Run, find_run, get_run
+from mnist_cli.runs import OUTAGE_SECONDS, Run, find_run, get_run
 from mnist_cli.text import printable, say, warn
 
 _POLL_SECONDS = 1
-_OUTAGE_SECONDS = 120
 # A pod on a lost node never ends.
 _LAST_WORDS_SECONDS = 40
 
@@ -147,7 +146,7 @@ def _coming(
             over = current is None or current.uid != run.uid or current.status.finished
             pods, answered = _started(kubectl, run, workers), time.monotonic()
         except KubectlError:
-            if time.monotonic() > answered + _OUTAGE_SECONDS:
+            if time.monotonic() > answered + OUTAGE_SECONDS:
                 raise
             over, pods = False, []
         for pod in pods:

@@ -18,10 +18,10 @@ from mnist_cli.text import warn
 
 RESOURCE = f"{PLURAL}.{GROUP}"
 NO_OPERATOR = (
-    "the operator has not seen the run: check that it is running, and that it watches this namespace"
+    "the run has no status yet: check that the operator is running, and that it watches this namespace"
 )
 OPERATOR_PATIENCE_SECONDS = 30
-_OUTAGE_SECONDS = 120
+OUTAGE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def versions(kubectl: Kubectl, run: Run) -> Generator[Run]:
                     if event["type"] == "MODIFIED":
                         yield Run(event["object"])
         except KubectlError as error:
-            if error.forbidden or (failing_since and time.monotonic() > failing_since + _OUTAGE_SECONDS):
+            if error.forbidden or (failing_since and time.monotonic() > failing_since + OUTAGE_SECONDS):
                 raise
             if failing_since is None:
                 failing_since = time.monotonic()

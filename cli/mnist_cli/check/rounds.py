@@ -2,12 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
 from mnist_api.check import Message, Reading
+from mnist_api.model import Json
 from mnist_api.names import CONTAINER
 from mnist_api.reasons import Reason
 from mnist_cli.check import blame
@@ -87,8 +89,7 @@ def _round(
     name = f"check-{secrets.token_hex(3)}"
     each = count(gpus, "GPU") if gpus else count(orders.workers_per_node, "CPU worker")
     tell(f"Training for {orders.duration:g} s on {count(len(nodes), 'node')} with {each} each, as run {name}")
-    try:
-        run = Run(kubectl.create(round_manifest(name, nodes, gpus, orders)))
+    with _passing_run(kubectl, name, round_manifest(name, nodes, gpus, orders)) as run:
         if findings := _wait(kubectl, run, nodes, orders):
             return [], findings
         readings = [message.reading for message in _messages(kubectl, run) if message.reading]
@@ -97,8 +98,22 @@ def _round(
                 "worker 0's log lacks some readings: use a trainer image of this plugin's version"
             )
         return readings, []
+
+
+@contextmanager
+def _passing_run(kubectl: Kubectl, name: str, manifest: Json) -> Iterator[Run]:
+    """A create that failed may have made the run, even with AlreadyExists, as kubectl tries again itself."""
+    refused = False
+    try:
+        try:
+            created = kubectl.create(manifest)
+        except KubectlError as error:
+            refused = error.unknown_kind or error.forbidden
+            raise
+        yield Run(created)
     finally:
-        _remove(kubectl, name)
+        if not refused:
+            _remove(kubectl, name)
 
 
 def _wait(kubectl: Kubectl, run: Run, nodes: Sequence[str], orders: Orders) -> list[Finding]:
@@ -111,7 +126,7 @@ def _wait(kubectl: Kubectl, run: Run, nodes: Sequence[str], orders: Orders) -> l
         node_of |= {pod.worker: pod.node for pod in pods if pod.node}
         now = time.monotonic()
         placeable = placeable if any(pod.unschedulable for pod in pods) else now
-        if status.phase is None and now > begun + OPERATOR_PATIENCE_SECONDS:
+        if status.phase is None and not pods and now > begun + OPERATOR_PATIENCE_SECONDS:
             raise CommandError(NO_OPERATOR)
         if status.reason in _UNUSABLE:
             raise CommandError(f"the check cannot run: {status.message}")

@@ -7,11 +7,12 @@ import click
 from mnist_api.export import EXPORT_MODULE
 from mnist_api.manifest import ManifestError, parse_spec, read_manifest
 from mnist_api.model import Json
-from mnist_api.names import CONTAINER
+from mnist_api.names import CONTAINER, MANIFEST_FILE
+from mnist_api.pod import STORAGE_MOUNT
 from mnist_cli.durations import seconds
 from mnist_cli.fetch.archive import is_safe, unpack
-from mnist_cli.fetch.destination import MANIFEST, staged
-from mnist_cli.fetch.reader import MOUNT, reader
+from mnist_cli.fetch.destination import staged
+from mnist_cli.fetch.reader import reader
 from mnist_cli.fetch.source import locate
 from mnist_cli.kubectl import Kubectl, KubectlError
 from mnist_cli.options import cluster_options, complete_runs, output_option, pass_kubectl
@@ -67,7 +68,7 @@ def fetch(
         with reader(kubectl, source, timeout=timeout) as pod:
             command = [
                 *("python", "-m", EXPORT_MODULE),
-                f"--root={source.s3['url'] if source.s3 else MOUNT}",
+                f"--root={source.s3['url'] if source.s3 else STORAGE_MOUNT}",
                 f"--folder={source.folder}" if source.folder else f"--run={pod['namespace']}/{name}",
                 *["--all"] * everything,
             ]
@@ -96,7 +97,7 @@ def _stated_storage(claim: str | None, s3: Json) -> Json | None:
 def _add_code(kubectl: Kubectl, folder: Path) -> None:
     """Beside the manifest, where mnist-train looks for a model's module."""
     try:
-        code = read_manifest(folder / MANIFEST).spec.recipe.code
+        code = read_manifest(folder / MANIFEST_FILE).spec.recipe.code
         if code is None:
             return
         config_map = kubectl.get("configmap", code.config_map_name)

@@ -6,21 +6,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mnist_api.names import CARD_FILE, MANIFEST_FILE, MODEL_FILE, REPORT_FILE, RESULT_FILE
+from mnist_api.names import (
+    CARD_FILE,
+    CHECKPOINTS_FOLDER,
+    EVENTS_FOLDER,
+    HISTORY_FOLDER,
+    LOGS_FOLDER,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    REPORT_FILE,
+    RESULT_FILE,
+)
 from mnist_cli.errors import CommandError
 
-MANIFEST = MANIFEST_FILE
-RESULT = RESULT_FILE
 # What is left of these would mix one run with another.
 _OF_A_RUN = (
-    RESULT,
+    RESULT_FILE,
     MODEL_FILE,
     CARD_FILE,
-    MANIFEST,
-    "checkpoints",
-    "history",
-    "logs",
-    "tensorboard",
+    MANIFEST_FILE,
+    CHECKPOINTS_FOLDER,
+    HISTORY_FOLDER,
+    LOGS_FOLDER,
+    EVENTS_FOLDER,
     REPORT_FILE,
 )
 
@@ -41,8 +49,8 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
 def _require_room(target: Path, *, overwrite: bool) -> None:
     if not target.exists() or not any(target.iterdir()):
         return
-    if not (target / MANIFEST).is_file() or not any(
-        (target / name).exists() for name in (RESULT, "checkpoints")
+    if not (target / MANIFEST_FILE).is_file() or not any(
+        (target / name).exists() for name in (RESULT_FILE, CHECKPOINTS_FOLDER)
     ):
         raise CommandError(f"{target} holds other files than a saved run: choose a new folder with --to")
     if not overwrite:
@@ -52,7 +60,7 @@ def _require_room(target: Path, *, overwrite: bool) -> None:
 def _move(aside: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     # The result goes first and comes last: where it is, the run is whole.
-    names = sorted((path.name for path in aside.iterdir()), key=lambda name: name == RESULT)
+    names = sorted((path.name for path in aside.iterdir()), key=lambda name: name == RESULT_FILE)
     for old in (target / name for name in (*_OF_A_RUN, *names)):
         if old.is_dir() and not old.is_symlink():
             shutil.rmtree(old)

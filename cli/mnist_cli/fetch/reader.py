@@ -13,7 +13,6 @@ from mnist_cli.fetch.source import Source
 from mnist_cli.kubectl import Kubectl
 from mnist_cli.pods import Pod
 
-MOUNT = STORAGE_MOUNT
 _LIFE_SECONDS = 3600  # bounds what a killed plugin leaves behind
 _HOPELESS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
 
@@ -43,7 +42,7 @@ def reader_pod(name: str, source: Source, *, node: str | None) -> Json:
         volumes.append(
             {"name": "runs", "persistentVolumeClaim": {"claimName": source.claim, "readOnly": True}}
         )
-        mounts.append({"name": "runs", "mountPath": MOUNT, "readOnly": True})
+        mounts.append({"name": "runs", "mountPath": STORAGE_MOUNT, "readOnly": True})
     else:  # a private CA, or a file of credentials
         kinds = {"configMap", "secret", "projected"}
         files = {each["name"]: each for each in wishes.get("volumes") or [] if kinds & each.keys()}

@@ -1,15 +1,14 @@
 """kubectl mnist submit."""
 
-import io
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 import click
-from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import walk_tree
 
+from mnist_api.documents import dump_document
 from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.names import GROUP, KIND
@@ -113,7 +112,8 @@ def submit(
 def _named(metadata: Json, name: str | None, kubectl: Kubectl) -> Json:
     if name:
         _require_name(name)
-        metadata = {"name": name} | {key: metadata[key] for key in metadata.keys() - {"name", "generateName"}}
+        rest = {key: value for key, value in metadata.items() if key not in ("name", "generateName")}
+        metadata = {"name": name} | rest
     elif not {"name", "generateName"} & metadata.keys():
         metadata = {"generateName": "mnist-"} | metadata
     stated, flag = metadata.get("namespace"), kubectl.flags.get("namespace")
@@ -180,9 +180,6 @@ def _print(resources: list[Json], output: str | None) -> None:
 
 
 def _yaml(resource: Json) -> str:
-    # Version 1.1, as kubectl reads it, so that the text "yes" gets its quotes.
-    yaml, text, resource = YAML(), io.StringIO(), json.loads(json.dumps(resource))
-    yaml.version, yaml.width = (1, 1), 4096
+    resource = json.loads(json.dumps(resource))
     walk_tree(resource)  # code as a block
-    yaml.dump(resource, text)
-    return text.getvalue().removeprefix("%YAML 1.1\n---\n")
+    return dump_document(resource)

@@ -11,6 +11,7 @@ from mnist_api.manifest import parse_spec
 from mnist_cli.check.finding import Kind
 from mnist_cli.check.report import report
 from mnist_cli.check.verdict import Limits, judge
+from mnist_cli.kubectl import KubectlError
 from tests.unit.cli.samples import link, node, pod, reading, run
 
 
@@ -154,6 +155,22 @@ def test_bad_request_gets_one_line(plugin, cluster, flags, code, words):
     Pool(cluster, [])
     (line,) = plugin("check", *flags, code=code).err.splitlines()
     assert words in line
+
+
+@pytest.mark.parametrize(
+    ("complaint", "may_exist"),
+    [
+        ('no matches for kind "MnistTraining"', False),
+        ("Error from server (Forbidden): no", False),
+        ("Error from server (AlreadyExists): from kubectl's first try", True),
+        ("Error from server (Timeout): perhaps", True),
+    ],
+)
+def test_run_is_removed_only_if_it_may_have_been_created(plugin, cluster, complaint, may_exist):
+    Pool(cluster, [node("a")])
+    cluster.answers["create"] = KubectlError(complaint)
+    plugin("check", code=1)
+    assert any(call.line.startswith("delete") for call in cluster.calls) == may_exist
 
 
 def findings_of(readings, **limits):

@@ -140,7 +140,7 @@ def test_submit_warns_when_the_charts_default_would_lose_the_model(plugin, clust
 
 def test_submit_warns_when_no_operator_answers(plugin, cluster, clock):
     cluster.answers = {"create": run(), "get": run()}
-    assert "the operator has not seen the run" in plugin("submit").err
+    assert "no status yet: check that the operator is running" in plugin("submit").err
 
 
 def test_kubectls_flags_work_before_and_after_the_command(plugin, cluster):
@@ -152,6 +152,14 @@ def test_kubectls_flags_work_before_and_after_the_command(plugin, cluster):
 def test_cluster_without_the_chart_is_told_so(plugin, cluster):
     cluster.answers["get"] = KubectlError('error: the server doesn\'t have a resource type "mnisttrainings"')
     assert "install the mnist-operator chart" in plugin("watch", "demo", code=1).err
+
+
+def test_cluster_whose_crd_was_just_deleted_is_told_so(plugin, cluster):
+    cluster.answers["create"] = KubectlError(
+        'Error from server (NotFound): error when creating "STDIN": '
+        "the server could not find the requested resource (post mnisttrainings.training.mnist.dev)"
+    )
+    assert "install the mnist-operator chart" in plugin("submit", code=1).err
 
 
 @pytest.mark.parametrize(

@@ -124,11 +124,21 @@ def test_compare_shows_only_what_differs_and_the_results(plugin, cluster):
     cluster.answers["get"] = {"items": [first, second]}
     assert plugin("compare").out.splitlines() == [
         "NAME  optimizer.name  workers  PHASE      ACCURACY  TEST-LOSS  TIME  IMAGES/S  WEIGHTS",
-        "a     -               1        Succeeded  99.12%    0.5000     0.5s  0         abababab",
+        "a     -               1        Succeeded  99.12%    0.0300     5.0s  24,000    abababab",
         "b     sgd             2        Running    -         -          -     -         -",
     ]
     fields = [each["fields"] for each in json.loads(plugin("compare", "-ojson").out)["runs"]]
     assert fields[1] == {"recipe.optimizer.name": "sgd", "workers": 2}
+
+
+def test_compare_shows_a_url_without_its_signature(plugin, cluster):
+    runs = [
+        run(name, {"recipe": {"data": {"url": f"https://host/{name}?secret", "sha256": "0" * 64}}})
+        for name in "ab"
+    ]
+    cluster.answers["get"] = {"items": runs}
+    fields = [each["fields"] for each in json.loads(plugin("compare", "-ojson").out)["runs"]]
+    assert fields == [{"recipe.data.url": "https://host/a"}, {"recipe.data.url": "https://host/b"}]
 
 
 def test_compare_reads_saved_folders_without_a_cluster(plugin):
