@@ -7,7 +7,7 @@ spec:
   recipe:
     model: fast
     modelArgs: {channels: [64, 96, 128]}
-    epochs: 20
+    epochs: 35
     globalBatchSize: 256
     optimizer: {learningRate: 0.01, weightDecay: 0.1}
     augmentation: {rotationDegrees: 10, scale: 0.1, shiftPixels: 1.5, elasticPixels: 1.5}
