@@ -28,7 +28,7 @@ lint: setup ## Check style, types, layers and shell scripts
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR:hack $(SCRIPTS)
 
-bench: setup ## Run the benchmarks on a throwaway node
+bench: setup ## Run the benchmarks, and leave the throwaway node down
 	@hack/bench
 
 test-gpu: ## Test both engines and resume on this machine's GPUs

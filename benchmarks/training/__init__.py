@@ -23,8 +23,8 @@ PARTS = {
 USUAL = tuple(part for part in PARTS if part != "accurate")  # which takes as long as all the others
 
 
-def rows(parts: Iterable[str] = USUAL, *, gpus: int = 0) -> Iterator[Row]:
+def rows(parts: Iterable[str] = USUAL, *, gpus: int = 0, repeats: int | None = None) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(prefix="mnist-bench-") as folder:
-        bench = Bench(Path(folder), gpus=gpus)
+        bench = Bench(Path(folder), gpus=gpus, repeats=repeats)
         for part in parts:
             yield from PARTS[part](bench)

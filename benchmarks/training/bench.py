@@ -16,18 +16,29 @@ from mnist_trainer.data.idx import FILES, IdxFile
 from mnist_trainer.data.mnist import load_mnist
 
 ROOT = Path(__file__).parents[2]
-REPEATS = 3
+_REPEATS = 3
+_BRIEF_REPEATS = 7  # for what lasts about a second, which one slow spell of the machine can cover whole
 _LIMIT_SECONDS = 1800
 
 
 class Bench:
-    def __init__(self, folder: Path, *, gpus: int) -> None:
+    def __init__(self, folder: Path, *, gpus: int, repeats: int | None = None) -> None:
         self.folder, self.gpus = folder, gpus
+        self.repeats, self.brief_repeats = repeats or _REPEATS, repeats or _BRIEF_REPEATS
         self.device = "cuda" if gpus else "cpu"
         self.process_counts = (1,) if gpus == 1 else (1, 2)
         self._numbers = itertools.count()
         given = os.environ.get("MNIST_DATA_DIR")
         self._mnist = load_mnist(Path(given) if given else None)
+
+    def has_bf16(self) -> bool:
+        """Asked of another process, so that this one holds no GPU."""
+        script = (
+            "import torch; from mnist_trainer.training.device import has_bf16; "
+            f"print(has_bf16(torch.device({self.device!r})))"
+        )
+        output, _, _ = run(sys.executable, "-c", script)
+        return output.split()[-1] == "True"
 
     def data(self, times: float = 1) -> Path:
         """MNIST as plain IDX files, with each split cut or repeated to `times` its size."""
@@ -69,7 +80,7 @@ def run(*command: object, **variables: str) -> tuple[str, float, float]:
     return done.stdout, began, ended
 
 
-def alternate(*contenders: Callable[[], float], repeats: int = REPEATS) -> list[float]:
+def alternate(*contenders: Callable[[], float], repeats: int) -> list[float]:
     """The median of each. They take turns, so that a slow spell of the machine hits them all."""
     rounds = [[contender() for contender in contenders] for _ in range(repeats)]
     return [float(np.median(figures)) for figures in zip(*rounds, strict=True)]

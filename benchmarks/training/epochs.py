@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import mean, median
 
 from benchmarks.table import Row
-from benchmarks.training.bench import REPEATS, Bench, alternate
+from benchmarks.training.bench import Bench, alternate
 from benchmarks.training.timeline import Timeline
 from tests.programs import free_ports
 
@@ -18,10 +18,13 @@ _TARGETS: dict[str, dict[str, float]] = {
 
 def against_tutorial(bench: Bench) -> Iterator[Row]:
     data = bench.data(_SHARE)
+    # The targets of `auto` are for bf16. Without it, `auto` is `fp32` over again.
+    precisions = ("fp32", "auto") if bench.has_bf16() else ("fp32",)
+    remark = "" if "auto" in precisions else "; `auto` is the same here, for want of bf16"
     for model, targets in _TARGETS.items():
         theirs: list[Timeline] = []
-        ours: dict[str, list[Timeline]] = {precision: [] for precision in targets}
-        for seed in range(1, REPEATS + 1):
+        ours: dict[str, list[Timeline]] = {precision: [] for precision in precisions}
+        for seed in range(1, bench.repeats + 1):
             recipe = "--model", model, "--epochs", 1, "--seed", seed
             theirs.append(bench.baseline("tutorial", *recipe, "--data", data, "--device", bench.device))
             for precision, runs in ours.items():
@@ -34,7 +37,7 @@ def against_tutorial(bench: Bench) -> Iterator[Row]:
                 "against the tutorial",
                 value=their_seconds / seconds,
                 at_least=targets[precision],
-                detail=f"{seconds:.2f} s against {their_seconds:.2f} s",
+                detail=f"{seconds:.2f} s against {their_seconds:.2f} s{remark}",
             )
         yield _same_accuracy(model, ours, theirs)
 
@@ -64,7 +67,7 @@ def under_deepspeed(bench: Bench) -> Iterator[Row]:
         return bench.baseline("tutorial_deepspeed", "--data", data, **launcher).images_per_second
 
     flags = "--model", "convnet", "--epochs", 1, "--dataset", data, "--engine", "deepspeed", "--zero-stage", 0
-    theirs, ours = alternate(tutorial, lambda: bench.trainer(*flags).images_per_second)
+    theirs, ours = alternate(tutorial, lambda: bench.trainer(*flags).images_per_second, repeats=bench.repeats)
     yield Row(
         what="`convnet`, `fp32`, under DeepSpeed: that epoch's steps, against a DeepSpeed tutorial",
         value=ours / theirs,

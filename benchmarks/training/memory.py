@@ -10,10 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks.table import Row
 from benchmarks.training.bench import ROOT, Bench, run
 
+# With the collector off, as in the trainer.
 _IMPORTS = (
+    "import gc; gc.disable();"
     "import mnist_trainer.worker.supervisor, mnist_trainer.training.rank, os;"
     "print(open('/proc/self/status').read(), flush=True); os._exit(0)"
 )
@@ -28,8 +32,8 @@ class Cost(NamedTuple):
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    status, began, ended = run(sys.executable, "-c", _IMPORTS)
-    imports, once, tenfold = _cost(ended - began, [status]), _epoch(bench, 1), _epoch(bench, 10)
+    rounds = [(_imports(), _epoch(bench, 1), _epoch(bench, 10)) for _ in range(bench.repeats)]
+    imports, once, tenfold = (Cost(*medians) for medians in np.median(rounds, axis=0))
     yield Row(
         what="Peak resident memory of the largest process, on MNIST",
         value=round(once.resident),
@@ -45,8 +49,13 @@ def rows(bench: Bench) -> Iterator[Row]:
             what=f"Ten times the images, one epoch of `fast`: {what} beyond the imports",
             value=large / small,
             at_most=10,
-            detail=f"{large:.1f} against {small:.1f} {unit}, one run each",
+            detail=f"{large:.1f} against {small:.1f} {unit}",
         )
+
+
+def _imports() -> Cost:
+    status, began, ended = run(sys.executable, "-c", _IMPORTS)
+    return _cost(ended - began, [status])
 
 
 def _epoch(bench: Bench, times: int) -> Cost:

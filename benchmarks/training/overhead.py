@@ -19,6 +19,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         lambda: batch / bench.baseline("bare_loop", *bare_flags).images_per_second,
         lambda: batch / bench.trainer(*flags).images_per_second,
         lambda: batch / bench.trainer(*flags, "--checkpoint-every-steps", _SAVE_EVERY).images_per_second,
+        repeats=bench.brief_repeats,
     )
     yield Row(
         what=f"Time of {_STEPS} steps of `fast` with metrics, watchdog and history, against a bare loop",

@@ -8,14 +8,15 @@ from benchmarks.training.bench import Bench, alternate
 from mnist_trainer.recipe.defaults import model_defaults
 
 _TARGETS = {"lenet": 1.5, "fast": 1.3}
-_STEPS = 120
+_STEPS = 200
 
 
 def rows(bench: Bench) -> Iterator[Row]:
     if 2 not in bench.process_counts:
         return
     for model, target in _TARGETS.items():
-        one, two = alternate(*(partial(_images_per_second, bench, model, count) for count in (1, 2)))
+        contenders = (partial(_images_per_second, bench, model, count) for count in (1, 2))
+        one, two = alternate(*contenders, repeats=bench.brief_repeats)
         yield Row(
             what=f"`{model}`: two processes of one thread against one, over {_STEPS} steps",
             value=two / one,

@@ -16,7 +16,8 @@ def rows(bench: Bench) -> Iterator[Row]:
     def first_step(processes: int) -> float:
         return bench.trainer("--max-steps", 3, processes=processes).first_step
 
-    bare, *starts = alternate(import_torch, *(partial(first_step, count) for count in bench.process_counts))
+    trainers = (partial(first_step, count) for count in bench.process_counts)
+    bare, *starts = alternate(import_torch, *trainers, repeats=bench.repeats)
     for processes, seconds in zip(bench.process_counts, starts, strict=True):
         yield Row(
             what=f"Launch to first step, {processes} process{'es' * (processes > 1)}, "

@@ -51,7 +51,9 @@ def against_tutorial(bench: Bench) -> Iterator[Row]:
             at_most=0.25,
         )
     curves = {f"fast, {len(ours)} seeds": ours, "the tutorial's lenet": [theirs]}
-    (ROOT / f"docs/accuracy-{bench.device}.svg").write_text(draw(curves, goal=GOAL))
+    plot = ROOT / f"runs/accuracy-{bench.device}.svg"
+    plot.parent.mkdir(exist_ok=True)
+    plot.write_text(draw(curves, goal=GOAL))
 
 
 def on_every_seed(bench: Bench) -> Iterator[Row]:
