@@ -16,6 +16,8 @@ load_image() { # PART
   logged "export-$1" export_missing_blobs "$name" "$layout"
   logged "load-$1" import_layout "$name" "$layout"
   rm -r "$layout"
+  # While a slow disk writes gigabytes of layers, etcd can stall past its request timeout.
+  sync --file-system "$CACHE/containerd"
   [[ -z $digest || $digest == "$(loaded_digest "$name")" ]] || forget_image "$digest"
 }
 
