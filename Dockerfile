@@ -111,6 +111,12 @@ RUN --mount=type=cache,target=/var/cache/mnist \
     && cp -r /var/cache/mnist /opt/mnist && chmod -R a+rX /opt/mnist
 
 FROM trainer-dependencies AS trainer
+# torch.compile builds against Python's headers: C++ for a CPU, and Triton's launchers in C for a GPU.
+RUN headers=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))') \
+    && missing="$(command -v g++ >/dev/null || echo g++) $(test -f "$headers/Python.h" || echo libpython3-dev)" \
+    && if [ "$missing" != " " ] && command -v apt-get >/dev/null; then \
+        apt-get update && apt-get install --yes --no-install-recommends $missing && rm -r /var/lib/apt/lists/*; \
+    fi
 # GKE mounts the GPU driver under /usr/local/nvidia and expects the image to look there.
 ENV MNIST_DATA_DIR=/opt/mnist HOME=/tmp NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=${PATH}:/usr/local/nvidia/bin

@@ -4,8 +4,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-# Only the kubectl plugin and the export to ONNX import these, and neither runs in a pod.
-NOT_IN_IMAGES = ("click>", "onnx", "pathspec>", "rich>")
+# Only the plugin, the client and the export to ONNX import these, and no pod of ours runs those.
+NOT_IN_IMAGES = ("click>", "onnx", "pathspec>", "rich>", "websocket-client>")
 
 
 def main(extras: list[str]) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from mnist_api.code import ARCHIVES_FOLDER
+
 EXPORT_MODULE: Final = "mnist_trainer.export"
 # The images of older runs have only the first. The supervisor's image has only these.
 STORE_EXPORT_MODULE: Final = "mnist_store.export"
@@ -10,8 +12,12 @@ ARCHIVES_MODULE: Final = "mnist_store.archives"
 # two members is still a valid tar.
 INVENTORY: Final = ".inventory.json"
 
+COMMANDS_MODULE: Final = "mnist_store.commands"
 UPLOADS_MODULE: Final = "mnist_store.uploads"
 UPLOADS_FOLDER: Final = "datasets"
 """In the storage. It has a folder for each upload, named after the digest of its files."""
+UPLOAD_PATTERN: Final = rf"{UPLOADS_FOLDER}/[0-9a-f]{{32}}|{ARCHIVES_FOLDER}/[0-9a-f]{{64}}\.tar\.gz"
+"""Of what `submit` puts into a storage: data, weights and large projects."""
+UID_PATTERN: Final = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # Of a member of the tar that brings the files.
 CHECKSUM_HEADER: Final = "MNIST.sha256"

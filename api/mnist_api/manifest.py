@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from mnist_api.documents import DocumentError, parse_documents, read_documents
+from mnist_api.errors import MnistError
 from mnist_api.model import Json, Record
 from mnist_api.names import API_VERSION, KIND
 from mnist_api.spec import Spec
@@ -19,8 +20,8 @@ _DEEPEST = 50
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
 
-class ManifestError(Exception):
-    """One line with the cause and the fix."""
+class ManifestError(MnistError):
+    """A manifest or a spec is wrong."""
 
 
 class Manifest(Record):
@@ -28,6 +29,11 @@ class Manifest(Record):
     """Absent if the manifest has generateName instead."""
     metadata: Json = {}
     spec: Spec
+
+    @property
+    def labels(self) -> dict[str, str]:
+        stated = self.metadata.get("labels")
+        return {key: str(value) for key, value in stated.items()} if isinstance(stated, dict) else {}
 
 
 def read_manifest(path: Path) -> Manifest:

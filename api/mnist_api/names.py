@@ -13,6 +13,8 @@ NAME_LABEL: Final = f"{GROUP}/name"
 UID_LABEL: Final = f"{GROUP}/uid"
 ATTEMPT_LABEL: Final = f"{GROUP}/attempt"
 SPARE_LABEL: Final = f"{GROUP}/spare"  # on what only holds room for a missing worker
+SWEEP_LABEL: Final = f"{GROUP}/sweep"
+SWEEP_ANNOTATION: Final = f"{GROUP}/sweep-values"  # JSON: what the run has for each thing that is varied
 INDEX_ANNOTATION: Final = "batch.kubernetes.io/job-completion-index"
 ARGO_KEEP: Final = {"argocd.argoproj.io/sync-options": "Prune=false,Delete=false"}
 GPU_RESOURCE: Final = "nvidia.com/gpu"
@@ -49,6 +51,7 @@ MODEL_FILES: Final = (MODEL_FILE, CARD_FILE, SCORES_FILE, MODEL_CODE_FILE)
 RESULT_FILE: Final = "result.json"
 REPORT_FILE: Final = "report.html"
 LOCK_FILE: Final = "requirements.lock"
+IDENTITY_FILE: Final = ".identity.json"
 WORK_FOLDER: Final = "work"
 CHECKPOINTS_FOLDER: Final = "checkpoints"
 HISTORY_FOLDER: Final = "history"

@@ -10,6 +10,7 @@ from mnist_api.model import AnyCase, Input, Json, Location, Rule
 from mnist_api.recipe import Recipe
 from mnist_api.script import Script
 from mnist_api.storage import Storage
+from mnist_api.tracking import Tracking
 
 Engine = Literal["ddp", "deepspeed"]
 # Untyped in the CRD, because int-or-string would refuse the everyday `cpu: 0.5`.
@@ -126,6 +127,8 @@ class Spec(Input):
     """When to save. A run also saves whenever it is asked to stop."""
     recovery: RecoveryPolicy = Field(default_factory=RecoveryPolicy)
     """When to restart, and when to give up."""
+    tracking: Tracking | None = None
+    """An experiment tracker to keep informed. One that is slow or away does not hold up the training."""
     active_deadline_seconds: int | None = Field(default=None, ge=1, le=_TEN_YEARS)
     """Fail after running this long, summed over attempts. Time suspended or waiting for nodes is free."""
     pod_retention_seconds: int | None = Field(default=None, ge=0, le=_TEN_YEARS)

@@ -7,6 +7,7 @@ from pydantic import AwareDatetime
 from mnist_api.goodput import TimeAccount
 from mnist_api.model import Json, Record
 from mnist_api.result import Result
+from mnist_api.tracking import TrackingState
 from mnist_api.worker import CheckpointState, Progress
 
 Phase = Literal["Pending", "Starting", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
@@ -14,7 +15,7 @@ Phase = Literal["Pending", "Starting", "Running", "Restarting", "Suspended", "Su
 
 class Condition(Record):
     type: str
-    """Running, Suspended, Succeeded, Failed, Reconciling, Stalled or CheckpointHealthy."""
+    """Running, Suspended, Succeeded, Failed, Reconciling, Stalled, CheckpointHealthy or TrackingHealthy."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -96,7 +97,7 @@ class Status(Record):
     message: str | None = None
     """The same in one line, with what to do."""
     conditions: list[Condition] = []
-    """The phase as conditions, for `kubectl wait` and Flux, and the health of the checkpoints."""
+    """The phase as conditions, for `kubectl wait` and Flux, and the health of checkpoints and tracking."""
     observed_generation: int | None = None
     """The generation of the spec that this status speaks of."""
     workers: int = 0
@@ -137,6 +138,8 @@ class Status(Record):
     """How far the training is."""
     checkpoint: CheckpointState | None = None
     """The newest checkpoint."""
+    tracking: TrackingState | None = None
+    """The run in its tracker, if the spec names one."""
     result: Result | None = None
     """The final figures, as in result.json."""
     display: Display | None = None

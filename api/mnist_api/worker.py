@@ -10,6 +10,7 @@ from mnist_api.reasons import Reason
 from mnist_api.result import Result
 from mnist_api.rounds import Rounds
 from mnist_api.spec import Spec
+from mnist_api.tracking import TrackingState
 
 Stage = Literal["Starting", "Rendezvous", "Preparing", "Training", "Evaluating", "Saving", "Stopping"]
 _REPORT_BYTES = 4096  # the kubelet cuts a termination message here
@@ -21,6 +22,7 @@ class Assignment(Record):
     namespace: str
     name: str
     uid: str
+    labels: dict[str, str] = Field(default={})
     attempt: int
     spec: Spec
     """Without the pod and storage fields, and without minAccuracy, which the operator judges."""
@@ -95,6 +97,7 @@ class Heartbeat(Record):
     """When this start finished its first step."""
     progress: Progress | None = None
     checkpoint: CheckpointState | None = None
+    tracking: TrackingState | None = None
     rounds: Rounds | None = None
     account: TimeAccount | None = None
 
@@ -113,6 +116,7 @@ class Report(Record):
     first_step_time: AwareDatetime | None = None
     progress: Progress | None = None
     checkpoint: CheckpointState | None = None
+    tracking: TrackingState | None = None
     result: Result | None = None
     """From worker 0, once the model and the result are stored."""
     rounds: Rounds | None = None
@@ -130,7 +134,11 @@ class Report(Record):
             saved = report.checkpoint
             if saved and saved.error:
                 saved = saved.replace(error=one_line(saved.error, limit))
-            report = report.replace(message=one_line(report.message, limit), checkpoint=saved)
+            if (tracked := report.tracking) and tracked.error:
+                tracked = tracked.replace(error=one_line(tracked.error, limit))
+            report = report.replace(
+                message=one_line(report.message, limit), checkpoint=saved, tracking=tracked
+            )
             encoded = report.model_dump_json(by_alias=True, exclude_none=True).encode()
             if len(encoded) <= _REPORT_BYTES:
                 return encoded

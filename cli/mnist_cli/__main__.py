@@ -8,15 +8,16 @@ from typing import NoReturn
 import click
 from click.shell_completion import ShellComplete
 
-from mnist_api.manifest import ManifestError
+from mnist_api.errors import MnistError
 from mnist_cli.check.command import check
 from mnist_cli.compare import compare
-from mnist_cli.errors import CommandError
+from mnist_cli.delete import delete, prune
 from mnist_cli.fetch.command import fetch
 from mnist_cli.logs import logs
 from mnist_cli.options import cluster_options
 from mnist_cli.submit.command import submit
 from mnist_cli.text import tell
+from mnist_cli.track import track
 from mnist_cli.watch import watch
 
 _NAME = "kubectl mnist"
@@ -24,7 +25,7 @@ _FILES, _NO_FILES = 0, 4  # cobra's directives for the shell
 
 
 @click.group(
-    commands=[submit, watch, logs, fetch, compare, check],
+    commands=[submit, watch, logs, fetch, compare, track, delete, prune, check],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="mnist-operator", prog_name="kubectl-mnist")
@@ -45,7 +46,7 @@ def run(arguments: list[str]) -> int:
             f"error: {error.format_message()} See `{error.ctx.command_path if error.ctx else _NAME} --help`."
         )
         return 2
-    except (CommandError, ManifestError) as error:
+    except MnistError as error:
         tell(f"error: {error}")
         return 1
     except click.Abort:

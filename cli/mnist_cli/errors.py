@@ -1,5 +1,5 @@
-"""The one exception that reaches users."""
+"""The earlier name of `mnist_client.MnistError`."""
 
+from mnist_api.errors import MnistError as CommandError
 
-class CommandError(Exception):
-    """One line with the cause and the fix."""
+__all__ = ["CommandError"]

@@ -1,17 +1,58 @@
-"""The flags that all commands share with kubectl, before or after the command's name."""
+"""The flags that several commands have. Those of kubectl may stand before or after the command's name."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
-from mnist_cli.errors import CommandError
-from mnist_cli.kubectl import Kubectl
-from mnist_cli.runs import run_names
+from mnist_api.errors import MnistError
+from mnist_api.model import Json
+from mnist_client import Client
+from mnist_client.cluster.kubectl import Kubectl
+from mnist_client.trainings import run_names
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 pass_kubectl = click.make_pass_decorator(Kubectl, ensure=True)
+
+
+def pass_client(command: Callable[..., Any]) -> Callable[..., Any]:
+    @pass_kubectl
+    @functools.wraps(command)
+    def with_client(kubectl: Kubectl, /, **options: Any) -> Any:
+        flags = {"as_user" if name == "as" else name: value for name, value in kubectl.flags.items()}
+        return command(Client(**flags), **options)
+
+    return with_client
+
+
+def storage_options(purpose: str) -> Callable[[_F], _F]:
+    """`stated_storage` reads them."""
+
+    def decorate(command: _F) -> _F:
+        for names, metavar, text in (
+            (["--s3-secret", "secret"], "NAME", "Its storage.s3.secretName."),
+            (["--s3-region", "region"], "NAME", "Its storage.s3.region."),
+            (["--s3-endpoint", "endpoint"], "URL", "Its storage.s3.endpoint."),
+            (["--s3", "url"], "URL", f"{purpose}: a storage.s3.url."),
+            (["--claim"], "NAME", f"{purpose}: a claim."),
+        ):
+            command = click.option(*names, metavar=metavar, help=text)(command)
+        return command
+
+    return decorate
+
+
+def stated_storage(options: Json) -> Json | None:
+    """Takes them out of `options`."""
+    claim, secret = options.pop("claim"), options.pop("secret")
+    s3 = {name: options.pop(name) for name in ("url", "endpoint", "region")} | {"secretName": secret}
+    if claim and any(s3.values()):
+        raise click.UsageError("Give --claim or --s3, not both.")
+    if any(s3.values()) and not s3["url"]:
+        raise click.UsageError("The --s3-… flags need --s3 URL.")
+    return {"claimName": claim} if claim else {"s3": s3} if s3["url"] else None
 
 
 def cluster_options(command: _F) -> _F:
@@ -54,5 +95,5 @@ def _complete(context: click.Context, names: Callable[[Kubectl], list[str]], sta
     kubectl = Kubectl(context.ensure_object(Kubectl).flags | {"request-timeout": "3s"})
     try:
         return [name for name in names(kubectl) if name.startswith(start)]
-    except CommandError:
+    except MnistError:
         return []

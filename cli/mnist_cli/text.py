@@ -1,38 +1,28 @@
-"""Plain output. What comes from a cluster is text, and never an order to the terminal."""
+"""Plain output."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 
 import click
 from rich.cells import cell_len
 
+from mnist_api.model import Json
 from mnist_api.worker import one_line
+from mnist_client.messages import count, printable, tell, warn
 
-_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-
-
-def printable(line: str) -> str:
-    """Unlike `one_line`, this keeps the indentation and the length."""
-    line = _ESCAPE_SEQUENCE.sub("", line)
-    return "".join(char if char.isprintable() or char == "\t" else " " for char in line).rstrip()
+__all__ = ["as_one_document", "count", "printable", "say", "say_json", "table", "tell", "warn"]
 
 
 def say(line: str) -> None:
     click.echo(printable(line))
 
 
-def tell(line: str) -> None:
-    """On standard error, which leaves standard output to the answer."""
-    click.echo(one_line(line, 4096), err=True)
-
-
-def warn(line: str) -> None:
-    tell(f"Warning: {line}")
-
-
 def say_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def as_one_document(resources: list[Json], *, is_list: bool) -> Json:
+    return {"apiVersion": "v1", "kind": "List", "items": resources} if is_list else resources[0]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str | None]]) -> list[str]:
@@ -49,7 +39,3 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str | None]]) -> list[s
         ).rstrip()
         for row in zip(*columns, strict=True)
     ]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

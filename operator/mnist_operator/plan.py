@@ -161,6 +161,8 @@ def _running(training: Training, status: Status, job: Job, observed: Observed, n
         notes.append(NO_STORAGE)
     elif status.checkpoint and status.checkpoint.error:
         notes.append(f"checkpoints are failing ({status.checkpoint.error})")
+    if training.spec.tracking and status.tracking and status.tracking.error:
+        notes.append(f"tracking is behind, and will catch up ({status.tracking.error})")
     if (last := status.last_failure) and last.attempt == job.attempt:
         count = f"{status.restarts} of {training.spec.recovery.max_restarts}"
         notes.append(f"restarted in place ({count}) after this: {last.message}")

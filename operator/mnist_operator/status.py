@@ -2,11 +2,12 @@
 
 from datetime import datetime
 
+from mnist_api.display import display
 from mnist_api.goodput import TimeAccount
 from mnist_api.reasons import Reason
 from mnist_api.status import Condition, Status
+from mnist_api.tracking import TrackingState
 from mnist_api.worker import CheckpointState, Heartbeat, Progress, Report, one_line
-from mnist_operator.display import display
 from mnist_operator.observed import Worker
 from mnist_operator.training import Training
 
@@ -36,8 +37,21 @@ def absorb(status: Status, news: Heartbeat | Report | None) -> Status:
     return status.replace(
         progress=news.progress if news.progress and _tells(news.progress) else status.progress,
         checkpoint=checkpoint,
+        tracking=_newer_tracking(status.tracking, news.tracking),
         first_step_time=status.first_step_time or news.first_step_time,
         time_spent=_newer_account(status, news.account),
+    )
+
+
+def _newer_tracking(known: TrackingState | None, heard: TrackingState | None) -> TrackingState | None:
+    """A new start does not know the tracker's run until it has reached the tracker."""
+    if heard is None or heard == TrackingState():
+        return known
+    newest = heard if heard.run_id or known is None else known
+    return TrackingState(
+        run_id=newest.run_id and one_line(newest.run_id, 128),
+        url=newest.url and one_line(newest.url),
+        error=heard.error and one_line(heard.error, 500),
     )
 
 
@@ -74,6 +88,7 @@ def completed(training: Training, status: Status, workers: list[Worker], now: da
     status = _with_goodput(training.status, status, now).replace(
         observed_generation=training.generation,
         selector=training.selector,
+        tracking=status.tracking if training.spec.tracking else None,
         workers=len(live),
         ready_workers=sum(worker.ready for worker in live),
     )
@@ -93,6 +108,9 @@ def _conditions(training: Training, status: Status, now: datetime) -> list[Condi
         ("Stalled", stalled, *line),
         ("CheckpointHealthy", *_checkpoint_health(status)),
     ]
+    if training.spec.tracking:
+        error = status.tracking and status.tracking.error
+        facts.append(("TrackingHealthy", not error, "SendFailed" if error else "NoSendFailed", error or ""))
     before = {
         (each.type, each.status == "True"): each.last_transition_time for each in training.status.conditions
     }
@@ -101,7 +119,7 @@ def _conditions(training: Training, status: Status, now: datetime) -> list[Condi
             type=kind,
             status="True" if holds else "False",
             reason=reason,
-            message=message if holds or kind == "CheckpointHealthy" else "",
+            message=message if holds or kind.endswith("Healthy") else "",
             last_transition_time=before.get((kind, holds), whole_second(now)),
             observed_generation=training.generation,
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Self
@@ -50,6 +50,8 @@ class Training:
     defaults: Defaults
     queue_time_limit: str | None = None
     """Apart from `queue_labels`, as an edit of it needs no new pods."""
+    own_labels: dict[str, str] = field(default_factory=dict)
+    """All that the resource has."""
 
     @classmethod
     def parse(cls, resource: Json, chart_defaults: Defaults) -> Self:
@@ -70,6 +72,7 @@ class Training:
             deleting="deletionTimestamp" in metadata,
             queue_labels={key: labels[key] for key in _QUEUE_LABELS if key in labels},
             queue_time_limit=labels.get(TIME_LIMIT_LABEL),
+            own_labels=labels,
             spec=spec,
             spec_error=spec_error,
             status=status,

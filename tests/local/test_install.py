@@ -1,4 +1,4 @@
-"""An install from a git URL, which holds only what is committed. tests/cluster installs the wheel."""
+"""An install from a git URL, which holds only what is committed. And one from a wheel."""
 
 import json
 import os
@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.installs import install_without_extras
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = [
     "mnist_api",
     "mnist_cli",
+    "mnist_client",
     "mnist_operator",
     "mnist_runtime",
     "mnist_store",
@@ -43,3 +46,19 @@ def test_install_from_a_git_url_trains_and_writes_a_manifest(tmp_path, real_mnis
     )
     run(site / "bin/mnist-train", "-f", "run.yaml", "--output", "out")
     assert json.loads((tmp_path / "out/result.json").read_text())["steps"] == 3
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_plugin_and_client_work_without_torch(tmp_path, source):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    programs, site = install_without_extras(tmp_path / "venv", source)
+    assert not (site / "torch").exists()
+    assert (site / "mnist_client/py.typed").exists()
+    program = (
+        "import mnist_client.cluster.service_account; from mnist_client import Client; "
+        "print([each['spec']['workers'] for each in Client().manifests('a', {'workers': [1, 2]})])"
+    )
+    commands = [programs / "python", "-c", program], [programs / "kubectl-mnist", "submit", "--dry-run"]
+    listed, manifest = (subprocess.check_output(each, cwd=tmp_path, text=True) for each in commands)
+    assert (listed, "kind: MnistTraining" in manifest) == ("[1, 2]\n", True)

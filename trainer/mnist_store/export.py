@@ -9,19 +9,17 @@ import sys
 import tarfile
 from typing import IO
 
-from mnist_api.export import INVENTORY
+from mnist_api.export import INVENTORY, UID_PATTERN
 from mnist_api.failure import TrainingError
 from mnist_api.names import CHECKPOINTS_FOLDER, RESULT_FILE
 from mnist_api.reasons import Reason
 from mnist_store import open_folder, resolve
 
-_UID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-
 
 def find_folder(root: str, run: str) -> str:
     """The folder of NAMESPACE/NAME, whose uid is forgotten."""
     namespace, _, name = run.partition("/")
-    pattern = re.compile(rf"{re.escape(namespace)}/{re.escape(name[:200])}-{_UID}(?=/)")
+    pattern = re.compile(rf"{re.escape(namespace)}/{re.escape(name[:200])}-{UID_PATTERN}(?=/)")
     folders = sorted(
         {match[0] for file in open_folder(root).names(namespace) if (match := pattern.match(file))}
     )

@@ -42,6 +42,19 @@ class HistoryRow:
     metrics: dict[str, float] | None = None
     """The other numbers that a script logged."""
 
+    def flat(self) -> dict[str, float]:
+        """What is known and finite, with each logged number under its own name."""
+        own = {name: getattr(self, name) for name in _KEYS if name != "metrics"}
+        logged = {
+            f"metrics.{name}" if name in ("step", "time") else name: value
+            for name, value in (self.metrics or {}).items()
+        }
+        return {
+            name: value
+            for name, value in (own | logged).items()
+            if value is not None and math.isfinite(value)
+        }
+
 
 _KEYS = {field.name: to_camel(field.name) for field in fields(HistoryRow)}
 

@@ -13,6 +13,7 @@ from mnist_api.names import (
     CHECKPOINTS_FOLDER,
     EVENTS_FOLDER,
     HISTORY_FOLDER,
+    IDENTITY_FILE,
     LOCK_FILE,
     LOGS_FOLDER,
     MANIFEST_FILE,
@@ -170,7 +171,7 @@ def clear_folder(folder: Folder) -> None:
     with folder.lock():
         has_work = has_work_of_a_run(folder)
         # The result first and the checkpoints oldest first: cut short, this leaves an unfinished run.
-        for name in (RESULT_FILE, REPORT_FILE, *MODEL_FILES, MANIFEST_FILE):
+        for name in (RESULT_FILE, REPORT_FILE, *MODEL_FILES, MANIFEST_FILE, IDENTITY_FILE):
             folder.delete(name)
         if has_work:
             for name in (*folder.names(WORK_FOLDER), WORK_MARKER):

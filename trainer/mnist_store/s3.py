@@ -114,7 +114,7 @@ class S3Folder:
             self._publish_guarded(name, publish, guard)
 
     def names(self, subfolder: str) -> list[str]:
-        return sorted(name for name, _ in self.sizes(f"{subfolder}/"))
+        return sorted(name for name, _ in self.sizes(subfolder and f"{subfolder}/"))
 
     def write(self, name: str, content: bytes, *, guard: Callable[[], None] | None = None) -> None:
         with self._explained("write", name), self._staged(name, content) as publish:

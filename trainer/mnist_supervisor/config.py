@@ -40,6 +40,7 @@ class WorkerConfig:
     name: str
     namespace: str = ""
     uid: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
     attempt: int | None = None
 
     worker: int = 0
@@ -96,6 +97,8 @@ class WorkerConfig:
         names = [str(Spec.model_fields[name].alias) for name in _CLUSTER_FIELDS if name in given]
         if self.spec.code and self.spec.code.config_map_name:
             names.append("script.code" if self.spec.script else "recipe.code")
+        if self.spec.tracking and self.spec.tracking.mlflow.secret_name:
+            names.append("tracking.mlflow.secretName")
         return names
 
 
@@ -124,6 +127,7 @@ def pod_config(assignment: Assignment, metrics_port: int | None) -> WorkerConfig
         name=assignment.name,
         namespace=assignment.namespace,
         uid=assignment.uid,
+        labels=assignment.labels,
         attempt=assignment.attempt,
         worker=worker,
         ranks=range(worker * spec.processes, (worker + 1) * spec.processes),

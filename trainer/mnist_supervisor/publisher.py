@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import mnist_store as storage
 from mnist_api.model import Json
@@ -14,12 +15,15 @@ from mnist_store.folder import patiently
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.resume import PATIENCE_SECONDS, read
 
+if TYPE_CHECKING:
+    from mnist_supervisor.tracking.tracker import Tracker
+
 
 class Publisher:
     """Until `begin`, and in a run without storage, it keeps nothing."""
 
-    def __init__(self, config: WorkerConfig) -> None:
-        self._config = config
+    def __init__(self, config: WorkerConfig, tracker: "Tracker | None" = None) -> None:
+        self._config, self._tracker = config, tracker
         self.store: RunStore | None = None
         self._saver: BackgroundSaver | None = None
         self._snapshot: tuple[int, Json, Callable[[], bytes]] | None = None
@@ -51,6 +55,13 @@ class Publisher:
         lock: str | None = None,
     ) -> None:
         """`step` and `time` are those of the checkpoint that the ranks go on from."""
+
+        def inherited() -> list[HistoryRow]:
+            rows = storage.read_history(storage.open_folder(borrowed_from)) if borrowed_from else []
+            return [row for row in rows if row.step <= (step or 0)]
+
+        if self._tracker:
+            self._tracker.begin(manifest, self.store.folder if self.store else None, inherited)
         if (store := self.store) is None:
             return
         store.write_manifest(manifest)
@@ -72,8 +83,11 @@ class Publisher:
             self.store.write_lock(lock)
 
     def append_history(self, rows: Iterable[HistoryRow]) -> None:
+        rows = list(rows)
         if self.store:
             self.store.append_history(rows)
+        if self._tracker:
+            self._tracker.add(rows)
 
     def save(self, step: int, header: Json, payload: Callable[[], bytes]) -> None:
         if self._saver and step >= self.newest_step:

@@ -71,13 +71,18 @@ def read(reader: Callable[[Folder], _T], folder: Folder) -> _T:
     return patiently(lambda: reader(folder), PATIENCE_SECONDS)
 
 
-def manifest_text(name: str, spec: Spec) -> str:
+def elsewhere(config: WorkerConfig) -> str:
+    """Goes on from a fix for a folder that holds nothing."""
+    fix = ", and set storage.claimName to that run's status.storage.claimName if it has a claim of its own"
+    return fix if config.mode == "pod" and "://" not in (config.storage_root or "") else ""
+
+
+def manifest_text(name: str, spec: Spec, labels: dict[str, str] | None = None) -> str:
     stated = {key: value for key, value in spec.to_json().items() if value not in ({}, [])}
     if spec.script:
         del stated["engine"]
-    return dump_document(
-        {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name}, "spec": stated}
-    )
+    metadata = {"name": name, "labels": labels} if labels else {"name": name}
+    return dump_document({"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": stated})
 
 
 def _survey(config: WorkerConfig, own: Folder | None, plan: Callable[[ResumePoint], _T]) -> _T | Result:
@@ -94,7 +99,7 @@ def _survey(config: WorkerConfig, own: Folder | None, plan: Callable[[ResumePoin
     if checkpoint is None and config.spec.resume_from:
         borrowed_from = storage.resolve(config.storage_root, config.spec.resume_from)
         refuse_to_delete(borrowed_from, config)
-        checkpoint = _borrow_checkpoint(borrowed_from, config.spec)
+        checkpoint = _borrow_checkpoint(borrowed_from, config)
     saved = config.saved_step
     if saved and (checkpoint is None or (borrowed_from and checkpoint.step < saved)):
         raise TrainingError(
@@ -106,13 +111,14 @@ def _survey(config: WorkerConfig, own: Folder | None, plan: Callable[[ResumePoin
     return plan(ResumePoint(checkpoint=checkpoint, borrowed_from=borrowed_from))
 
 
-def _borrow_checkpoint(location: str, spec: Spec) -> Checkpoint | None:
-    folder = storage.open_folder(location)
+def _borrow_checkpoint(location: str, config: WorkerConfig) -> Checkpoint | None:
+    folder, spec = storage.open_folder(location), config.spec
     if checkpoint := read(storage.newest_checkpoint, folder):
         return checkpoint
     if spec.script and read(has_work_of_a_run, folder):
         return None  # it goes on from what it saved in work/
-    fix = "name the folder of a run that saved one, or remove resumeFrom to start from step 0"
+    fix = f"name the folder of a run that saved one{elsewhere(config)}"
+    fix += ", or remove resumeFrom to start from step 0"
     if read(storage.read_result, folder) and not spec.script:
         fix = "that run is finished, so use recipe.initFrom to train on from its weights"
     raise TrainingError(

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from mnist_api.model import Json
 from mnist_api.reasons import PERMANENT, Reason
@@ -34,6 +34,9 @@ from mnist_supervisor.verdict import Judge, Verdict
 from mnist_supervisor.watchdog import Watchdog
 from mnist_supervisor.zygote import RankSlot, Zygote
 
+if TYPE_CHECKING:
+    from mnist_supervisor.tracking.tracker import Tracker
+
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.2
 _SAVE_SECONDS = 2.0
@@ -44,9 +47,16 @@ _RETURN_SECONDS = 30  # for the other workers to end the last round, beyond what
 class Supervisor:
     """Of ranks that say themselves how they end. ScriptSupervisor adds what an exec'd command needs."""
 
-    def __init__(self, config: WorkerConfig, console: Console, scratch: Scratch, zygote: Zygote) -> None:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        console: Console,
+        scratch: Scratch,
+        zygote: Zygote,
+        tracker: "Tracker | None" = None,
+    ) -> None:
         self._config, self._console, self._scratch, self._zygote = config, console, scratch, zygote
-        self._folder = config.folder
+        self._folder, self._tracker = config.folder, tracker
         self._inbox: events.Inbox = queue.SimpleQueue()
         self._oom_kills = host.oom_kills()
         self._ranks = Ranks(config, self._inbox, scratch.channels, zygote)
@@ -56,7 +66,11 @@ class Supervisor:
         """Set at the end, if all workers are to begin another round."""
         storing = max(config.grace_seconds, config.spec.recovery.stall_timeout_seconds)
         self._meeting_deadline = time.monotonic() + storing + _RETURN_SECONDS
-        self._judge, self._watchdog, self._publisher = Judge(config), Watchdog(config), Publisher(config)
+        self._judge, self._watchdog, self._publisher = (
+            Judge(config),
+            Watchdog(config),
+            Publisher(config, tracker),
+        )
         self._peers: RendezvousServer | RendezvousClient | None = None
         self._meeting: events.Met | None = None
         self._met = threading.Event()
@@ -91,7 +105,7 @@ class Supervisor:
         return self._ranks.close()
 
     def successor(self, config: WorkerConfig) -> Self:
-        return type(self)(config, self._console, self._scratch, self._zygote)
+        return type(self)(config, self._console, self._scratch, self._zygote, self._tracker)
 
     @property
     def owns_folder(self) -> bool:

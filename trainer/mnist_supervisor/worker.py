@@ -19,6 +19,7 @@ from mnist_supervisor.zygote import LoadRanks, Zygote
 
 if TYPE_CHECKING:
     from mnist_supervisor.supervisor import Supervisor
+    from mnist_supervisor.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +35,22 @@ def _supervisor_for(config: WorkerConfig) -> "type[Supervisor]":
     return Supervisor
 
 
+def _tracker_for(config: WorkerConfig) -> "Tracker | None":
+    if config.spec.tracking is None or 0 not in config.ranks:
+        return None
+    from mnist_supervisor.tracking.tracker import Tracker
+
+    return Tracker(config.spec.tracking.mlflow, uid=config.uid, namespace=config.namespace)
+
+
 class Worker:
     """Make it before any thread, because it forks."""
 
     def __init__(self, config: WorkerConfig, console: Console, scratch: Scratch, load: LoadRanks) -> None:
         self._config, self._console, self._scratch = config, console, scratch
         self._zygote = Zygote(config, load, scratch.channels)
-        self._supervisor = _supervisor_for(config)(config, console, scratch, self._zygote)
+        self._tracker = _tracker_for(config)
+        self._supervisor = _supervisor_for(config)(config, console, scratch, self._zygote, self._tracker)
         gc.enable()
         self._signalled: int | None = None
 
@@ -54,6 +64,10 @@ class Worker:
             ending, self._config = outcome, self._supervisor.state.config
         self._zygote.kill()
         self._console.end_progress()
+        if self._tracker:
+            from mnist_supervisor.tracking.ending import end_tracking
+
+            ending = ending.replace(tracking=end_tracking(self._tracker, self._config, ending))
         return ending.replace(rounds=self._rounds)
 
     def resume_hint(self, ending: Report) -> str | None:
@@ -134,7 +148,9 @@ class Worker:
         return self._supervisor.state.watchdog_alive
 
     def heartbeat(self) -> Heartbeat:
-        return self._supervisor.state.heartbeat().replace(rounds=self._rounds)
+        return self._supervisor.state.heartbeat().replace(
+            rounds=self._rounds, tracking=self._tracker and self._tracker.state
+        )
 
     def metrics(self) -> bytes:
         return self._supervisor.state.metrics()

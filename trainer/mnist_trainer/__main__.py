@@ -18,6 +18,10 @@ _FORK_SAFETY = "OBJC_DISABLE_INITIALIZE_FORK_SAFETY"
 def main() -> NoReturn:
     if sys.argv[1:2] and sys.argv[1] in COMMANDS:
         sys.exit(_use_finished_run(sys.argv[1:]))
+    if sys.argv[1:2] == ["track"]:
+        from mnist_supervisor.tracking.__main__ import main as track
+
+        sys.exit(track(sys.argv[2:]))
     if sys.platform == "darwin" and _FORK_SAFETY not in os.environ:
         os.execve(sys.executable, sys.orig_argv, os.environ | {_FORK_SAFETY: "YES"})
     run_worker(_make_worker)

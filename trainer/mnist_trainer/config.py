@@ -57,9 +57,11 @@ def read_config(flags: argparse.Namespace) -> TrainerConfig:
 
 def stated_manifest(flags: argparse.Namespace) -> Manifest:
     try:
-        return read_manifest(flags.file) if flags.file else Manifest(spec=Spec())
+        manifest = read_manifest(flags.file) if flags.file else Manifest(spec=Spec())
     except ManifestError as error:
         raise TrainingError(Reason.INVALID_CONFIG, str(error)) from None
+    labels = manifest.labels | flags.labels
+    return manifest.replace(metadata=manifest.metadata | {"labels": labels}) if labels else manifest
 
 
 def _place(flags: argparse.Namespace) -> Place | None:
@@ -89,6 +91,7 @@ def _local_config(flags: argparse.Namespace) -> TrainerConfig:
         mode="local",
         spec=spec,
         name=name,
+        labels=manifest.labels,
         ranks=range(spec.world_size),
         world_size=spec.world_size,
         local_world_size=spec.world_size,

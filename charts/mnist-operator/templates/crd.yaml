@@ -676,6 +676,34 @@ spec:
                 type: object
                 default: {}
                 description: When to restart, and when to give up.
+              tracking:
+                properties:
+                  mlflow:
+                    properties:
+                      uri:
+                        description: The tracking server, such as http://mlflow.tracking:5000. A login goes into the Secret, not here.
+                        maxLength: 512
+                        pattern: ^https?://[^/@?#\s]+(/[^?#\s]*)?$
+                        type: string
+                      experiment:
+                        default: Default
+                        description: The experiment's name. It is created if the server has none of that name.
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      secretName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                        description: A Secret with MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or with MLFLOW_TRACKING_TOKEN. On a laptop, those variables are read from the environment.
+                    required:
+                    - uri
+                    type: object
+                    description: Sends the parameters, the history and the result to MLflow, as one run over all restarts.
+                required:
+                - mlflow
+                type: object
+                description: An experiment tracker to keep informed. One that is slow or away does not hold up the training.
               activeDeadlineSeconds:
                 maximum: 315360000
                 minimum: 1
@@ -729,11 +757,11 @@ spec:
                 type: string
                 description: The same in one line, with what to do.
               conditions:
-                description: The phase as conditions, for `kubectl wait` and Flux, and the health of the checkpoints.
+                description: The phase as conditions, for `kubectl wait` and Flux, and the health of checkpoints and tracking.
                 items:
                   properties:
                     type:
-                      description: Running, Suspended, Succeeded, Failed, Reconciling, Stalled or CheckpointHealthy.
+                      description: Running, Suspended, Succeeded, Failed, Reconciling, Stalled, CheckpointHealthy or TrackingHealthy.
                       type: string
                     status:
                       description: Whether it holds.
@@ -957,6 +985,19 @@ spec:
                     description: Why the last save failed. Absent once one succeeds.
                 type: object
                 description: The newest checkpoint.
+              tracking:
+                properties:
+                  runId:
+                    type: string
+                    description: MLflow's name for the run.
+                  url:
+                    type: string
+                    description: Its page.
+                  error:
+                    type: string
+                    description: Why MLflow lacks the newest rows. Absent once they are sent.
+                type: object
+                description: The run in its tracker, if the spec names one.
               result:
                 properties:
                   formatVersion:

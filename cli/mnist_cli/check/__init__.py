@@ -1,1 +1,1 @@
-"""`check`: pool → rounds (manifest, blame) → verdict → report."""
+"""`check`: its flags, and a verdict as text."""

@@ -12,6 +12,7 @@ from mnist_api.names import (
     RENDEZVOUS_PORT,
 )
 from mnist_api.pod import CODE_MOUNT, STORAGE_MOUNT, literal, s3_variables
+from mnist_api.tracking import tracking_variables
 from mnist_api.worker import Assignment
 from mnist_operator.training import Training
 
@@ -25,6 +26,7 @@ _TRAINER_FIELDS = {
     "resume_from",
     "checkpoint",
     "recovery",
+    "tracking",
 }
 
 
@@ -59,7 +61,9 @@ def other_variables(training: Training) -> list[Json]:
     ]
     if s3 := training.storage.s3:
         variables += s3_variables(s3.to_json())
-    return variables
+    return variables + tracking_variables(
+        training.spec.tracking.to_json() if training.spec.tracking else None
+    )
 
 
 def with_code_on_path(template: Json, training: Training) -> Json:
@@ -88,6 +92,7 @@ def _assignment(training: Training, attempt: int, grace_seconds: int) -> str:
         namespace=training.namespace,
         name=training.name,
         uid=training.uid,
+        labels=training.own_labels,
         attempt=attempt,
         spec=type(training.spec)(
             workers=training.size, **{name: getattr(training.spec, name) for name in _TRAINER_FIELDS}

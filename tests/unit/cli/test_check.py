@@ -8,10 +8,10 @@ import pytest
 
 from mnist_api.check import Message
 from mnist_api.manifest import parse_spec
-from mnist_cli.check.finding import Kind
 from mnist_cli.check.report import report
-from mnist_cli.check.verdict import Limits, judge
-from mnist_cli.kubectl import KubectlError
+from mnist_client.check.finding import Kind
+from mnist_client.check.verdict import Limits, judge
+from mnist_client.cluster.connection import ClusterError
 from tests.unit.cli.samples import link, node, pod, reading, run
 
 
@@ -168,7 +168,7 @@ def test_bad_request_gets_one_line(plugin, cluster, flags, code, words):
 )
 def test_run_is_removed_only_if_it_may_have_been_created(plugin, cluster, complaint, may_exist):
     Pool(cluster, [node("a")])
-    cluster.answers["create"] = KubectlError(complaint)
+    cluster.answers["create"] = ClusterError(complaint)
     plugin("check", code=1)
     assert any(call.line.startswith("delete") for call in cluster.calls) == may_exist
 

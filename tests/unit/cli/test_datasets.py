@@ -6,10 +6,10 @@ import pytest
 
 from mnist_api.documents import parse_documents
 from mnist_api.failure import TrainingError
-from mnist_cli.errors import CommandError
-from mnist_cli.kubectl import Kubectl
-from mnist_cli.submit.data import choose_storage
-from mnist_cli.submit.dataset import Dataset
+from mnist_client import MnistError
+from mnist_client.cluster.kubectl import Kubectl
+from mnist_client.submit.data import choose_storage
+from mnist_client.submit.dataset import Dataset
 from mnist_store.uploads import put, stored_names
 
 FILES = {"a/1.jpg": b"one", "a/é $(x).jpg": b"", "b/large.jpg": bytes(9 << 20)}
@@ -77,7 +77,7 @@ def test_file_that_changes_on_its_way_is_not_stored(photos, tmp_path):
 def test_new_claim_gets_room_for_the_data(cluster, photos, storage, outcome):
     spec = {"recipe": {"data": {"path": photos.path}}, "storage": storage}
     if isinstance(outcome, str):
-        with pytest.raises(CommandError, match=outcome):
+        with pytest.raises(MnistError, match=outcome):
             choose_storage(Kubectl(), spec, [photos])
     else:
         choose_storage(Kubectl(), spec, [photos])

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from mnist_api.names import UID_LABEL
-from mnist_cli.errors import CommandError
-from mnist_cli.fetch.archive import unpack
-from mnist_cli.kubectl import Kubectl
-from mnist_cli.runs import manifest
+from mnist_client import MnistError
+from mnist_client.cluster.kubectl import Kubectl
+from mnist_client.fetch.archive import unpack
+from mnist_client.trainings import manifest
 from mnist_trainer.export import export, find_folder
 from mnist_trainer.failure import TrainingError
 from tests.unit.cli.samples import pod, run
@@ -173,7 +173,7 @@ def test_only_plain_files_below_the_folder_are_unpacked(tmp_path, name, kind):
     with tarfile.open(fileobj=stream, mode="w") as archive:
         archive.addfile(member, io.BytesIO())
     (inner := tmp_path / "inner").mkdir()
-    with pytest.raises(CommandError, match="which no run leaves"):
+    with pytest.raises(MnistError, match="which no run leaves"):
         unpack(io.BytesIO(stream.getvalue()), inner)
     assert list(tmp_path.rglob("*")) == [inner]
 
@@ -183,7 +183,7 @@ def test_transfer_that_is_cut_anywhere_or_altered_is_refused(storage, tmp_path):
     cuts = [whole[:size] for size in range(0, len(whole.rstrip(b"\0")), 256)]
     for number, damaged in enumerate([*cuts, whole.replace(b"rows", b"cows")]):
         (folder := tmp_path / str(number)).mkdir()
-        with pytest.raises(CommandError, match="cut short or damaged"):
+        with pytest.raises(MnistError, match="cut short or damaged"):
             unpack(io.BytesIO(damaged), folder)
 
 

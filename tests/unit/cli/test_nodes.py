@@ -9,27 +9,28 @@ from contextlib import contextmanager
 import pytest
 
 from mnist_api.export import INVENTORY
-from mnist_cli import kubectl as kubectl_module
-from mnist_cli import nodes as nodes_module
-from mnist_cli.fetch.archive import unpack
-from mnist_cli.kubectl import Kubectl, KubectlError, KubectlTimeoutError
-from mnist_cli.nodes import NodeDownError, Nodes
-from mnist_cli.pods import Pod
+from mnist_client.cluster import connection
+from mnist_client.cluster import nodes as nodes_module
+from mnist_client.cluster.connection import ClusterError, ClusterTimeoutError
+from mnist_client.cluster.kubectl import Kubectl
+from mnist_client.cluster.nodes import NodeDownError, Nodes
+from mnist_client.cluster.pods import Pod
+from mnist_client.fetch.archive import unpack
 from tests.unit.cli.samples import node, pod, run
 from tests.unit.cli.test_check import Pool, checked
 
-NO_ROUTE = KubectlError(
+NO_ROUTE = ClusterError(
     'Error from server: Get "https://node:10250/containerLogs/team/pod-0/trainer": dial tcp: no route to host'
 )
-FORBIDDEN = KubectlError('Error from server (Forbidden): nodes "a" is forbidden')
-SILENCE = KubectlTimeoutError("no answer")
+FORBIDDEN = ClusterError('Error from server (Forbidden): nodes "a" is forbidden')
+SILENCE = ClusterTimeoutError("no answer")
 
 
 @pytest.mark.parametrize(
     ("kubelet", "api", "expected"),
     [
         ("x", None, "None"),
-        (KubectlError("Error from server (BadRequest): container is waiting to start"), None, "None"),
+        (ClusterError("Error from server (BadRequest): container is waiting to start"), None, "None"),
         (SILENCE, node("a"), "node a does not answer"),
         (SILENCE, FORBIDDEN, "node a does not answer"),
         (NO_ROUTE, node("a", ready="Unknown"), "node a is not ready"),
@@ -55,7 +56,7 @@ def test_requests_that_hang_are_ended(tmp_path, monkeypatch):
     (tmp_path / "kubectl").write_text('#!/bin/sh\n[ "$1" = get ] && exit 1\nprintf half\nexec sleep 600\n')
     (tmp_path / "kubectl").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(kubectl_module, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(connection, "_CHECK_SECONDS", 0.05)
     monkeypatch.setattr(nodes_module, "_ANSWER_SECONDS", 0.2)
     nodes, worker = Nodes(Kubectl()), Pod(pod(0, "a"))
     with pytest.raises(NodeDownError, match="node a does not answer"), nodes.reaching(worker) as there:

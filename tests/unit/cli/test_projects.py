@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from mnist_api.documents import parse_documents
-from mnist_cli.kubectl import KubectlError
-from mnist_cli.submit import project
+from mnist_client.cluster.connection import ClusterError
+from mnist_client.submit import project
 from tests.unit.cli.samples import run
 
 TRAIN = ("--", "python", "train.py")
@@ -170,7 +170,7 @@ def test_project_past_a_limit_is_told_what_to_leave_out(plugin, monkeypatch, lim
 )
 def test_run_whose_large_code_cannot_be_stored_is_taken_back(plugin, cluster, status, words):
     write({"p/train.py": LARGE})
-    refusal = KubectlError("Error from server (Forbidden): exceeded quota")
+    refusal = ClusterError("Error from server (Forbidden): exceeded quota")
     cluster.answers = {
         "create": lambda given: refusal if given["kind"] == "Pod" else run(),
         "get mnist": run(phase="Suspended", defaults={"image": "i", "storage": {"claimName": "c"}}, **status),

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from mnist_api.documents import parse_documents
+from mnist_api.flags import FLAGS
 from mnist_api.manifest import parse_spec
 from mnist_cli.__main__ import complete
-from mnist_cli.kubectl import KubectlError
-from mnist_cli.runs import manifest
-from mnist_cli.submit.flags import _FIELDS
+from mnist_client.cluster.connection import ClusterError
+from mnist_client.trainings import manifest
 from mnist_trainer import flags as trainer_flags
 from tests.unit.cli.samples import run
 
@@ -32,12 +33,33 @@ def test_flags_and_set_make_the_manifest_without_a_cluster(plugin):
     ]
 
 
-def test_a_flag_sets_the_same_field_as_in_mnist_train():
-    theirs = {flag.removeprefix("--"): field for flag, field, *_ in trainer_flags._FIELDS}
-    ours = {flag: field for flag, field, *_ in _FIELDS}
-    shared = ours.keys() & theirs.keys()
+def test_a_flag_sets_the_same_field_as_in_mnist_train(plugin, capsys):
+    with pytest.raises(SystemExit):
+        trainer_flags.parse_flags(["--help"])
+    helps = capsys.readouterr().out, plugin("submit", "--help").out
+    theirs, ours = (set(re.findall(r"(?m)^  --([a-z-]+)", text)) for text in helps)
+    shared = ours & theirs
     assert {"model", "epochs", "global-batch-size", "workers", "gpus-per-worker", "engine"} <= shared
-    assert {flag: ours[flag] for flag in shared} == {flag: theirs[flag] for flag in shared}
+    assert ours - shared == {"code", "from", "sweep", "dry-run", "context", "kubeconfig", "as"}
+
+    values = {"model": "cnn", "dataset": "fashion-mnist", "pretrained": "true", "optimizer": "sgd"}
+    values |= {
+        "schedule": "cosine",
+        "precision": "bf16",
+        "engine": "deepspeed",
+        "set": "recipe.keepBest=true",
+    }
+    values |= {"init-from": "a/b", "resume-from": "a/c", "node-selector": "a=b", "label": "c=d"}
+    values["stall-timeout-seconds"] = 9
+    kinds = {flag.name: flag.kind for flag in FLAGS}
+    flags = [
+        f"--{name}={values.get(name, 0.25 if kinds.get(name) is float else 3)}" for name in sorted(shared)
+    ]
+    flags.append("--global-batch-size=9")
+    (submitted,) = dry(plugin, *flags)
+    parsed = trainer_flags.parse_flags(flags)
+    assert parse_spec(submitted["spec"]) == trainer_flags.override(parse_spec({}), parsed)
+    assert submitted["metadata"]["labels"] == parsed.labels == {"c": "d"}
 
 
 def test_json_on_standard_input_keeps_its_generated_name(plugin, monkeypatch):
@@ -78,7 +100,7 @@ def test_code_is_named_for_its_content_and_its_only_factory_is_the_model(plugin)
 
 def test_code_that_is_there_already_is_used_only_if_it_is_the_same(plugin, cluster):
     Path("model.py").write_text(MODEL)
-    exists = KubectlError("Error from server (AlreadyExists): …")
+    exists = ClusterError("Error from server (AlreadyExists): …")
     cluster.answers["create"] = lambda given: exists if given["kind"] == "ConfigMap" else run()
     cluster.answers["get configmap"] = {"data": {"model.py": MODEL}}
     assert plugin("submit", "--code=model.py", "--claim=runs").out.endswith("/demo created\n")
@@ -150,12 +172,12 @@ def test_kubectls_flags_work_before_and_after_the_command(plugin, cluster):
 
 
 def test_cluster_without_the_chart_is_told_so(plugin, cluster):
-    cluster.answers["get"] = KubectlError('error: the server doesn\'t have a resource type "mnisttrainings"')
+    cluster.answers["get"] = ClusterError('error: the server doesn\'t have a resource type "mnisttrainings"')
     assert "install the mnist-operator chart" in plugin("watch", "demo", code=1).err
 
 
 def test_cluster_whose_crd_was_just_deleted_is_told_so(plugin, cluster):
-    cluster.answers["create"] = KubectlError(
+    cluster.answers["create"] = ClusterError(
         'Error from server (NotFound): error when creating "STDIN": '
         "the server could not find the requested resource (post mnisttrainings.training.mnist.dev)"
     )

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from mnist_cli.dashboard import Dashboard, sparkline
-from mnist_cli.kubectl import Kubectl, KubectlError
-from mnist_cli.runs import Run
+from mnist_client.cluster.connection import ClusterError
+from mnist_client.cluster.kubectl import Kubectl
+from mnist_client.dashboard import Dashboard, sparkline
+from mnist_client.trainings import Training
 from tests.unit.cli.samples import pod, result, run
 
 
@@ -27,9 +28,9 @@ def training(step, loss):
 
 
 def screen(*resources, width=80):
-    dashboard, console = Dashboard(Run(resources[0])), Console(file=io.StringIO(), width=width)
+    dashboard, console = Dashboard(Training(resources[0])), Console(file=io.StringIO(), width=width)
     for resource in resources:
-        dashboard.update(Run(resource))
+        dashboard.update(Training(resource))
     console.print(dashboard)
     return console.file.getvalue().splitlines()
 
@@ -83,7 +84,7 @@ def test_watch_outlives_a_broken_connection_and_prints_each_change_once(plugin, 
         ("MODIFIED", training(100, 0.5)),
         run(phase="Succeeded", reason="Completed", message="done"),
     )
-    watches += [[moving], KubectlError("connection refused"), [moving, ("MODIFIED", done)]]
+    watches += [[moving], ClusterError("connection refused"), [moving, ("MODIFIED", done)]]
     assert plugin("watch", "demo").out.splitlines() == [
         "demo Running: step 100/400, loss 0.5, epoch 1/2, 21,000 images/s, 4s left",
         "demo Succeeded: done",
@@ -93,7 +94,7 @@ def test_watch_outlives_a_broken_connection_and_prints_each_change_once(plugin, 
 def test_watch_fails_when_the_run_is_deleted_or_the_cluster_stays_away(plugin, cluster, watches):
     watches.append([("DELETED", run())])
     assert "was deleted before its end" in plugin("watch", "demo", code=1).err
-    cluster.answers["get --raw"] = KubectlError("connection refused")
+    cluster.answers["get --raw"] = ClusterError("connection refused")
     assert plugin("watch", "demo", code=1).err.endswith("error: connection refused\n")
 
 

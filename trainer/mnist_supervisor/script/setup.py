@@ -110,7 +110,7 @@ class Setup:
                 point.borrowed_from,
             )
         publisher.resume(
-            manifest=manifest_text(config.name, config.spec),
+            manifest=manifest_text(config.name, config.spec, config.labels),
             step=saved.step if saved else None,
             time=saved.time if saved else None,
             borrowed_from=point.borrowed_from,

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import mnist_store as storage
 from mnist_api.failure import TrainingError
@@ -34,6 +34,9 @@ from mnist_supervisor.script.snapshots import Snapshots
 from mnist_supervisor.supervisor import Supervisor
 from mnist_supervisor.zygote import RankSlot, Zygote, send_signal
 
+if TYPE_CHECKING:
+    from mnist_supervisor.tracking.tracker import Tracker
+
 log = logging.getLogger(__name__)
 _EXIT_SECONDS = 2.0  # for a rank that has raised to print its traceback and run its exit handlers
 _HANDLER_SECONDS = 3.0  # for a rank that handles SIGTERM to save, once another has failed
@@ -42,8 +45,15 @@ _LAST_STORE_SECONDS = 1.0  # of what a stop leaves after the ranks' share of the
 
 
 class ScriptSupervisor(Supervisor):
-    def __init__(self, config: WorkerConfig, console: Console, scratch: Scratch, zygote: Zygote) -> None:
-        super().__init__(config, console, scratch, zygote)
+    def __init__(
+        self,
+        config: WorkerConfig,
+        console: Console,
+        scratch: Scratch,
+        zygote: Zygote,
+        tracker: "Tracker | None" = None,
+    ) -> None:
+        super().__init__(config, console, scratch, zygote, tracker)
         self._installed = Installed()
         self._snapshots: Snapshots | None = None
         self._work_flusher: Flusher | None = None

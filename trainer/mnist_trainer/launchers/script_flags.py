@@ -48,38 +48,38 @@ def translate(values: Json, flags: argparse.Namespace, *, world_size: int | None
     _set_engine(values, flags)
     _set_shape(values, flags)
     if flags.batch_size:
-        if getattr(flags, "recipe.globalBatchSize") is not None:
+        if flags.global_batch_size is not None:
             raise _both("--batch-size", "--global-batch-size")
         recipe["globalBatchSize"] = flags.batch_size * (world_size or _shape(values).world_size)
-    # Only SGD has a momentum, so the flag chooses it where nothing else names an optimizer.
-    if getattr(flags, "recipe.optimizer.momentum") and "optimizer" not in recipe.get("deepspeedConfig", {}):
-        recipe["optimizer"].setdefault("name", "sgd")
 
 
 def _set_engine(values: Json, flags: argparse.Namespace) -> None:
-    if flags.deepspeed and flags.engine not in (None, "deepspeed"):
+    if flags.deepspeed and (flags.engine or "deepspeed").lower() != "deepspeed":
         raise _both("--deepspeed", f"--engine {flags.engine}")
     if flags.deepspeed or flags.deepspeed_config:
         values["engine"] = flags.engine or "deepspeed"
+
+
+def read_deepspeed_config(values: Json, flags: argparse.Namespace) -> None:
     if flags.deepspeed_config:
         try:
-            values["recipe"]["deepspeedConfig"] = read_config(flags.deepspeed_config)
+            values.setdefault("recipe", {})["deepspeedConfig"] = read_config(flags.deepspeed_config)
         except DocumentError as error:
             raise TrainingError(Reason.INVALID_CONFIG, f"{flags.deepspeed_config}: {error}") from None
 
 
 def _set_shape(values: Json, flags: argparse.Namespace) -> None:
     if flags.no_cuda:
-        if flags.gpusPerWorker:
+        if flags.gpus_per_worker:
             raise _both("--no-cuda", "--gpus-per-worker")
         # As many processes as before, so that a batch size for each still means the same.
         if gpus := values.get("gpusPerWorker"):
             values.setdefault("processesPerWorker", gpus)
         values["gpusPerWorker"] = 0
     processes = flags.proc_per_node
-    if processes and (flags.processesPerWorker or flags.gpusPerWorker or processes) != processes:
+    if processes and (flags.processes_per_worker or flags.gpus_per_worker or processes) != processes:
         raise _both(
-            "--proc_per_node", "--gpus-per-worker" if flags.gpusPerWorker else "--processes-per-worker"
+            "--proc_per_node", "--gpus-per-worker" if flags.gpus_per_worker else "--processes-per-worker"
         )
     remote = is_remote(flags)
     if remote:

@@ -100,8 +100,8 @@ def _live(config: TrainerConfig, slot: RankSlot, data: DataSet, channel: RankCha
     # Under a launcher a worker has a supervisor for each rank, and one of them stores the log.
     ships_log = config.mode != "launcher" or slot.local_rank == 0
     channel.tell("ready", folder=plan.folder if ships_log else None, gpu=gpu_uuid(device))
-    saves = slot.rank == 0 and plan.folder
-    run = prepare(config, plan, data, group=group, shared=shared, channel=channel if saves else None)
+    reports = slot.rank == 0 and (plan.folder or config.spec.tracking)
+    run = prepare(config, plan, data, group=group, shared=shared, channel=channel if reports else None)
     if slot.rank == (config.ranks[0] if config.mode == "pod" else 0):
         _announce(config, plan, run)
     del found, plan  # they hold the bytes of the first weights

@@ -12,7 +12,7 @@ from mnist_api.names import CARD_FILE
 from mnist_api.reasons import Reason
 from mnist_api.result import Result
 from mnist_store import Checkpoint
-from mnist_supervisor.resume import ResumePoint, manifest_text, open_run, read, refuse_to_delete
+from mnist_supervisor.resume import ResumePoint, elsewhere, manifest_text, open_run, read, refuse_to_delete
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.recipe.kinds import is_torchvision
 from mnist_trainer.recipe.resolve import Resolution, resolve
@@ -77,17 +77,18 @@ def _plan(
     )
     if point.checkpoint is None and settings.init_from:
         location = storage.resolve(config.storage_root, settings.init_from)
-        return replace(plan, first_weights=_borrow_weights(location, settings))
+        return replace(plan, first_weights=_borrow_weights(location, settings, config))
     if point.checkpoint is None and settings.pretrained and fetch:
         return replace(plan, pretrained_weights=fetch(settings))
     return plan
 
 
-def _borrow_weights(location: str, settings: Settings) -> bytes:
+def _borrow_weights(location: str, settings: Settings, config: TrainerConfig) -> bytes:
     if (model := read(storage.read_model, storage.open_folder(location))) is None:
         raise TrainingError(
             Reason.INVALID_CONFIG,
-            f"recipe.initFrom: {location} holds no model.pt: name the folder of a finished run",
+            f"recipe.initFrom: {location} holds no model.pt: "
+            f"name the folder of a finished run{elsewhere(config)}",
         )
     card = read(lambda folder: folder.read(CARD_FILE), storage.open_folder(location)) or b""
     if is_torchvision(settings.model) and not settings.pretrained and b'"mean": [' in card:
@@ -127,4 +128,5 @@ def _manifest(config: TrainerConfig, resolution: Resolution) -> str:
     recipe = resolution.settings.as_recipe().replace(
         code=stated.code, requirements=stated.requirements, data=stated.data
     )
-    return manifest_text(config.name, config.spec.replace(recipe=recipe, zero_stage=resolution.zero_stage))
+    spec = config.spec.replace(recipe=recipe, zero_stage=resolution.zero_stage)
+    return manifest_text(config.name, spec, config.labels)

@@ -136,7 +136,9 @@ def prepare(
     if saved and group.rank == 0:
         chosen.answers, chosen.weights = saved.answers, saved.best_weights
     size = checkpoints.checkpoint_size(classifier.network, copies=2 if settings.keep_best else 1)
-    checkpointer = checkpoints.Checkpointer(channel, settings, data.fingerprint, size) if channel else None
+    checkpointer = None
+    if channel and plan.folder:
+        checkpointer = checkpoints.Checkpointer(channel, settings, data.fingerprint, size)
     policy = config.spec.checkpoint if plan.folder else None
     pacing = Pacing(order=order, policy=policy, group=group, shared=shared, recorder=recorder)
     return Run(

@@ -1,0 +1,65 @@
+"""The rounded figures that `kubectl get` shows. One that a script does not give stays empty."""
+
+from mnist_api.result import Result
+from mnist_api.status import Display, Status
+from mnist_api.worker import Progress
+
+
+def display(status: Status, workers: int) -> Display:
+    if status.result:
+        figures = _of_result(status.result)
+    else:
+        figures = _of_progress(status.progress) if status.progress else Display()
+    return figures.replace(ready=f"{status.ready_workers}/{workers}")
+
+
+def _of_result(result: Result) -> Display:
+    return Display(
+        epoch=_part(result.epochs, result.epochs) if result.epochs else None,
+        step=str(result.steps) if result.steps else None,
+        steps_per_second=_rate(result.steps / result.train_seconds if result.train_seconds > 0 else None),
+        loss=_shown("{:.3g}", result.train_loss),
+        accuracy=_shown("{:.2%}", result.accuracy),
+        throughput=_shown("{:,.0f}/s", result.samples_per_second),
+    )
+
+
+def _of_progress(progress: Progress) -> Display:
+    rate, eta = progress.steps_per_second, progress.eta_seconds
+    if rate is None and eta and eta >= 1:  # a recipe's trainer gives only the time left
+        rate = (progress.total_steps - progress.step) / eta
+    return Display(
+        epoch=_part(progress.epoch, progress.total_epochs),
+        step=_part(progress.step, progress.total_steps),
+        steps_per_second=_rate(rate),
+        loss=_shown("{:.3g}", progress.loss),
+        accuracy=_shown("{:.2%}", progress.accuracy),
+        eta=None if eta is None else _duration(eta),
+        throughput=_shown("{:,.0f}/s", progress.samples_per_second),
+    )
+
+
+def _part(done: int, total: int) -> str | None:
+    return f"{done}/{total}" if total else str(done) if done else None
+
+
+def _rate(rate: float | None) -> str | None:
+    if rate is None or rate <= 0:
+        return None
+    return f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}"
+
+
+def _shown(form: str, value: float | None) -> str | None:
+    return None if value is None else form.format(value)
+
+
+def _duration(seconds: float) -> str:
+    """The two largest units, as kubectl writes an age."""
+    minutes, second = divmod(max(0, round(seconds)), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d{hour}h"
+    if hours:
+        return f"{hours}h{minute}m"
+    return f"{minutes}m{second}s" if minutes else f"{second}s"

@@ -1,0 +1,82 @@
+"""kubectl mnist delete and prune, which show what they will delete and ask first."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from mnist_cli.options import (
+    cluster_options,
+    complete_runs,
+    output_option,
+    pass_client,
+    stated_storage,
+    storage_options,
+)
+from mnist_cli.text import count, say, say_json, table, tell
+from mnist_client import Client, Deletion, MnistError
+
+
+def _asking(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = output_option("json")(command)
+    command = click.option("--dry-run", is_flag=True, help="Only show what would be deleted.")(command)
+    return click.option("-y", "--yes", is_flag=True, help="Do not ask.")(command)
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[RUN | SWEEP]...", shell_complete=complete_runs)
+@click.option(
+    "-l", "--selector", default="", metavar="LABELS", help="Delete the runs that have these labels."
+)
+@click.option(
+    "--files", is_flag=True, help="Their models and other files too, and the claims and code only they use."
+)
+@_asking
+@cluster_options
+@pass_client
+def delete(client: Client, /, *, names: tuple[str, ...], selector: str, files: bool, **asking: Any) -> int:
+    """Delete runs and sweeps. Their files stay, unless --files is given."""
+    if not names and not selector:
+        raise click.UsageError("Name a run or a sweep, or give -l.")
+    return _carry_out(client.deletion(*names, selector=selector, files=files), **asking)
+
+
+@click.command()
+@storage_options("Also look for uploads in")
+@_asking
+@cluster_options
+@pass_client
+def prune(client: Client, /, **options: Any) -> int:
+    """Delete the claims, uploads and ConfigMaps that no run uses."""
+    storage = stated_storage(options)
+    return _carry_out(client.unused(storage), **options)
+
+
+def _carry_out(deletion: Deletion, *, yes: bool, dry_run: bool, output: str | None) -> int:
+    if output:
+        say_json({"items": [vars(each) for each in deletion.items]})
+    if not deletion.items:
+        tell("There is nothing to delete.")
+        return 0
+    if not output:
+        for line in table(
+            ["KIND", "NAME", "NOTE"], ([each.kind, each.name, each.note] for each in deletion.items)
+        ):
+            say(line)
+    if dry_run:
+        return 0
+    if not yes and not _agrees(f"Delete {count(len(deletion.items), 'item')}? [y/N] "):
+        tell("Nothing was deleted.")
+        return 1
+    deletion.delete()
+    tell("Deleted.")
+    return 0
+
+
+def _agrees(question: str) -> bool:
+    click.echo(question, nl=False, err=True)
+    if not (answer := sys.stdin.readline()):
+        click.echo(err=True)
+        raise MnistError("nobody has answered, so nothing was deleted: pass --yes")
+    return answer.strip().lower() in ("y", "yes")

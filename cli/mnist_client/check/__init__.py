@@ -1,0 +1,1 @@
+"""The check of a node pool: request → pool → rounds (manifest, blame) → verdict."""

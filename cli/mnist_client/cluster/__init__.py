@@ -1,0 +1,1 @@
+"""The client's way to a cluster, and what it does there."""

@@ -1,0 +1,139 @@
+"""Deletes runs, and with them the files that are theirs alone."""
+
+import time
+from dataclasses import dataclass, field
+
+from mnist_api.errors import MnistError
+from mnist_api.fields import flatten
+from mnist_api.names import UID_LABEL
+from mnist_client.cluster.connection import Cluster
+from mnist_client.cluster.pods import Pod
+from mnist_client.cluster.storage import ask_storage
+from mnist_client.deletion import Deletion, Item
+from mnist_client.fetch.source import Source, source_of
+from mnist_client.messages import count, tell
+from mnist_client.submit.config_map import MANAGED_BY
+from mnist_client.submit.origin import ORIGIN_FIELDS
+from mnist_client.trainings import RESOURCE, Training
+
+_STOP_SECONDS = 300
+
+
+@dataclass
+class _Files:
+    """In one storage."""
+
+    source: Source
+    folders: list[str] = field(default_factory=list)
+    whole_claim: bool = False
+
+
+def plan_removal(cluster: Cluster, runs: list[Training], *, files: bool) -> Deletion:
+    items = [Item("run", run.name, _about(run)) for run in runs]
+    if not files:
+        return Deletion(items, lambda: cluster.delete(RESOURCE, *(run.name for run in runs)))
+    uids = {run.uid for run in runs}
+    others = [run for run in map(Training, cluster.items(RESOURCE)) if run.uid not in uids]
+    storages = _files_of(cluster, runs, others)
+    for each in storages:
+        if each.whole_claim:
+            items.append(
+                Item("claim", str(each.source.claim), f"with the files of {count(len(each.folders), 'run')}")
+            )
+        else:
+            where = f"on claim {each.source.claim}" if each.source.claim else f"in {each.source.root}"
+            items += [Item("folder", folder, where) for folder in each.folders]
+    code = _code_only_of(cluster, runs, others)
+    items += [Item("configmap", name, "their code") for name in code]
+
+    def carry_out() -> None:
+        # The runs go last, as they say where the files are: so this can be tried again.
+        if any(not each.whole_claim for each in storages):
+            _stop(cluster, runs)
+        for each in storages:
+            if not each.whole_claim:
+                ask_storage(cluster, each.source, "remove", *each.folders)
+        cluster.delete(RESOURCE, *(run.name for run in runs))
+        now = list(map(Training, cluster.items(RESOURCE)))
+        now = [run for run in now if run.uid not in uids]
+        for each in storages:
+            if each.whole_claim and not any(run.claim == each.source.claim for run in now):
+                cluster.delete("persistentvolumeclaim", str(each.source.claim))
+        for name in set(code) - {run.code.get("configMapName") for run in now}:
+            cluster.delete("configmap", name)
+
+    return Deletion(items, carry_out)
+
+
+def _about(run: Training) -> str:
+    goes = str((run.storage.get("claimTemplate") or {}).get("whenDeleted")).lower() == "delete"
+    return (run.status.phase or "New") + f"; its claim {run.claim} goes with it" * goes
+
+
+def _files_of(cluster: Cluster, runs: list[Training], others: list[Training]) -> list[_Files]:
+    storages: dict[str, _Files] = {}
+    for run in runs:
+        if run.status.storage is None:
+            continue
+        _require_unneeded(run, run.status.storage.folder, others)
+        source = source_of(run, writable=True)
+        files = storages.setdefault(source.claim or repr(source.s3), _Files(source))
+        files.folders += [run.status.storage.folder] if run.status.start_time else []
+    found = []
+    for files in storages.values():
+        if name := files.source.claim:
+            if (claim := cluster.get("persistentvolumeclaim", name)) is None:
+                continue
+            is_operators = UID_LABEL in (claim["metadata"].get("labels") or {})
+            is_empty = claim.get("status", {}).get("phase") == "Pending"
+            files.whole_claim = (
+                is_operators
+                and not any(run.claim == name for run in others)
+                and (is_empty or _holds_only(cluster, files))
+            )
+            files.folders = [] if is_empty else files.folders
+        found += [files] if files.whole_claim or files.folders else []
+    return found
+
+
+def _holds_only(cluster: Cluster, files: _Files) -> bool:
+    """Runs that were deleted without their files may have shared the claim."""
+    contents = ask_storage(cluster, files.source, "contents")
+    return not contents["others"] and set(contents["runs"]) <= set(files.folders)
+
+
+def _require_unneeded(run: Training, folder: str, others: list[Training]) -> None:
+    for other in others:
+        origins = [str(flatten(other.spec).get(each)).rstrip("/") for each in ORIGIN_FIELDS]
+        if not other.status.finished and any(each.endswith(folder) for each in origins):
+            raise MnistError(
+                f"{other.name} starts from the files of {run.name}: let it end, or delete it too"
+            )
+
+
+def _code_only_of(cluster: Cluster, runs: list[Training], others: list[Training]) -> list[str]:
+    names = {run.code.get("configMapName") for run in runs} - {
+        run.code.get("configMapName") for run in others
+    }
+    ours = cluster.items("configmaps", selector="=".join(MANAGED_BY)) if names - {None} else []
+    return [name for each in ours if (name := each["metadata"]["name"]) in names]
+
+
+def _stop(cluster: Cluster, runs: list[Training]) -> None:
+    """A worker that is stopped saves, and would bring the folder back."""
+    for run in runs:
+        if not run.status.finished:
+            tell(f"Stopping {run.name}.")
+            cluster.patch(RESOURCE, run.name, {"spec": {"suspend": True}})
+    deadline = time.monotonic() + _STOP_SECONDS
+    for run in runs:
+        while not _is_at_rest(cluster, run):
+            if time.monotonic() > deadline:
+                raise MnistError(f"the workers of {run.name} have not stopped: see its status, and try again")
+            time.sleep(0.5)
+
+
+def _is_at_rest(cluster: Cluster, run: Training) -> bool:
+    status = Training(cluster.get(RESOURCE, run.name) or run.resource).status
+    pods = map(Pod, cluster.items("pods", selector=run.pod_selector))
+    return (status.finished or status.phase == "Suspended") and all(pod.ended for pod in pods)

@@ -1,0 +1,111 @@
+"""Finds the claims, uploads and ConfigMaps that no run of the namespace uses."""
+
+import json
+import re
+from dataclasses import replace
+
+from mnist_api.errors import MnistError
+from mnist_api.export import UPLOAD_PATTERN
+from mnist_api.model import Json
+from mnist_api.names import NAME_LABEL, UID_LABEL
+from mnist_client.cluster.connection import Cluster
+from mnist_client.cluster.pods import Pod
+from mnist_client.cluster.storage import ask_storage
+from mnist_client.deletion import Deletion, Item
+from mnist_client.fetch.source import Source, source_of, storage_image
+from mnist_client.messages import count, warn
+from mnist_client.submit.config_map import MANAGED_BY
+from mnist_client.trainings import RESOURCE, Training, chart_defaults
+
+_KINDS = {"claim": "persistentvolumeclaim", "configmap": "configmap"}
+
+
+def find_unused(cluster: Cluster, storage: Json | None) -> Deletion:
+    """`storage` is one to look into, beside those of the runs and the chart's default."""
+    objects, runs = _objects(cluster)
+    going = {each.name for each in objects if each.kind == "claim"}
+    uploads: dict[Item, Source] = {}
+    for source in _shared_storages(cluster, runs, storage):
+        try:
+            uploads |= {} if source.claim in going else dict.fromkeys(_uploads(cluster, source, runs), source)
+        except MnistError as error:
+            warn(f"the uploads in {source.claim or source.root} are left out: {error}")
+
+    def carry_out() -> None:
+        still, now = _objects(cluster)  # a run may have come meanwhile
+        for item in objects:
+            if item in still:
+                cluster.delete(_KINDS[item.kind], item.name)
+        for source in {id(each): each for each in uploads.values()}.values():
+            paths = [item.name for item, where in uploads.items() if where is source]
+            if paths := sorted(set(paths) - _named_uploads(now)):
+                ask_storage(cluster, replace(source, writable=True), "remove", *paths)
+
+    return Deletion([*objects, *uploads], carry_out)
+
+
+def _objects(cluster: Cluster) -> tuple[list[Item], list[Training]]:
+    # Before the runs, so that none is missed that was created with one of these.
+    claims = cluster.items("persistentvolumeclaims", selector=UID_LABEL)
+    config_maps = cluster.items("configmaps", selector="=".join(MANAGED_BY))
+    runs = list(map(Training, cluster.items(RESOURCE)))
+    pods = [pod for pod in map(Pod, cluster.items("pods")) if not pod.ended and not pod.deleted]
+    # By any field: a podTemplate may mount either kind too.
+    mentioned = json.dumps([[run.claim, run.spec] for run in runs] + [pod.resource["spec"] for pod in pods])
+    uids = {run.uid for run in runs}
+
+    def is_unused(resource: Json) -> bool:
+        metadata = resource["metadata"]
+        is_owned = metadata["labels"].get(UID_LABEL) in uids or "deletionTimestamp" in metadata
+        return not is_owned and json.dumps(metadata["name"]) not in mentioned
+
+    items = [Item("claim", each["metadata"]["name"], _about(each)) for each in claims if is_unused(each)]
+    items += [Item("configmap", each["metadata"]["name"], "code") for each in config_maps if is_unused(each)]
+    return items, runs
+
+
+def _about(claim: Json) -> str:
+    size, run = claim["spec"]["resources"]["requests"]["storage"], claim["metadata"]["labels"].get(NAME_LABEL)
+    return f"{size}, with the model and files of the deleted run {run}, and of any that shared it"
+
+
+def _shared_storages(cluster: Cluster, runs: list[Training], stated: Json | None) -> list[Source]:
+    """A claim that only its own run has used holds only that run's uploads."""
+    sources = [source_of(run) for run in runs if run.status.storage and "claimTemplate" not in run.storage]
+    try:
+        defaults = chart_defaults(cluster)
+    except MnistError as error:
+        warn(f"the chart's default storage is left out: {error}")
+    else:
+        image = storage_image({}, defaults)
+        sources += [
+            Source(
+                claim=each.get("claimName"),
+                s3=each.get("s3"),
+                folder=None,
+                image=image,
+                defaults=defaults,
+                spec={},
+            )
+            for each in (stated or {}, defaults.get("storage") or {})
+            if {"claimName", "s3"} & each.keys()
+        ]
+    distinct = {
+        each.claim or (each.root.rstrip("/"), (each.s3 or {}).get("endpoint")): each for each in sources[::-1]
+    }
+    return list(distinct.values())
+
+
+def _uploads(cluster: Cluster, source: Source, runs: list[Training]) -> list[Item]:
+    """Other namespaces may share the storage, and their runs can only be seen by their folders."""
+    namespace = cluster.namespace()
+    contents, used = ask_storage(cluster, source, "contents"), _named_uploads(runs)
+    for folder, paths in contents["runs"].items():
+        used |= set() if folder.startswith(f"{namespace}/") else set(paths)
+    where = f"on claim {source.claim}" if source.claim else f"in {source.root}"
+    unused = {path: files for path, files in contents["uploads"].items() if path not in used}
+    return [Item("upload", path, f"{count(files, 'file')} {where}") for path, files in unused.items()]
+
+
+def _named_uploads(runs: list[Training]) -> set[str]:
+    return set(re.findall(UPLOAD_PATTERN, json.dumps([run.spec for run in runs])))

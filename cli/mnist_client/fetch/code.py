@@ -1,0 +1,59 @@
+"""Puts a recipe's code beside its manifest, where mnist-train looks for the model's module."""
+
+import base64
+import io
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO
+
+from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_ENTRIES, ARCHIVE_KEY, UNPACKED_BYTES, Code
+from mnist_api.errors import MnistError
+from mnist_api.manifest import ManifestError, read_manifest
+from mnist_api.names import MANIFEST_FILE
+from mnist_client.cluster.connection import Cluster
+from mnist_client.fetch.archive import is_safe
+from mnist_client.messages import warn
+
+FromStorage = Callable[[str], AbstractContextManager[IO[bytes]]]
+
+
+def add_code(cluster: Cluster | None, folder: Path, from_storage: FromStorage) -> None:
+    """The run's own files win over those of the code. Without the code the run is still worth having."""
+    taken = {path.name for path in folder.iterdir()}
+    try:
+        if code := read_manifest(folder / MANIFEST_FILE).spec.recipe.code:
+            for name, content in _files(cluster, code, from_storage):
+                if is_safe(name) and name.partition("/")[0] not in taken:
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).write_bytes(content)
+    except (ManifestError, MnistError) as error:
+        warn(f"if the model has code of its own, copy it into the folder: {error}")
+
+
+def _files(cluster: Cluster | None, code: Code, from_storage: FromStorage) -> Iterator[tuple[str, bytes]]:
+    if code.path:
+        with from_storage(code.path) as stream:
+            archive = stream.read(ARCHIVE_BYTES + 1)
+        yield from _unpacked(archive)
+    elif not cluster or (config_map := cluster.get("configmap", str(code.config_map_name))) is None:
+        raise MnistError(f"ConfigMap {code.config_map_name} is gone")
+    elif packed := config_map.get("binaryData", {}).get(ARCHIVE_KEY):
+        yield from _unpacked(base64.b64decode(packed))
+    else:
+        yield from ((name, text.encode()) for name, text in config_map.get("data", {}).items())
+
+
+def _unpacked(packed: bytes) -> Iterator[tuple[str, bytes]]:
+    size = 0
+    try:
+        with tarfile.open(fileobj=io.BytesIO(packed), mode="r|gz") as archive:
+            for number, member in enumerate(archive):
+                if (size := size + member.size) > UNPACKED_BYTES or number >= ARCHIVE_ENTRIES:
+                    raise MnistError("its archive is larger than a project may be")
+                if member.isreg() and (content := archive.extractfile(member)):
+                    yield member.name.removeprefix("./"), content.read()
+    except (tarfile.TarError, zlib.error, EOFError):
+        raise MnistError("its archive is damaged") from None

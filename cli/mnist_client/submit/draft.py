@@ -1,0 +1,179 @@
+"""Puts the manifests of new runs together. Nothing is created here."""
+
+import copy
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mnist_api.errors import MnistError
+from mnist_api.fields import assign, within_spec
+from mnist_api.flags import FLAGS, apply_flags, refuse_recipe_flags
+from mnist_api.labels import checked_labels
+from mnist_api.manifest import parse_spec
+from mnist_api.merge import merge
+from mnist_api.model import Json
+from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
+from mnist_client.messages import warn
+from mnist_client.submit.code import Code
+from mnist_client.submit.dataset import Dataset
+from mnist_client.submit.grid import combinations, vary
+from mnist_client.submit.options import Options, plain_options
+from mnist_client.submit.project import Project
+from mnist_client.submit.script import check_command
+from mnist_client.submit.source import code_beside, from_file, from_run
+from mnist_client.trainings import Training, manifest
+
+if TYPE_CHECKING:
+    from mnist_client.backend import Backend
+
+_OF_THE_MODEL = ("model", "modelArgs", "code", "requirements")
+_LONGEST_SWEEP_NAME = 63  # it is a label's value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft:
+    resources: list[Json]
+    """One run, or those of a sweep."""
+    code: Code | Project | None
+    code_paths: Sequence[Path]
+    datasets: list[Dataset]
+    earlier: Training | None
+    """The run that they vary."""
+    folder: Path
+    """Where the manifest's relative paths begin on this machine."""
+
+
+def draft(
+    backend: "Backend", name: str | None, options: Options, grid: Mapping[str, Iterable[Any]] | None
+) -> Draft:
+    given = plain_options(options)
+    variations = [{}] if grid is None else combinations(grid)
+    file = Path(given["file"]).expanduser() if "file" in given else None
+    if file and "from_run" in given:
+        raise MnistError("a run starts from a file or from another run: give only one")
+    earlier = None if file else _earlier(backend, given)
+    metadata, spec = from_file(file) if file else from_run(earlier) if earlier else ({}, {})
+    metadata = _named(metadata, name)
+    if labels := checked_labels(given.get("labels", {})):
+        metadata["labels"] = (metadata.get("labels") or {}) | labels
+    datasets = _apply(backend, spec, given)
+    code_paths = given["code"] or code_beside(file, spec)
+    code = _read_code(spec, code_paths)
+    resources = []
+    for number, values in enumerate(variations):
+        understood = vary(own := copy.deepcopy(spec), values)
+        parse_spec(own)
+        _attach_code(own, code, warns=not number, must_bring=backend.needs_code)
+        resources.append(manifest(metadata if grid is None else _of_sweep(metadata, number, understood), own))
+    wanted = {path for each in resources for path in parse_spec(each["spec"]).recipe.uploads}
+    return Draft(
+        resources=resources,
+        code=code,
+        code_paths=code_paths,
+        datasets=[each for each in datasets if each.path in wanted],  # a field may have replaced one
+        earlier=earlier,
+        folder=(file.parent if file else Path()).absolute(),
+    )
+
+
+def _earlier(backend: "Backend", given: Json) -> Training | None:
+    if "from_run" in given:
+        return backend.get(given["from_run"])
+    is_stated = given["command"] or {"recipe", "script"} & given.get("spec", {}).keys()
+    return (
+        None if is_stated else _named_run(backend, given.get("resume_from"))
+    )  # it must have the same recipe
+
+
+def _named_run(backend: "Backend", text: str | None) -> Training | None:
+    return backend.find(text) if text and _is_name(text) else None
+
+
+def _apply(backend: "Backend", spec: Json, given: Json) -> list[Dataset]:
+    """Returns what the options name on this machine, and the run cannot read there."""
+    stated = given.get("spec", {})
+    if "storage" in stated:  # two kinds cannot be merged
+        spec.pop("storage", None)
+    spec |= merge(spec, stated)
+    for key in [key for key, value in stated.items() if value is None]:
+        spec.pop(key, None)
+    if given["command"]:
+        assign(spec, "script.command", given["command"])
+    flags = {flag.keyword: given.get(flag.keyword) for flag in FLAGS}
+    if spec.get("script"):
+        refuse_recipe_flags(flags)
+    datasets = backend.locate_files(flags)
+    apply_flags(spec, flags)
+    for path, value in given.get("fields", {}).items():
+        assign(spec, within_spec(path), value)
+    parse_spec(spec)
+    recipe = spec.get("recipe") or {}
+    if "model" not in recipe and not given["code"] and (first := _named_run(backend, recipe.get("initFrom"))):
+        recipe |= {
+            key: value for key, value in first.spec.get("recipe", {}).items() if key in _OF_THE_MODEL
+        } | recipe
+    return datasets
+
+
+def _named(metadata: Json, name: str | None) -> Json:
+    if name is not None:
+        if not _is_name(name):
+            raise MnistError(f"{name!r} cannot name a run: use lower-case letters, digits and -")
+        if name.endswith((".yaml", ".yml", ".json", ".py")):
+            raise MnistError(
+                f"{name} would be the run's name: to submit that file, put -f or --code before it"
+            )
+        return {"name": name} | {
+            key: value for key, value in metadata.items() if key not in ("name", "generateName")
+        }
+    return metadata if {"name", "generateName"} & metadata.keys() else {"generateName": "mnist-"} | metadata
+
+
+def _is_name(text: str) -> bool:
+    return len(text) <= 253 and bool(re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", text))
+
+
+def _of_sweep(metadata: Json, number: int, values: Json) -> Json:
+    if "generateName" in metadata:  # once, for all its runs
+        metadata.setdefault("name", fresh_name(metadata.pop("generateName")))
+    if len(sweep := metadata["name"]) > _LONGEST_SWEEP_NAME:
+        raise MnistError(f"a sweep's name may have {_LONGEST_SWEEP_NAME} characters: shorten {sweep}")
+    return metadata | {
+        "name": f"{sweep}-{number}",
+        "labels": (metadata.get("labels") or {}) | {SWEEP_LABEL: sweep},
+        "annotations": (metadata.get("annotations") or {}) | {SWEEP_ANNOTATION: json.dumps(values)},
+    }
+
+
+def fresh_name(start: str) -> str:
+    return start[:57] + secrets.token_hex(3)
+
+
+def _read_code(spec: Json, paths: Sequence[Path]) -> Code | Project | None:
+    if not paths:
+        return None
+    return (
+        Project.read(paths)
+        if spec.get("script") or any(path.is_dir() for path in paths)
+        else Code.read(paths)
+    )
+
+
+def _attach_code(spec: Json, code: Code | Project | None, *, warns: bool, must_bring: bool) -> None:
+    if spec.get("script"):
+        assert not isinstance(code, Code)
+        check_command(spec, code, must_bring=must_bring)
+        if code:
+            assign(spec, "script.code", code.reference)
+    elif code:
+        recipe = spec.get("recipe") or {}
+        is_for_data = "factory" in (recipe.get("data") or {})
+        modules = Code.of_modules(code.entries) if isinstance(code, Project) else code
+        assign(spec, "recipe.model", modules.model(recipe.get("model"), needed=not is_for_data))
+        assign(spec, "recipe.code", code.reference)
+        if warns and ":" not in (model := spec["recipe"].get("model", "")) and not is_for_data:
+            warn(f"the model is the built-in {model}, not one from --code: pass --model MODULE:FACTORY")

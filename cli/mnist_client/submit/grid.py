@@ -1,0 +1,147 @@
+"""What a sweep varies: fields of the spec, or arguments of a script."""
+
+import csv
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mnist_api.errors import MnistError
+from mnist_api.fields import assign, parse_value, within_spec
+from mnist_api.flags import FLAGS, apply_flags
+from mnist_api.model import Json
+from mnist_api.spec import Spec
+from mnist_client.submit.options import plain
+
+MOST_RUNS = 256
+# These decide what is uploaded, and where to, which the runs of a sweep have in common.
+_SHARED = (
+    "storage",
+    "script.code",
+    "recipe.code",
+    "claim",
+    "dataset",
+    "pretrained",
+    "init-from",
+    "resume-from",
+)
+_FIELDS = {field.alias for field in Spec.model_fields.values()}
+_FLAGS = {spelling: flag for flag in FLAGS for spelling in (flag.name, flag.keyword)}
+
+
+def parse_grid(texts: Iterable[str]) -> dict[str, list[str]]:
+    """From --sweep. The values stay as typed until it is known what they are for."""
+    grid: dict[str, list[str]] = {}
+    for text in texts:
+        path, equals, values = text.partition("=")
+        if not path or not equals:
+            raise MnistError(f"--sweep {text} is not PATH=A,B: write it like --sweep recipe.epochs=1,2")
+        if (path := path.strip()) in grid:
+            raise MnistError(f"--sweep names {path} twice: list all its values in one")
+        grid[path] = [Typed(each) for each in _split(values.strip())]
+        if "" in grid[path]:
+            raise MnistError(f"--sweep {text} has an empty value: remove the comma, or the space after it")
+    return grid
+
+
+class Typed(str):
+    """A value from a command line: YAML in a field, and text in a script's command."""
+
+
+def combinations(grid: Mapping[str, Iterable[Any]]) -> list[Json]:
+    lists = {}
+    for path, values in grid.items():
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise MnistError(f"a sweep needs a list of values for {path}: write it like [{values!r}]")
+        lists[path] = list(itertools.islice(values, MOST_RUNS + 1))
+    if not lists or not all(lists.values()):
+        raise MnistError("the sweep has nothing to vary: give each path at least one value")
+    if (size := math.prod(map(len, lists.values()))) > MOST_RUNS:
+        raise MnistError(f"the sweep has {size:,} runs or more, and may have {MOST_RUNS}: vary less")
+    for path, values in lists.items():
+        if len(set(map(repr, values))) < len(values):
+            raise MnistError(f"the sweep has a value of {path} twice: remove one")
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+
+
+def vary(spec: Json, values: Json) -> Json:
+    """Changes `spec`. Returns the values as they were understood."""
+    return {path: _set(spec, within_spec(path), value) for path, value in values.items()}
+
+
+def _set(spec: Json, path: str, value: Any) -> Any:
+    command = (spec.get("script") or {}).get("command")
+    is_field, flag = path.partition(".")[0] in _FIELDS, _FLAGS.get(path.removeprefix("--"))
+    if command and path.startswith("script.command."):
+        assign(spec, path, str(value))
+        return _understood(value)
+    if (
+        command
+        and not is_field
+        and (path.startswith("-") or not flag or flag.is_for_recipe or _places(command, path))
+    ):
+        _set_argument(command, path, _understood(value) if str(value) in ("true", "false") else value)
+        return _understood(value)
+    if f"{flag.name if flag else path}.".startswith(tuple(f"{each}." for each in _SHARED)):
+        raise MnistError(f"the runs of a sweep share their {path}: submit a sweep for each")
+    value = parse_value(value, f"--sweep {path}") if isinstance(value, Typed) else plain(value)
+    if flag and not is_field:
+        apply_flags(spec, {flag.keyword: value})
+    else:
+        assign(spec, path, value)
+    return value
+
+
+def _understood(value: Any) -> Any:
+    """A typed number is a number in tables, though the script gets it as it was typed."""
+    if isinstance(value, Typed) and re.fullmatch(
+        r"true|false|[-+]?(0|[1-9]\d*)?(\.\d+)?(?<=\d)(e[-+]?\d+)?", value
+    ):
+        return parse_value(value, "--sweep")
+    return plain(value)
+
+
+def _places(command: list[str], name: str) -> list[int]:
+    spellings = [name] if name.startswith("-") else [f"--{name}", name]
+    return [
+        place
+        for place, word in enumerate(command)
+        if place and word.partition("=")[0] in spellings and (word.startswith("-") or "=" in word)
+    ]
+
+
+def _set_argument(command: list[str], name: str, value: Any) -> None:
+    """Where the command has it, else at the end. A switch that it lacks is added for True alone."""
+    word = str(value).lower() if isinstance(value, bool) else str(value)
+    if not (places := _places(command, name)):
+        if not name.startswith("-"):
+            raise MnistError(f"{name} is no field, and not in the command: to add it there, sweep --{name}")
+        command += [name] * value if isinstance(value, bool) else [name, word]
+        return
+    place = places[-1]
+    following = command[place + 1 : place + 2]
+    if "=" in command[place]:
+        command[place] = f"{command[place].partition('=')[0]}={word}"
+    elif following and not re.match(r"--?[A-Za-z]", following[0]):
+        command[place + 1] = word
+    elif not isinstance(value, bool):
+        command.insert(place + 1, word)
+    elif not value:
+        del command[place]
+
+
+def _split(text: str) -> list[str]:
+    """At the commas outside brackets and double quotes."""
+    values: list[str] = []
+    pieces = (
+        next(csv.reader([text], skipinitialspace=True), [""])
+        if not re.search(r"[\[{]", text)
+        else text.split(",")
+    )
+    for piece in pieces:
+        if values and sum(map(values[-1].count, "[{")) > sum(map(values[-1].count, "]}")):
+            values[-1] += f",{piece}"
+        else:
+            values.append(piece.strip())
+    return values

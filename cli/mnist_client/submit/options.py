@@ -1,0 +1,72 @@
+"""What a new run may be given, under the names of `kubectl mnist submit`'s flags."""
+
+import difflib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from mnist_api.errors import MnistError
+from mnist_api.flags import Flags
+
+PathArgument = str | PathLike[str]
+
+
+class Options(Flags, total=False):
+    """They take effect in this order: file or from_run, spec, command, the flags, fields."""
+
+    file: PathArgument
+    """A manifest."""
+    from_run: str
+    """The name of a run whose spec to vary."""
+    spec: Mapping[str, Any]
+    """As in a manifest."""
+    command: Sequence[str | float | PathLike[str]]
+    """What each rank runs."""
+    code: PathArgument | Sequence[PathArgument]
+    """A project's folder, or Python files."""
+    fields: Mapping[str, Any]
+    """By their dotted paths, as --set takes them. None removes a field."""
+    labels: Mapping[str, str]
+
+
+def plain_options(options: Options) -> dict[str, Any]:
+    """As JSON has them, and without those that are None."""
+    for name in options.keys() - Options.__annotations__.keys():
+        close = difflib.get_close_matches(name, Options.__annotations__, n=1)
+        fix = f"did you mean {close[0]}?" if close else "pass any other field in spec or fields"
+        raise MnistError(f"{name} is no option of a run: {fix}")
+    given = {name: value for name, value in plain(options).items() if value is not None}
+    for name in ("spec", "fields", "labels"):
+        if not isinstance(given.get(name, {}), dict):
+            raise MnistError(
+                f"{name} should be a dict, and is {given[name]!r}: a manifest's path goes in file"
+            )
+    if isinstance(given.get("command"), str):
+        raise MnistError(
+            'no shell splits the command: give a list of its words, such as ["python", "train.py"]'
+        )
+    code = given.get("code", [])
+    return given | {
+        "command": [str(word) for word in given.get("command", [])],
+        "code": [Path(each).expanduser() for each in ([code] if isinstance(code, str) else code)],
+    }
+
+
+def plain(value: Any) -> Any:
+    """A notebook's values are often paths, ranges or NumPy's numbers."""
+
+    def convert(other: Any) -> Any:
+        if isinstance(other, PathLike):
+            return os.fspath(other)
+        if hasattr(other, "tolist"):
+            return other.tolist()
+        if isinstance(other, Mapping | range):
+            return dict(other) if isinstance(other, Mapping) else list(other)
+        raise MnistError(
+            f"a {type(other).__name__} cannot go into a run: give numbers, text, lists and dicts"
+        )
+
+    return json.loads(json.dumps(value, default=convert))

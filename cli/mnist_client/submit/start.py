@@ -1,0 +1,140 @@
+"""Creates drafted runs on a cluster, with their code and data."""
+
+from contextlib import suppress
+
+from mnist_api.errors import MnistError
+from mnist_api.fields import assign, flatten
+from mnist_api.model import Json
+from mnist_api.names import API_VERSION, KIND
+from mnist_client.cluster.connection import Cluster, ClusterError
+from mnist_client.messages import tell, warn
+from mnist_client.submit.config_map import store_config_map
+from mnist_client.submit.data import choose_storage
+from mnist_client.submit.draft import Draft
+from mnist_client.submit.origin import ORIGIN_FIELDS, find_origins
+from mnist_client.submit.project import Project
+from mnist_client.submit.source import require_its_code
+from mnist_client.submit.upload import no_storage, upload
+from mnist_client.trainings import NO_OPERATOR, RESOURCE, Training, get_run, once_seen
+
+_FIRST_STATUS_SECONDS = 5
+
+
+def start(cluster: Cluster, draft: Draft) -> list[Training]:
+    """All of them, or none."""
+    large = _settle(cluster, draft, is_real=True)
+    if draft.code and not large:
+        store_config_map(cluster, draft.code.config_map(None))
+    first, *others = draft.resources
+    if large or draft.datasets:
+        waiting = _create(cluster, first | {"spec": first["spec"] | {"suspend": True}})
+        runs = [
+            upload(
+                cluster, waiting, large, then_start=not first["spec"].get("suspend"), datasets=draft.datasets
+            )
+        ]
+    else:
+        runs = [_create(cluster, first)]
+    try:
+        claim = _claim_with_uploads(cluster, runs[0]) if others and (large or draft.datasets) else None
+        for resource in others:
+            resource["spec"] |= {"storage": {"claimName": claim["metadata"]["name"]}} if claim else {}
+            runs.append(_create(cluster, resource))
+        if claim and claim["metadata"].get("ownerReferences"):
+            _keep_until_all_are_deleted(cluster, claim, runs[1:])
+    except BaseException:
+        with suppress(MnistError):
+            cluster.delete(RESOURCE, *(run.name for run in runs))
+        raise
+    if not first["spec"].get("storage"):
+        _warn_of_defaults(cluster, runs[0])
+    return runs
+
+
+def preview(cluster: Cluster, draft: Draft, *, on_server: bool) -> list[Json]:
+    """What `start` would create."""
+    large = _settle(cluster, draft, is_real=False)
+    for resource in draft.resources if on_server else ():
+        _create(cluster, resource, dry_run=True)
+    if large:
+        warn("the code is too large for a ConfigMap, and only a real submit puts it into the storage")
+    for each in draft.datasets:
+        warn(f"only a real submit puts {each.origin} into the storage")
+    config_maps = [draft.code.config_map(cluster.flags.get("namespace"))] if draft.code and not large else []
+    return [*config_maps, *draft.resources]
+
+
+def _settle(cluster: Cluster, draft: Draft, *, is_real: bool) -> Project | None:
+    """Their namespace and their storage. Returns the code if it has to go into that."""
+    specs = [each["spec"] for each in draft.resources]
+    for resource in draft.resources if "namespace" in cluster.flags else ():
+        resource["metadata"]["namespace"] = cluster.flags["namespace"]
+    large = draft.code if isinstance(draft.code, Project) and draft.code.is_large else None
+    if large and "none" in (specs[0].get("storage") or {}):
+        raise no_storage(large)
+    found: dict[str, Json] = {}
+    for spec in specs:
+        origins = {field: text for field in ORIGIN_FIELDS if (text := flatten(spec).get(field))}
+        if is_real or any("/" not in text for text in origins.values()):
+            if (key := repr(origins)) not in found:
+                find_origins(cluster, spec)
+                found[key] = {field: flatten(spec)[field] for field in origins} | {
+                    "storage": spec.get("storage")
+                }
+            for field, value in found[key].items():
+                assign(spec, field, value)
+    if is_real:
+        before = specs[0].get("storage")
+        choose_storage(cluster, specs[0], draft.datasets)
+        for spec in specs[1:] if specs[0].get("storage") != before else ():
+            spec["storage"] = specs[0]["storage"]
+    if draft.earlier and not draft.code:
+        require_its_code(draft.earlier, specs[0])
+    _warn_if_not_kept(specs[0].get("storage"))
+    return large
+
+
+def _create(cluster: Cluster, resource: Json, *, dry_run: bool = False) -> Training:
+    try:
+        return Training(cluster.create(resource, dry_run=dry_run))
+    except ClusterError as error:
+        if not error.already_exists:
+            raise
+        name = resource["metadata"].get("name")
+        raise MnistError(f"the run {name} exists already: give another NAME, or delete it first") from None
+
+
+def _claim_with_uploads(cluster: Cluster, first: Training) -> Json | None:
+    first = get_run(cluster, first.name)
+    if "claimTemplate" not in first.storage or not (
+        claim := cluster.get("persistentvolumeclaim", str(first.claim))
+    ):
+        return None
+    tell(f"The runs share the claim {first.claim}, which has the upload.")
+    if "ReadWriteMany" not in claim["spec"]["accessModes"]:
+        warn(
+            "only one node at a time can mount that claim: to use several, give the sweep ReadWriteMany or S3"
+        )
+    return claim
+
+
+def _keep_until_all_are_deleted(cluster: Cluster, claim: Json, others: list[Training]) -> None:
+    owners = [{"apiVersion": API_VERSION, "kind": KIND, "name": run.name, "uid": run.uid} for run in others]
+    changes = {"metadata": {"ownerReferences": [*claim["metadata"]["ownerReferences"], *owners]}}
+    cluster.patch("persistentvolumeclaim", claim["metadata"]["name"], changes)
+
+
+def _warn_if_not_kept(storage: Json | None) -> None:
+    if storage and "none" in storage:
+        fix = "pass --claim NAME, or --set storage.claimTemplate.size=1Gi"
+        warn(f"the run has no storage, so its model will not be kept and a restart begins at step 0: {fix}")
+    elif str((storage or {}).get("claimTemplate", {}).get("whenDeleted")).lower() == "delete":
+        warn("the run's claim is deleted with the run, and the model with it: fetch the model before that")
+
+
+def _warn_of_defaults(cluster: Cluster, run: Training) -> None:
+    """Only the operator knows the chart's default storage."""
+    if seen := once_seen(cluster, run, _FIRST_STATUS_SECONDS):
+        _warn_if_not_kept((seen.status.defaults or {}).get("storage"))
+    else:
+        warn(NO_OPERATOR)

@@ -1,0 +1,114 @@
+"""Puts data, or a project that no ConfigMap holds, into a run's storage, which is suspended until then.
+
+Only the operator knows the chart's default storage, and only it makes a run's own claim.
+"""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from mnist_api.errors import MnistError
+from mnist_api.export import ARCHIVES_MODULE, UPLOADS_MODULE
+from mnist_api.reasons import Reason
+from mnist_client.cluster.connection import Cluster, ClusterError
+from mnist_client.cluster.nodes import Nodes
+from mnist_client.fetch.reader import reader
+from mnist_client.fetch.source import Source, source_of
+from mnist_client.messages import tell
+from mnist_client.submit.dataset import Dataset
+from mnist_client.submit.project import Project
+from mnist_client.trainings import (
+    NO_OPERATOR,
+    OPERATOR_PATIENCE_SECONDS,
+    RESOURCE,
+    Training,
+    get_run,
+    once_seen,
+)
+
+_POD_SECONDS = 600
+
+
+def no_storage(project: Project) -> MnistError:
+    return MnistError(
+        f"--code is {len(project.archive) / 1e6:.1f} MB, too much for a ConfigMap, and the run has no "
+        f"storage: pass --claim NAME, or list what is large in .gitignore, such as {project.largest_part}"
+    )
+
+
+def upload(
+    cluster: Cluster,
+    run: Training,
+    project: Project | None,
+    *,
+    then_start: bool,
+    datasets: Sequence[Dataset] = (),
+) -> Training:
+    """If this fails, the run is deleted, as it could never start."""
+    try:
+        run = _once_storage_is_known(cluster, run, project)
+        if project:
+            tell(f"Sending {len(project.archive) / 1e6:.1f} MB of code to the run's storage.")
+            _write(cluster, source_of(run, writable=True), project)
+        for dataset in datasets:
+            _send(cluster, source_of(run, writable=True), dataset)
+        if not then_start:
+            return run
+        return Training(cluster.patch(RESOURCE, run.name, {"spec": {"suspend": False}}))
+    except BaseException:
+        with suppress(MnistError):
+            cluster.delete(RESOURCE, run.name)
+            cluster.delete_selected("persistentvolumeclaims", run.pod_selector)
+        raise
+
+
+def _once_storage_is_known(cluster: Cluster, run: Training, project: Project | None) -> Training:
+    if (seen := once_seen(cluster, run, OPERATOR_PATIENCE_SECONDS)) is None:
+        raise MnistError(NO_OPERATOR)
+    if seen.status.reason == Reason.INVALID_SPEC:
+        raise MnistError(seen.status.message or Reason.INVALID_SPEC)
+    if seen.status.storage is None:
+        raise no_storage(project) if project else MnistError("the run has no storage: pass --claim NAME")
+    claim, deadline = seen.status.storage.claim_name, time.monotonic() + OPERATOR_PATIENCE_SECONDS
+    is_own = "claimTemplate" in seen.storage
+    while claim and is_own and not cluster.get("persistentvolumeclaim", claim):
+        status = get_run(cluster, run.name).status
+        if status.reason == Reason.CREATE_REFUSED or time.monotonic() > deadline:
+            raise MnistError(f"the run's claim was not made: {status.message}")
+        time.sleep(0.2)
+    return seen
+
+
+def _send(cluster: Cluster, source: Source, dataset: Dataset) -> None:
+    """A new pod goes on where one has ended, as it does after an hour, for as long as that gets further."""
+    left = len(dataset.files) + 1
+    failure = MnistError(f"{dataset.origin} did not arrive whole: submit again")
+    command = "python", "-m", UPLOADS_MODULE, f"--root={source.root}"
+    while True:
+        with reader(cluster, source, timeout=_POD_SECONDS) as pod, Nodes(cluster).reaching(pod) as there:
+            within = pod.name, *command
+            if not (names := _missing(there, within, dataset)):
+                return tell(f"The storage has {dataset.origin} already, as {dataset.path}.")
+            if len(names) >= left:
+                raise failure
+            left, pack = len(names), partial(dataset.pack, names=names)
+            tell(f"Sending {dataset.describe(names)} to the run's storage, as {dataset.path}.")
+            try:
+                there.execute_writing(*within, "put", dataset.digest, write=pack)
+                if not _missing(there, within, dataset):
+                    return None
+            except ClusterError as error:
+                failure = error
+
+
+def _missing(cluster: Cluster, within: Sequence[str], dataset: Dataset) -> list[str]:
+    stored = set(json.loads(cluster.execute(*within, "list", dataset.digest)))
+    return [name for name in dataset.files if name not in stored]
+
+
+def _write(cluster: Cluster, source: Source, project: Project) -> None:
+    command = "python", "-m", ARCHIVES_MODULE, f"--root={source.root}", "put", project.digest
+    with reader(cluster, source, timeout=_POD_SECONDS) as pod, Nodes(cluster).reaching(pod) as there:
+        there.execute(pod.name, *command, given=project.archive)

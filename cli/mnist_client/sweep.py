@@ -1,0 +1,106 @@
+"""Runs that were submitted together, one for each combination of some values."""
+
+import math
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TextIO
+
+from mnist_api.errors import MnistError
+from mnist_api.names import SWEEP_LABEL
+from mnist_client import comparison
+from mnist_client.backend import Backend
+from mnist_client.messages import count, warn
+from mnist_client.run import Run, RunFailedError
+from mnist_client.trainings import Training
+from mnist_client.waiting import wait_for
+
+
+class Sweep:
+    def __init__(self, backend: Backend, name: str, trainings: list[Training]) -> None:
+        self.backend, self.name = backend, name
+        self.runs = [Run(backend, each) for each in trainings]
+
+    def __repr__(self) -> str:
+        return f"<Sweep {self.name}: {count(len(self), 'run')}>"
+
+    def __iter__(self) -> Iterator[Run]:
+        return iter(self.runs)
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def wait(
+        self,
+        timeout: float | None = None,
+        *,
+        check: bool = True,
+        progress: bool | TextIO = True,
+        outage: float = math.inf,
+    ) -> Self:
+        """Until all have ended or are deleted. With `check`, a failure warns, and raises if all fail."""
+        seen = [run.last_seen for run in self]
+        left = wait_for(self.backend, seen, timeout=timeout, outage=outage, progress=progress) if seen else []
+        if not self._take(left):
+            raise MnistError(f"the sweep {self.name} was deleted before its end")
+        failed = [run for run in self if check and run.status.phase == "Failed"]
+        if len(failed) == len(self):
+            status = failed[0].status
+            raise RunFailedError(
+                f"every run of {self.name} failed, the first ({status.reason}): {status.message}", status
+            )
+        for run in failed:
+            warn(f"{run.name} failed ({run.status.reason}): {run.status.message}")
+        return self
+
+    def results(self) -> list[dict[str, Any]]:
+        """A row for each run, with its values and its result, for `pandas.DataFrame`."""
+        return [entry.row(list(entry.swept)) for entry in self._entries()]
+
+    def best(self, by: str = "validation_accuracy", *, highest: bool | None = None) -> Run:
+        """Of the runs that have succeeded so far. `highest` is needed where the name does not tell."""
+        entries = [entry for entry in self._entries() if entry.phase == "Succeeded"]
+        if not entries:
+            raise MnistError(f"no run of {self.name} has succeeded: wait for it, or see its runs' status")
+        if all(value is None for value in comparison.values_of(entries, by)):
+            fix = (
+                "submit with validation_fraction=0.1, or " * by.startswith("validation")
+                + "choose another figure"
+            )
+            raise MnistError(f"no run of {self.name} has a {by}: {fix}")
+        if highest is None and comparison.is_high_good(by) is None:
+            raise MnistError(
+                f"it is not known whether a high {by} is good: pass highest=True or highest=False"
+            )
+        first = comparison.ranked(entries, by, highest=highest)[0]
+        return next(run for run in self if run.name == first.name)
+
+    def history(self) -> list[dict[str, Any]]:
+        """The rows of all runs, each with its run's name under `run`, and its values."""
+        self._entries()
+        with ThreadPoolExecutor(4) as pool:
+            histories = zip(self, pool.map(Run.history, self), strict=True)
+            return [run.values | row | {"run": run.name} for run, rows in histories for row in rows]
+
+    def delete(self, *, files: bool = False) -> None:
+        self._entries()
+        self.backend.removal([run.last_seen for run in self], files=files).delete()
+
+    def _entries(self) -> list[comparison.Entry]:
+        self._take(members(self.backend, self.name))
+        return [comparison.of_run(run.last_seen) for run in self]
+
+    def _take(self, trainings: list[Training]) -> bool:
+        """Their newest versions. Runs that are gone leave the sweep."""
+        newest = {each.uid: each for each in trainings}
+        self.runs = [run for run in self if run.last_seen.uid in newest]
+        for run in self:
+            run.last_seen = newest[run.last_seen.uid]
+        return bool(self.runs)
+
+
+def members(backend: Backend, name: str) -> list[Training]:
+    """In the order of their numbers."""
+    if len(name) > 63 or not re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", name):
+        return []
+    return sorted(backend.select(f"{SWEEP_LABEL}={name}"), key=lambda run: (len(run.name), run.name))

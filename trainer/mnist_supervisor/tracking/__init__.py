@@ -1,0 +1,1 @@
+"""Keeps MLflow informed of a run. See docs/tracking.md."""

@@ -1,0 +1,57 @@
+"""Sends MLflow what it lacks of a run that has ended, from the run's folder."""
+
+import argparse
+import logging
+import sys
+
+from mnist_api.documents import parse_documents
+from mnist_api.failure import TrainingError, invalid_config
+from mnist_api.manifest import ManifestError, parse_spec
+from mnist_api.names import MANIFEST_FILE
+from mnist_api.tracking import Mlflow
+from mnist_store import open_folder, read_manifest_text, read_result, resolve
+from mnist_supervisor.tracking.tracker import Tracker
+
+_SECONDS = 3000
+
+
+def catch_up(location: str, *, settings: Mlflow | None, uid: str, namespace: str, status: str | None) -> str:
+    """Returns the run's page."""
+    folder = open_folder(location)
+    if (manifest := read_manifest_text(folder)) is None:
+        raise invalid_config(f"{location} holds no {MANIFEST_FILE}: name the folder of a run that has begun")
+    if settings is None:
+        if (tracking := parse_spec(parse_documents(manifest)[0]["spec"]).tracking) is None:
+            raise invalid_config(f"the run has no tracker: add spec.tracking to {location}/{MANIFEST_FILE}")
+        settings = tracking.mlflow
+    result, tracker = read_result(folder), Tracker(settings, uid=uid, namespace=namespace)
+    tracker.begin(manifest, folder)
+    if not tracker.end(status or ("FINISHED" if result else "KILLED"), result, seconds=_SECONDS):
+        raise invalid_config(tracker.state.error or f"MLflow at {settings.uri} does not answer: try again")
+    return str(tracker.state.url)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="mnist-train track", description=__doc__)
+    parser.add_argument("run", metavar="RUN", help="the run's folder, or its s3:// URL")
+    for flag in ("--root", "--mlflow", "--uid", "--namespace", "--status"):  # what only a cluster knows
+        parser.add_argument(flag, help=argparse.SUPPRESS)
+    flags = parser.parse_args(arguments)
+    logging.disable()  # an error is one line
+    try:
+        page = catch_up(
+            resolve(flags.root, flags.run),
+            settings=Mlflow.model_validate_json(flags.mlflow) if flags.mlflow else None,
+            uid=flags.uid or "",
+            namespace=flags.namespace or "",
+            status=flags.status,
+        )
+    except (TrainingError, ManifestError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    print(page)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

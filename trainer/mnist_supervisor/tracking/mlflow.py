@@ -1,0 +1,152 @@
+"""The few calls of MLflow's REST API that a run needs. Its own client would not fit into every pod."""
+
+import base64
+import http.client
+import json
+import os
+import posixpath
+import re
+import ssl
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+from mnist_api.model import Json
+from mnist_api.tracking import PASSWORD_VARIABLE, TOKEN_VARIABLE, USER_VARIABLE, Mlflow
+from mnist_api.worker import one_line
+
+IDENTITY_TAG = "mnist.uid"
+MOST_METRICS = 1000  # of one request
+_MOST_WORDS = 100  # parameters or tags of one request
+_TIMEOUT_SECONDS = 20
+
+
+class MlflowError(Exception):
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackedRun:
+    id: str
+    url: str
+    parameters: set[str]
+    steps: dict[str, int]
+    """The last step that the server has of each metric."""
+
+
+def key_of(name: str) -> str:
+    """MLflow refuses a whole request for one name that it could not use as a path."""
+    key = re.sub(r"[^\w\-. /]", "_", name)[:250]
+    is_plain = posixpath.normpath(key) == key and not key.startswith((".", "/"))
+    return key if is_plain else re.sub(r"[./]", "_", key)
+
+
+def milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)
+
+
+class Server:
+    def __init__(self, settings: Mlflow) -> None:
+        self._settings, self._uri = settings, settings.uri.rstrip("/")
+
+    def experiment(self) -> str:
+        """Its id."""
+        name = self._settings.experiment
+        try:
+            found = self._call(f"experiments/get-by-name?{urlencode({'experiment_name': name})}")
+            return str(found["experiment"]["experiment_id"])
+        except MlflowError as error:
+            if error.code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+        try:
+            return str(self._call("experiments/create", {"name": name})["experiment_id"])
+        except MlflowError as error:
+            if error.code != "RESOURCE_ALREADY_EXISTS":  # another run of a sweep was quicker
+                raise
+        found = self._call(f"experiments/get-by-name?{urlencode({'experiment_name': name})}")
+        return str(found["experiment"]["experiment_id"])
+
+    def run(self, experiment: str, *, identity: str, name: str, began: float) -> TrackedRun:
+        """The one with this identity, which is created if need be."""
+        search = {"experiment_ids": [experiment], "filter": f"tags.`{IDENTITY_TAG}` = '{identity}'"}
+        found = self._call("runs/search", search | {"order_by": ["attributes.start_time ASC"]}).get("runs")
+        if not found:
+            new = {"experiment_id": experiment, "run_name": name, "start_time": milliseconds(began)}
+            found = [self._call("runs/create", new | {"tags": _pairs({IDENTITY_TAG: identity})})["run"]]
+        run_id, data = found[0]["info"]["run_id"], found[0].get("data", {})
+        return TrackedRun(
+            id=run_id,
+            url=f"{self._uri}/#/experiments/{experiment}/runs/{run_id}",
+            parameters={each["key"] for each in data.get("params", [])},
+            steps={each["key"]: int(each.get("step", 0)) for each in data.get("metrics", [])},
+        )
+
+    def log_metrics(self, run: TrackedRun, metrics: list[Json]) -> None:
+        self._call("runs/log-batch", {"run_id": run.id, "metrics": metrics})
+
+    def log_words(self, run: TrackedRun, kind: str, words: Mapping[str, str]) -> None:
+        """`kind` is params or tags."""
+        pairs = _pairs(words)
+        for first in range(0, len(pairs), _MOST_WORDS):
+            self._call("runs/log-batch", {"run_id": run.id, kind: pairs[first : first + _MOST_WORDS]})
+
+    def set_status(self, run: TrackedRun, status: str) -> None:
+        end = {} if status == "RUNNING" else {"end_time": milliseconds(time.time())}
+        self._call("runs/update", {"run_id": run.id, "status": status, **end})
+
+    def _call(self, route: str, body: Json | None = None) -> Json:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self._uri}/api/2.0/mlflow/{route}", data)
+        request.add_header("Content-Type", "application/json")
+        if login := _authorization():
+            request.add_unredirected_header("Authorization", login)
+        try:
+            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS, context=self._trust()) as answer:
+                return dict(json.load(answer))
+        except urllib.error.HTTPError as error:
+            raise self._refusal(error.code, error.read(4096).decode(errors="replace")) from None
+        except (OSError, http.client.HTTPException) as error:
+            cause = getattr(error, "reason", None) or error
+            raise MlflowError(
+                f"cannot reach MLflow at {self._uri} ({cause}): check it, and the uri"
+            ) from None
+        except (ValueError, TypeError):
+            raise MlflowError(f"{self._uri} does not answer as MLflow does: correct the uri") from None
+
+    def _trust(self) -> ssl.SSLContext | None:
+        authority = os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH")
+        return ssl.create_default_context(cafile=authority) if authority else None
+
+    def _refusal(self, status: int, text: str) -> MlflowError:
+        try:
+            code, text = (str(json.loads(text)[field]) for field in ("error_code", "message"))
+        except (ValueError, KeyError, TypeError):
+            code = ""
+        fix = "check the server, and the uri"
+        if "Host header" in text:
+            fix = "add that host to the server's --allowed-hosts"
+        elif status in (401, 403):
+            where = (
+                f"the Secret {name}" if (name := self._settings.secret_name) else "tracking.mlflow.secretName"
+            )
+            fix = f"check {USER_VARIABLE} and {PASSWORD_VARIABLE}, or {TOKEN_VARIABLE} (in a pod, {where})"
+        return MlflowError(f"MLflow at {self._uri} answered {status} ({one_line(text, 120)}): {fix}", code)
+
+
+def _authorization() -> str | None:
+    """A Secret that was made from a file or by echo ends in a newline."""
+    user, password, token = (
+        os.environ.get(name, "").strip("\r\n") for name in (USER_VARIABLE, PASSWORD_VARIABLE, TOKEN_VARIABLE)
+    )
+    if user and password:
+        return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+    return f"Bearer {token}" if token else None
+
+
+def _pairs(words: Mapping[str, str]) -> list[Json]:
+    return [{"key": key, "value": value} for key, value in words.items()]
