@@ -60,7 +60,8 @@ def test_run_is_suspended_scaled_and_finished_by_another_client(client, monkeypa
 def test_sweep_runs_a_copy_of_the_code_and_a_failure_is_one_line(client):
     Path("project").mkdir()
     Path("project/train.py").write_text(
-        "import sys, mnist_runtime\nprint('trying', sys.argv[2])\nmnist_runtime.log(error=1 / float(sys.argv[2]))"
+        "import sys, mnist_runtime\nprint('trying', sys.argv[2])\n"
+        "mnist_runtime.log(error=1 / float(sys.argv[2]))"
     )
     sweep = client.sweep("s", {"--x": [0, 2, 4]}, code="project", command=["python", "train.py"])
     shutil.rmtree("project")

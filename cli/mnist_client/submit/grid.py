@@ -40,8 +40,8 @@ def parse_grid(texts: Iterable[str]) -> dict[str, list[str]]:
         if (path := path.strip()) in grid:
             raise MnistError(f"--sweep names {path} twice: list all its values in one")
         grid[path] = [Typed(each) for each in _split(values.strip())]
-        if "" in grid[path]:
-            raise MnistError(f"--sweep {text} has an empty value: remove the comma, or the space after it")
+        if "" in (grid[path] or [""]):
+            raise MnistError(f"--sweep {text} has an empty value: list them without spaces, as in {path}=1,2")
     return grid
 
 
