@@ -51,6 +51,7 @@ MODEL_FILES: Final = (MODEL_FILE, CARD_FILE, SCORES_FILE, MODEL_CODE_FILE)
 RESULT_FILE: Final = "result.json"
 REPORT_FILE: Final = "report.html"
 LOCK_FILE: Final = "requirements.lock"
+COMPILE_CACHE_FILE: Final = ".compile-cache-1.tar.gz"  # the number is its format's
 IDENTITY_FILE: Final = ".identity.json"
 WORK_FOLDER: Final = "work"
 CHECKPOINTS_FOLDER: Final = "checkpoints"

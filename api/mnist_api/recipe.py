@@ -190,6 +190,8 @@ class Recipe(Input):
     """Ends the run when the validation score has stopped improving. It implies keepBest."""
     precision: Annotated[Precision, AnyCase] | None = None
     """The arithmetic of the forward pass. auto is bf16 where the hardware has it, else fp32."""
+    compile: bool | None = None
+    """Trains through torch.compile. That takes from seconds to minutes before the first step."""
     seed: int | None = Field(default=None, ge=0, le=2**32 - 1)
     """Decides the first weights, the order of the images, their augmentation and dropout."""
     deepspeed_config: Json | None = None

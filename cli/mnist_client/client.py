@@ -22,6 +22,7 @@ from mnist_client.sweep import Sweep, members
 from mnist_client.trainings import Training
 
 Grid = Mapping[str, Iterable[Any]]
+Named = str | Run | Sweep
 
 
 class Client:
@@ -93,7 +94,7 @@ class Client:
         found.sort(key=lambda run: (run.resource["metadata"]["creationTimestamp"], len(run.name)))
         return [Run(self.backend, each) for each in found]
 
-    def compare(self, *names: str, selector: str = "", sort_by: str | None = None) -> builtins.list[Json]:
+    def compare(self, *names: Named, selector: str = "", sort_by: str | None = None) -> builtins.list[Json]:
         """A row for each run, with the fields that differ and the result, for `pandas.DataFrame`."""
         paths = comparison.differing_paths(
             entries := self.entries(*names, selector=selector, sort_by=sort_by)
@@ -101,13 +102,15 @@ class Client:
         return [entry.row(paths) for entry in entries]
 
     def entries(
-        self, *names: str, selector: str = "", sort_by: str | None = None, highest: bool | None = None
+        self, *names: Named, selector: str = "", sort_by: str | None = None, highest: bool | None = None
     ) -> builtins.list[comparison.Entry]:
         """Of runs, sweeps and saved folders, whose names have a /. With none and no selector, of all runs."""
         entries: dict[str, comparison.Entry] = {}
         for name in names:
             found = (
-                [comparison.of_folder(name)] if "/" in name else map(comparison.of_run, self._trainings(name))
+                [comparison.of_folder(name)]
+                if isinstance(name, str) and "/" in name
+                else map(comparison.of_run, self._trainings(name))
             )
             entries |= {entry.name: entry for entry in found}
         if selector or not names:
@@ -143,10 +146,10 @@ class Client:
         )
         return fetch(self.backend, request, to, overwrite=overwrite)[1]
 
-    def deletion(self, *names: str, selector: str = "", files: bool = False) -> Deletion:
+    def deletion(self, *names: Named, selector: str = "", files: bool = False) -> Deletion:
         """What deleting these runs and sweeps would delete. Its `delete()` does it."""
         runs = [each for name in names for each in self._trainings(name)]
-        runs += self.backend.select(selector) if selector else []
+        runs += self.backend.select(selector) if selector.strip() else []
         return self.backend.removal([*{run.uid: run for run in runs}.values()], files=files)
 
     def unused(self, storage: Json | None = None) -> Deletion:
@@ -157,8 +160,8 @@ class Client:
         """Trains on every GPU of a node pool, and names what is wrong."""
         return self.backend.check(request)
 
-    def _trainings(self, name: str) -> builtins.list[Training]:
-        found = self.find(name)
+    def _trainings(self, name: Named) -> builtins.list[Training]:
+        found = self.find(name) if isinstance(name, str) else name
         return [run.last_seen for run in (found if isinstance(found, Sweep) else [found])]
 
 

@@ -3,6 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mnist_api.errors import MnistError
+from mnist_api.fields import flatten
+from mnist_client.submit.origin import ORIGIN_FIELDS
+from mnist_client.trainings import Training
+
 
 @dataclass(frozen=True)
 class Item:
@@ -25,3 +30,21 @@ class Deletion:
 
     def __repr__(self) -> str:
         return "\n".join(f"{each.kind} {each.name}  {each.note}".rstrip() for each in self.items) or "nothing"
+
+
+def others_than(runs: list[Training], everyone: list[Training]) -> list[Training]:
+    """Refuses a list that is out of date, as it would hit a namesake."""
+    uids = {run.uid for run in runs}
+    if gone := [run.name for run in runs if run.uid not in {each.uid for each in everyone}]:
+        raise MnistError(f"the run {gone[0]} has been deleted meanwhile, so nothing was now: list them again")
+    return [run for run in everyone if run.uid not in uids]
+
+
+def require_unneeded(runs: list[Training], others: list[Training]) -> None:
+    for other in (each for each in others if not each.status.finished):
+        origins = [str(flatten(other.spec).get(each)).rstrip("/") for each in ORIGIN_FIELDS]
+        for run in runs:
+            if run.status.storage and any(each.endswith(run.status.storage.folder) for each in origins):
+                raise MnistError(
+                    f"{other.name} starts from the files of {run.name}: let it end, or delete it too"
+                )

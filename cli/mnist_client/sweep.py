@@ -27,6 +27,9 @@ class Sweep:
     def __iter__(self) -> Iterator[Run]:
         return iter(self.runs)
 
+    def __getitem__(self, number: int) -> Run:
+        return self.runs[number]
+
     def __len__(self) -> int:
         return len(self.runs)
 

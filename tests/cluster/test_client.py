@@ -172,6 +172,12 @@ def test_deleted_run_is_resumed_by_its_name_and_a_live_one_is_deleted_from_s3(pl
     second = client.submit("second", spec=paced(0, workers=1), resume_from="first")
     assert second.wait(PATIENCE).result.resumed_from_step >= saved
 
+    passing = {"claimTemplate": {"whenDeleted": "Delete"}}
+    lender = client.submit("lender", max_steps=1, spec={"storage": passing}).wait(PATIENCE)
+    borrower = client.submit("borrower", init_from="lender", spec={"suspend": True})
+    owners = namespace.get("pvc", lender.status.storage.claim_name)["metadata"]["ownerReferences"]
+    assert {each["name"] for each in owners} == {lender.name, borrower.name}
+
     live = namespace.run("live", paced(0.5, workers=1, storage=s3, checkpoint={"everySteps": 1}))
     live.has_checkpoint()
     assert client.get("live").history()[0]["step"] == 1

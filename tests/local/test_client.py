@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+import tarfile
 from pathlib import Path
 
 import pandas as pd
@@ -51,6 +52,18 @@ def test_run_is_suspended_scaled_and_finished_by_another_client(client, monkeypa
     assert more.result.accuracy == pytest.approx(result.accuracy, abs=0.02)
     with pytest.raises(MnistError, match="exists already"):
         client.submit("first")
+    with pytest.raises(MnistError, match="fetch it to another folder"):
+        run.fetch("runs/first", overwrite=True)
+    Path("train.py").touch()
+    waiting = client.submit(
+        "waiting", code=".", command=["python", "train.py"], resume_from="first", spec={"suspend": True}
+    )
+    with tarfile.open(waiting.spec["script"]["code"]["path"]) as archive:
+        assert not [name for name in archive.getnames() if name.startswith("runs")]
+    with pytest.raises(MnistError, match="waiting starts from the files of first"):
+        run.delete(files=True)
+    waiting.delete()
+    client.unused().delete()
     run.delete(files=True)
     assert (Path("runs/first").exists(), client.unused().items) == (False, [])
     more.delete()

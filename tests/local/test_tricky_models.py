@@ -19,7 +19,10 @@ LINE = next(
         ("skips", 2, "the same layers in every pass, which ZeRO 2 needs: set engine to ddp"),
         ("skips", 3, "the same layers in every pass, which ZeRO 3 needs: set engine to ddp"),
         ("reenters", None, None),
-        ("reenters twice", None, "call checkpoint() with use_reentrant=False"),
+        ("reenters twice", None, None),
+        ("large skips", None, None),
+        ("large reenters", None, None),
+        ("large reenters twice", None, "call checkpoint() with use_reentrant=False"),
         ("keeps a weight", 3, "call the layer in place of keeping its weight, or set zeroStage to 2"),
         ("shape", None, f"of 12x10 pixels with 1 channel the model fails at tricky.py:{LINE} (mat1"),
         (
@@ -31,7 +34,8 @@ LINE = next(
 )
 def test_model_trains_or_is_refused_once(trainers, trick, stage, refusal):
     np.savez(trainers.folder / "a.npz", *bars(120))
-    recipe = {"model": "tricky:Net", "modelArgs": {"trick": trick}, "data": {"path": "a.npz"}}
+    arguments = {"trick": trick.removeprefix("large "), "large": trick.startswith("large")}
+    recipe = {"model": "tricky:Net", "modelArgs": arguments, "data": {"path": "a.npz"}}
     recipe |= {"globalBatchSize": 12, "epochs": 4, "optimizer": {"learningRate": 0.01}}
     recipe["deepspeedConfig"] = {
         "zero_optimization": {"stage3_param_persistence_threshold": 0}

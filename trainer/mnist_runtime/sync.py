@@ -15,7 +15,7 @@ from torch import Tensor
 from mnist_runtime.state import SharedRankState
 
 _SECONDS_BETWEEN = 0.25
-_MOST_STEPS = 32  # bounds the wait for a stop if steps suddenly get slow
+MOST_STEPS = 32  # bounds the wait for a stop if steps suddenly get slow
 _SNAPSHOT_SHARE = 0.01  # of the training time
 _FIRST_SNAPSHOT_SECONDS, _SECONDS_BETWEEN_SNAPSHOTS = 5, 1
 
@@ -37,12 +37,13 @@ class StepSync:
         total: Callable[[Tensor], list[float]],
         every_steps: int,
         every_seconds: int,
+        most_steps: int = MOST_STEPS,
     ) -> None:
-        """`total` sums over all ranks. The other two say when to save, and are 0 for never."""
+        """`total` sums over all ranks. The next two say when to save, and are 0 for never."""
         self._shared, self._rank, self._total = shared, rank, total
         self._every_steps, self._every_seconds = every_steps, every_seconds
         self._length = self._proposal = 1
-        self._first_step = 0
+        self._first_step, self._most_steps = 0, most_steps
         self._began = self._last_save = self._paid_until = time.monotonic()
         self._next_snapshot = self._began + _FIRST_SNAPSHOT_SECONDS
 
@@ -63,7 +64,10 @@ class StepSync:
         stops, saves, snapshots, length, *sums = self._total(torch.cat([told, numbers.double()]))
         seconds = max(time.monotonic() - self._began, 1e-9)
         fitting = int(_SECONDS_BETWEEN * (step - self._first_step) / seconds)
-        self._length, self._proposal = round(length), max(1, min(fitting, 2 * self._proposal, _MOST_STEPS))
+        self._length, self._proposal = (
+            round(length),
+            max(1, min(fitting, 2 * self._proposal, self._most_steps)),
+        )
         return Agreement(save=saves > 0, stop=stops > 0, sums=sums, snapshot=snapshots > 0)
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import Self
 from mnist_api.names import (
     CARD_FILE,
     CHECKPOINTS_FOLDER,
+    COMPILE_CACHE_FILE,
     EVENTS_FOLDER,
     HISTORY_FOLDER,
     IDENTITY_FILE,
@@ -171,7 +172,14 @@ def clear_folder(folder: Folder) -> None:
     with folder.lock():
         has_work = has_work_of_a_run(folder)
         # The result first and the checkpoints oldest first: cut short, this leaves an unfinished run.
-        for name in (RESULT_FILE, REPORT_FILE, *MODEL_FILES, MANIFEST_FILE, IDENTITY_FILE):
+        for name in (
+            RESULT_FILE,
+            REPORT_FILE,
+            *MODEL_FILES,
+            MANIFEST_FILE,
+            IDENTITY_FILE,
+            COMPILE_CACHE_FILE,
+        ):
             folder.delete(name)
         if has_work:
             for name in (*folder.names(WORK_FOLDER), WORK_MARKER):

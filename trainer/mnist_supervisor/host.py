@@ -151,6 +151,12 @@ def name_process(name: str) -> None:
         Path("/proc/self/comm").write_text(name)
 
 
+def interface_variables(address: str) -> dict[str, str]:
+    """NCCL would guess, and with several interfaces or hostNetwork may pick one that leads nowhere."""
+    name = interface_of(address)
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}
+
+
 def interface_of(address: str) -> str | None:
     """The network interface that has this address. gloo would otherwise look up the host's name."""
     wanted = ipaddress.ip_address(address.partition("%")[0])

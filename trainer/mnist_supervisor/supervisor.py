@@ -18,7 +18,7 @@ from mnist_api.result import Result
 from mnist_api.rounds import FailedRound
 from mnist_api.worker import Report
 from mnist_store import HistoryRow, SaverState
-from mnist_supervisor import events, host
+from mnist_supervisor import compile_cache, events, host
 from mnist_supervisor.causes import explain, explain_death, report
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.console import Console
@@ -159,6 +159,10 @@ class Supervisor:
                 )
             case "ready":
                 self._inbox.put(events.RankReady(slot.rank, message["folder"], message["gpu"]))
+            case "compiled" if publisher.store and self._config.mode == "pod" and not self._config.round:
+                threading.Thread(
+                    target=compile_cache.store, args=(publisher.store.folder,), daemon=True
+                ).start()
             case "history":
                 publisher.append_history(HistoryRow(**row) for row in message["rows"])
             case "staging":

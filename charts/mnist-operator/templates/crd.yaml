@@ -361,6 +361,9 @@ spec:
                     pattern: (?i)^(auto|fp32|bf16|fp16)$
                     type: string
                     description: The arithmetic of the forward pass. auto is bf16 where the hardware has it, else fp32. One of auto, fp32, bf16, fp16, in any letter case.
+                  compile:
+                    type: boolean
+                    description: Trains through torch.compile. That takes from seconds to minutes before the first step.
                   seed:
                     maximum: 4294967295
                     minimum: 0
@@ -723,7 +726,7 @@ spec:
             - message: 'recipe.globalBatchSize is smaller than the number of processes: raise it, or use fewer workers or processes'
               rule: '!has(self.recipe) || !has(self.recipe.globalBatchSize) || self.recipe.globalBatchSize >= self.workers * (self.gpusPerWorker > 0 ? self.gpusPerWorker : has(self.processesPerWorker) ? self.processesPerWorker : 1)'
             - message: 'a run trains a recipe or a script, not both: remove one'
-              rule: '!has(self.script) || !has(self.recipe) || !(has(self.recipe.model) || has(self.recipe.modelArgs) || has(self.recipe.code) || has(self.recipe.requirements) || has(self.recipe.data) || has(self.recipe.epochs) || has(self.recipe.maxSteps) || has(self.recipe.globalBatchSize) || has(self.recipe.optimizer) || has(self.recipe.labelSmoothing) || has(self.recipe.augmentation) || has(self.recipe.classWeights) || has(self.recipe.keepBest) || has(self.recipe.earlyStopping) || has(self.recipe.precision) || has(self.recipe.seed) || has(self.recipe.deepspeedConfig) || has(self.recipe.initFrom))'
+              rule: '!has(self.script) || !has(self.recipe) || !(has(self.recipe.model) || has(self.recipe.modelArgs) || has(self.recipe.code) || has(self.recipe.requirements) || has(self.recipe.data) || has(self.recipe.epochs) || has(self.recipe.maxSteps) || has(self.recipe.globalBatchSize) || has(self.recipe.optimizer) || has(self.recipe.labelSmoothing) || has(self.recipe.augmentation) || has(self.recipe.classWeights) || has(self.recipe.keepBest) || has(self.recipe.earlyStopping) || has(self.recipe.precision) || has(self.recipe.compile) || has(self.recipe.seed) || has(self.recipe.deepspeedConfig) || has(self.recipe.initFrom))'
             - message: 'engine is for a recipe, and a script sets up DeepSpeed itself: remove engine'
               rule: "!has(self.script) || self.engine.lowerAscii() == 'ddp'"
             - message: 'minWorkers is larger than workers: lower it, or remove it'

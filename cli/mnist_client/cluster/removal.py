@@ -1,19 +1,18 @@
 """Deletes runs, and with them the files that are theirs alone."""
 
+import json
 import time
 from dataclasses import dataclass, field
 
 from mnist_api.errors import MnistError
-from mnist_api.fields import flatten
 from mnist_api.names import UID_LABEL
 from mnist_client.cluster.connection import Cluster
 from mnist_client.cluster.pods import Pod
 from mnist_client.cluster.storage import ask_storage
-from mnist_client.deletion import Deletion, Item
+from mnist_client.deletion import Deletion, Item, others_than, require_unneeded
 from mnist_client.fetch.source import Source, source_of
 from mnist_client.messages import count, tell
 from mnist_client.submit.config_map import MANAGED_BY
-from mnist_client.submit.origin import ORIGIN_FIELDS
 from mnist_client.trainings import RESOURCE, Training
 
 _STOP_SECONDS = 300
@@ -29,11 +28,19 @@ class _Files:
 
 
 def plan_removal(cluster: Cluster, runs: list[Training], *, files: bool) -> Deletion:
+    def others_now() -> list[Training]:
+        others = others_than(runs, list(map(Training, cluster.items(RESOURCE))))
+        require_unneeded(runs if files else [], others)
+        return others
+
+    def delete_runs() -> None:
+        others_now()
+        cluster.delete(RESOURCE, *(run.name for run in runs))
+
     items = [Item("run", run.name, _about(run)) for run in runs]
     if not files:
-        return Deletion(items, lambda: cluster.delete(RESOURCE, *(run.name for run in runs)))
-    uids = {run.uid for run in runs}
-    others = [run for run in map(Training, cluster.items(RESOURCE)) if run.uid not in uids]
+        return Deletion(items, delete_runs)
+    others = others_now()
     storages = _files_of(cluster, runs, others)
     for each in storages:
         if each.whole_claim:
@@ -48,26 +55,25 @@ def plan_removal(cluster: Cluster, runs: list[Training], *, files: bool) -> Dele
 
     def carry_out() -> None:
         # The runs go last, as they say where the files are: so this can be tried again.
-        if any(not each.whole_claim for each in storages):
+        now = others_now()
+        if partial := [each for each in storages if not each.whole_claim]:
             _stop(cluster, runs)
+        for each in partial:
+            ask_storage(cluster, each.source, "remove", *each.folders)
+        delete_runs()
         for each in storages:
-            if not each.whole_claim:
-                ask_storage(cluster, each.source, "remove", *each.folders)
-        cluster.delete(RESOURCE, *(run.name for run in runs))
-        now = list(map(Training, cluster.items(RESOURCE)))
-        now = [run for run in now if run.uid not in uids]
-        for each in storages:
-            if each.whole_claim and not any(run.claim == each.source.claim for run in now):
+            if each.whole_claim and not is_used(str(each.source.claim), now):
                 cluster.delete("persistentvolumeclaim", str(each.source.claim))
-        for name in set(code) - {run.code.get("configMapName") for run in now}:
-            cluster.delete("configmap", name)
+        for name in code:
+            if not is_used(name, now):
+                cluster.delete("configmap", name)
 
     return Deletion(items, carry_out)
 
 
 def _about(run: Training) -> str:
     goes = str((run.storage.get("claimTemplate") or {}).get("whenDeleted")).lower() == "delete"
-    return (run.status.phase or "New") + f"; its claim {run.claim} goes with it" * goes
+    return (run.status.phase or "New") + f"; its claim {run.claim} goes with the last run that owns it" * goes
 
 
 def _files_of(cluster: Cluster, runs: list[Training], others: list[Training]) -> list[_Files]:
@@ -75,7 +81,6 @@ def _files_of(cluster: Cluster, runs: list[Training], others: list[Training]) ->
     for run in runs:
         if run.status.storage is None:
             continue
-        _require_unneeded(run, run.status.storage.folder, others)
         source = source_of(run, writable=True)
         files = storages.setdefault(source.claim or repr(source.s3), _Files(source))
         files.folders += [run.status.storage.folder] if run.status.start_time else []
@@ -87,9 +92,7 @@ def _files_of(cluster: Cluster, runs: list[Training], others: list[Training]) ->
             is_operators = UID_LABEL in (claim["metadata"].get("labels") or {})
             is_empty = claim.get("status", {}).get("phase") == "Pending"
             files.whole_claim = (
-                is_operators
-                and not any(run.claim == name for run in others)
-                and (is_empty or _holds_only(cluster, files))
+                is_operators and not is_used(name, others) and (is_empty or _holds_only(cluster, files))
             )
             files.folders = [] if is_empty else files.folders
         found += [files] if files.whole_claim or files.folders else []
@@ -102,21 +105,15 @@ def _holds_only(cluster: Cluster, files: _Files) -> bool:
     return not contents["others"] and set(contents["runs"]) <= set(files.folders)
 
 
-def _require_unneeded(run: Training, folder: str, others: list[Training]) -> None:
-    for other in others:
-        origins = [str(flatten(other.spec).get(each)).rstrip("/") for each in ORIGIN_FIELDS]
-        if not other.status.finished and any(each.endswith(folder) for each in origins):
-            raise MnistError(
-                f"{other.name} starts from the files of {run.name}: let it end, or delete it too"
-            )
-
-
 def _code_only_of(cluster: Cluster, runs: list[Training], others: list[Training]) -> list[str]:
-    names = {run.code.get("configMapName") for run in runs} - {
-        run.code.get("configMapName") for run in others
-    }
-    ours = cluster.items("configmaps", selector="=".join(MANAGED_BY)) if names - {None} else []
+    names = {name for run in runs if (name := run.code.get("configMapName")) and not is_used(name, others)}
+    ours = cluster.items("configmaps", selector="=".join(MANAGED_BY)) if names else []
     return [name for each in ours if (name := each["metadata"]["name"]) in names]
+
+
+def is_used(name: str, runs: list[Training]) -> bool:
+    """A claim or a ConfigMap, by any field: a podTemplate may mount either too."""
+    return json.dumps(name) in json.dumps([[run.claim, run.spec] for run in runs])
 
 
 def _stop(cluster: Cluster, runs: list[Training]) -> None:

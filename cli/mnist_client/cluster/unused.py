@@ -8,8 +8,9 @@ from mnist_api.errors import MnistError
 from mnist_api.export import UPLOAD_PATTERN
 from mnist_api.model import Json
 from mnist_api.names import NAME_LABEL, UID_LABEL
-from mnist_client.cluster.connection import Cluster
+from mnist_client.cluster.connection import Cluster, ClusterError
 from mnist_client.cluster.pods import Pod
+from mnist_client.cluster.removal import is_used
 from mnist_client.cluster.storage import ask_storage
 from mnist_client.deletion import Deletion, Item
 from mnist_client.fetch.source import Source, source_of, storage_image
@@ -37,8 +38,10 @@ def find_unused(cluster: Cluster, storage: Json | None) -> Deletion:
             if item in still:
                 cluster.delete(_KINDS[item.kind], item.name)
         for source in {id(each): each for each in uploads.values()}.values():
-            paths = [item.name for item, where in uploads.items() if where is source]
-            if paths := sorted(set(paths) - _named_uploads(now)):
+            unused = {item.name for item in _uploads(cluster, source, now)}
+            if paths := [
+                item.name for item, where in uploads.items() if where is source and item.name in unused
+            ]:
                 ask_storage(cluster, replace(source, writable=True), "remove", *paths)
 
     return Deletion([*objects, *uploads], carry_out)
@@ -50,14 +53,13 @@ def _objects(cluster: Cluster) -> tuple[list[Item], list[Training]]:
     config_maps = cluster.items("configmaps", selector="=".join(MANAGED_BY))
     runs = list(map(Training, cluster.items(RESOURCE)))
     pods = [pod for pod in map(Pod, cluster.items("pods")) if not pod.ended and not pod.deleted]
-    # By any field: a podTemplate may mount either kind too.
-    mentioned = json.dumps([[run.claim, run.spec] for run in runs] + [pod.resource["spec"] for pod in pods])
+    mounted = json.dumps([pod.resource["spec"] for pod in pods])
     uids = {run.uid for run in runs}
 
     def is_unused(resource: Json) -> bool:
         metadata = resource["metadata"]
         is_owned = metadata["labels"].get(UID_LABEL) in uids or "deletionTimestamp" in metadata
-        return not is_owned and json.dumps(metadata["name"]) not in mentioned
+        return not (is_owned or is_used(metadata["name"], runs) or json.dumps(metadata["name"]) in mounted)
 
     items = [Item("claim", each["metadata"]["name"], _about(each)) for each in claims if is_unused(each)]
     items += [Item("configmap", each["metadata"]["name"], "code") for each in config_maps if is_unused(each)]
@@ -97,11 +99,17 @@ def _shared_storages(cluster: Cluster, runs: list[Training], stated: Json | None
 
 
 def _uploads(cluster: Cluster, source: Source, runs: list[Training]) -> list[Item]:
-    """Other namespaces may share the storage, and their runs can only be seen by their folders."""
-    namespace = cluster.namespace()
-    contents, used = ask_storage(cluster, source, "contents"), _named_uploads(runs)
-    for folder, paths in contents["runs"].items():
-        used |= set() if folder.startswith(f"{namespace}/") else set(paths)
+    """Other namespaces may share a bucket. Their runs that have not begun have no folder to show it."""
+    namespace, contents = cluster.namespace(), ask_storage(cluster, source, "contents")
+    foreign = [paths for folder, paths in contents["runs"].items() if not folder.startswith(f"{namespace}/")]
+    try:
+        runs = list(map(Training, cluster.items(RESOURCE, everywhere=True))) if source.s3 else runs
+    except ClusterError as error:
+        if not error.forbidden:
+            raise
+        if foreign:
+            raise MnistError("other namespaces use it too: ask someone who may list their runs") from None
+    used = _named_uploads(runs).union(*foreign)
     where = f"on claim {source.claim}" if source.claim else f"in {source.root}"
     unused = {path: files for path, files in contents["uploads"].items() if path not in used}
     return [Item("upload", path, f"{count(files, 'file')} {where}") for path, files in unused.items()]

@@ -29,7 +29,7 @@ from mnist_client.backend import Fetch
 from mnist_client.check.request import Check
 from mnist_client.check.verdict import Verdict
 from mnist_client.cluster.run_log import Line
-from mnist_client.deletion import Deletion, Item
+from mnist_client.deletion import Deletion, Item, others_than, require_unneeded
 from mnist_client.fetch.archive import unpack
 from mnist_client.fetch.code import add_code
 from mnist_client.local.process import RECORDS, LocalRun
@@ -63,7 +63,7 @@ class LocalBackend:
         raise no_such_run(name, self._names(), str(self._root), "list()")
 
     def select(self, selector: str) -> list[Training]:
-        terms = [_TERM.fullmatch(each.strip()) for each in selector.split(",") if each.strip()]
+        terms = [_TERM.fullmatch(each.strip()) for each in selector.split(",") if selector]
         if None in terms:
             raise MnistError(f"{selector!r} is no selector for local runs: write it like team=vision,try!=2")
         runs = filter(None, map(self.find, self._names()))
@@ -97,8 +97,8 @@ class LocalBackend:
             if run.folder.exists():
                 raise MnistError(f"{run.folder} exists already: give another NAME, or remove that folder")
         try:
+            self._archives.mkdir(parents=True, exist_ok=True)  # which also keeps the runs out of a project
             if project := self._project(draft):
-                self._archives.mkdir(parents=True, exist_ok=True)
                 if not (archive := self._archive(project)).exists():
                     (aside := archive.with_name(f".{uuid.uuid4()}")).write_bytes(project.archive)
                     aside.replace(archive)
@@ -148,6 +148,8 @@ class LocalBackend:
                 time.sleep(_POLL_SECONDS * follow)
 
     def fetch(self, request: Fetch, into: Path) -> None:
+        if into.resolve().is_relative_to((self._root / request.name).resolve()):
+            raise MnistError(f"the run is in {self._root / request.name} already: fetch it to another folder")
         if not (self._root / request.name).is_dir():
             self.get(request.name)
         with self._python(
@@ -165,13 +167,19 @@ class LocalBackend:
         items = [Item("run", run.name, run.status.phase or "") for run in runs]
         items += [Item("folder", str(run.folder)) for run in own if files and run.folder.exists()]
 
+        def check() -> None:
+            others = others_than(runs, self.select(""))
+            require_unneeded(runs if files else [], others)
+
         def carry_out() -> None:
+            check()
             for run in own:
                 run.stop()
                 if files and run.folder.exists():
                     shutil.rmtree(run.folder)
                 shutil.rmtree(run.records)
 
+        check()
         return Deletion(items, carry_out)
 
     def unused(self, storage: Json | None) -> Deletion:

@@ -69,6 +69,8 @@ def draft(
         parse_spec(own)
         _attach_code(own, code, warns=not number, must_bring=backend.needs_code)
         resources.append(manifest(metadata if grid is None else _of_sweep(metadata, number, understood), own))
+    if len({json.dumps(each["spec"], sort_keys=True) for each in resources}) < len(resources):
+        raise MnistError("two runs of the sweep would be the same: vary each field or argument only once")
     wanted = {path for each in resources for path in parse_spec(each["spec"]).recipe.uploads}
     return Draft(
         resources=resources,

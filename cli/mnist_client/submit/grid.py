@@ -87,7 +87,12 @@ def _set(spec: Json, path: str, value: Any) -> Any:
         raise MnistError(f"the runs of a sweep share their {path}: submit a sweep for each")
     value = parse_value(value, f"--sweep {path}") if isinstance(value, Typed) else plain(value)
     if flag and not is_field:
+        if value is None:
+            assign(spec, flag.field, None)
         apply_flags(spec, {flag.keyword: value})
+        if flag.name == "momentum" and value == 0:  # with the optimizer that the other values choose
+            apply_flags(spec, {"momentum": 0.5})
+            assign(spec, flag.field, 0)
     else:
         assign(spec, path, value)
     return value
@@ -102,33 +107,49 @@ def _understood(value: Any) -> Any:
     return plain(value)
 
 
+def _script_place(command: list[str]) -> int:
+    """The words up to the script's or the module's name are Python's own."""
+    if not re.fullmatch(r"(.*/)?(python[\d.]*|bash|sh)", command[0]):
+        return 0
+    place = next((place for place, word in enumerate(command) if place and not word.startswith("-")), 0)
+    if command[0].endswith("sh") and any("c" in word for word in command[1:place]):
+        raise MnistError("the script's arguments are inside a shell's text: give the command without sh -c")
+    return place
+
+
 def _places(command: list[str], name: str) -> list[int]:
     spellings = [name] if name.startswith("-") else [f"--{name}", name]
     return [
         place
         for place, word in enumerate(command)
-        if place and word.partition("=")[0] in spellings and (word.startswith("-") or "=" in word)
+        if place > _script_place(command)
+        and word.partition("=")[0] in spellings
+        and (word.startswith("-") or "=" in word)
     ]
 
 
 def _set_argument(command: list[str], name: str, value: Any) -> None:
-    """Where the command has it, else at the end. A switch that it lacks is added for True alone."""
-    word = str(value).lower() if isinstance(value, bool) else str(value)
+    """Where the command has it, else at the end. None removes it, and so does False a bare switch."""
+    if isinstance(value, list | tuple | dict):
+        raise MnistError(f"a value of {name} is one word of the command: give text or numbers, not {value!r}")
+    word, is_switch = str(value).lower() if isinstance(value, bool) else str(value), isinstance(value, bool)
     if not (places := _places(command, name)):
         if not name.startswith("-"):
             raise MnistError(f"{name} is no field, and not in the command: to add it there, sweep --{name}")
-        command += [name] * value if isinstance(value, bool) else [name, word]
+        command += [name] * bool(value) if is_switch or value is None else [name, word]
         return
     place = places[-1]
-    following = command[place + 1 : place + 2]
-    if "=" in command[place]:
+    following = "".join(command[place + 1 : place + 2])
+    is_its_value = (
+        following.lower() in ("true", "false") if is_switch else not re.match(r"$|--?[A-Za-z]", following)
+    )
+    end = place + 1 + ("=" not in command[place] and is_its_value)
+    if value is None or (value is False and "=" not in command[place] and not is_its_value):
+        del command[place:end]
+    elif "=" in command[place]:
         command[place] = f"{command[place].partition('=')[0]}={word}"
-    elif following and not re.match(r"--?[A-Za-z]", following[0]):
-        command[place + 1] = word
-    elif not isinstance(value, bool):
-        command.insert(place + 1, word)
-    elif not value:
-        del command[place]
+    elif is_its_value or not is_switch:
+        command[place + 1 : end] = [word]
 
 
 def _split(text: str) -> list[str]:

@@ -11,7 +11,8 @@ from mnist_api.errors import MnistError
 from mnist_client.messages import warn
 
 _NEVER = GitIgnoreSpec.from_lines([".git", ".hg", ".svn", ".env", ".env.*", ".envrc", "__pycache__"])
-_MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
+# Of a virtual environment, a conda environment, and the folder of Client.local.
+_MARKS = ("pyvenv.cfg", "conda-meta", ".runs/.code")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ def project_entries(folder: Path) -> Iterator[tuple[str, Path]]:
     """Each file and folder by its name in the project, in a fixed order."""
     root = folder.resolve()
     if _is_never_sent(root):
-        raise MnistError(f"{folder} is a virtual environment or git's own: pass the project's folder")
+        raise MnistError(
+            f"{folder} is a virtual environment, git's own or a folder of runs: pass the project's folder"
+        )
     for path in _walk(root, _inherited(root), (root,)):
         yield path.relative_to(root).as_posix(), path
 
@@ -70,7 +73,7 @@ def _obstacle(real: Path, above: tuple[Path, ...]) -> str | None:
 
 
 def _is_never_sent(path: Path) -> bool:
-    return _NEVER.match_file(path.name) or any((path / mark).exists() for mark in _MARKS_OF_AN_ENVIRONMENT)
+    return _NEVER.match_file(path.name) or any((path / mark).exists() for mark in _MARKS)
 
 
 def _inherited(root: Path) -> list[_IgnoreFile]:

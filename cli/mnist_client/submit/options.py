@@ -48,6 +48,8 @@ def plain_options(options: Options) -> dict[str, Any]:
         raise MnistError(
             'no shell splits the command: give a list of its words, such as ["python", "train.py"]'
         )
+    if isinstance(nodes := given.get("node_selector"), dict):
+        given["node_selector"] = ",".join(f"{key}={value}" for key, value in nodes.items())
     code = given.get("code", [])
     return given | {
         "command": [str(word) for word in given.get("command", [])],

@@ -8,11 +8,12 @@ from pathlib import Path
 from mnist_api.errors import MnistError
 from mnist_api.manifest import ManifestError, read_manifest
 from mnist_api.model import Json
+from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
 from mnist_client.trainings import Training
 
 # The rest of a live object's metadata is the server's.
 _OWN_METADATA = ("name", "generateName", "namespace", "labels", "annotations")
-_LAST_APPLIED = "cluster.kubernetes.io/last-applied-configuration"
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def from_file(path: Path) -> tuple[Json, Json]:
@@ -28,6 +29,9 @@ def from_file(path: Path) -> tuple[Json, Json]:
     metadata = {key: found.metadata[key] for key in _OWN_METADATA if found.metadata.get(key)}
     if isinstance(annotations := metadata.get("annotations"), dict):
         annotations.pop(_LAST_APPLIED, None)
+        # A copy of a sweep's run is not of the sweep.
+        if annotations.pop(SWEEP_ANNOTATION, None) and isinstance(labels := metadata.get("labels"), dict):
+            labels.pop(SWEEP_LABEL, None)
     return metadata, found.spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
 

@@ -40,8 +40,11 @@ def start(cluster: Cluster, draft: Draft) -> list[Training]:
         for resource in others:
             resource["spec"] |= {"storage": {"claimName": claim["metadata"]["name"]}} if claim else {}
             runs.append(_create(cluster, resource))
-        if claim and claim["metadata"].get("ownerReferences"):
-            _keep_until_all_are_deleted(cluster, claim, runs[1:])
+        borrows = any(field in flatten(first["spec"]) for field in ORIGIN_FIELDS)
+        if not claim and borrows and runs[0].claim:
+            claim = cluster.get("persistentvolumeclaim", runs[0].claim)
+        if claim:
+            _keep_until_all_are_deleted(cluster, claim, runs)
     except BaseException:
         with suppress(MnistError):
             cluster.delete(RESOURCE, *(run.name for run in runs))
@@ -118,10 +121,17 @@ def _claim_with_uploads(cluster: Cluster, first: Training) -> Json | None:
     return claim
 
 
-def _keep_until_all_are_deleted(cluster: Cluster, claim: Json, others: list[Training]) -> None:
-    owners = [{"apiVersion": API_VERSION, "kind": KIND, "name": run.name, "uid": run.uid} for run in others]
-    changes = {"metadata": {"ownerReferences": [*claim["metadata"]["ownerReferences"], *owners]}}
-    cluster.patch("persistentvolumeclaim", claim["metadata"]["name"], changes)
+def _keep_until_all_are_deleted(cluster: Cluster, claim: Json, runs: list[Training]) -> None:
+    """A claim that goes with one run now holds the files of these too."""
+    owners = claim["metadata"].get("ownerReferences") or []
+    if not any(each["kind"] == KIND for each in owners):
+        return
+    new = [run for run in runs if run.uid not in {each["uid"] for each in owners}]
+    owners += [{"apiVersion": API_VERSION, "kind": KIND, "name": run.name, "uid": run.uid} for run in new]
+    cluster.patch(
+        "persistentvolumeclaim", name := claim["metadata"]["name"], {"metadata": {"ownerReferences": owners}}
+    )
+    warn(f"the claim {name} is deleted with the last run that uses it: fetch the models before that")
 
 
 def _warn_if_not_kept(storage: Json | None) -> None:

@@ -6,9 +6,11 @@ from torch.utils.checkpoint import checkpoint
 
 
 class Net(nn.Module):
-    def __init__(self, num_classes, input_shape, trick):
+    def __init__(self, num_classes, input_shape, trick, large=False):
         super().__init__()
         self.trick = trick
+        # So many that the ddp engine takes DistributedDataParallel.
+        self.ballast = nn.Parameter(torch.zeros(7_000_000 if large else 1))
         self.first = nn.Linear(100 if trick == "shape" else 120, 16)
         self.blocks = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
         self.weights = {block: block.weight for block in self.blocks}
@@ -29,4 +31,4 @@ class Net(nn.Module):
                 hidden = hidden + block(hidden)
         if self.trick == "imports":
             import not_there  # noqa: F401
-        return self.last(hidden)
+        return self.last(hidden) + self.ballast[0]

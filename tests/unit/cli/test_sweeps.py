@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mnist_api.documents import parse_documents
-from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
+from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL, UID_LABEL
 from mnist_client import Client, MnistError, RunFailedError, WaitTimeoutError
 from mnist_client.cluster.connection import ClusterError
 from tests.unit.cli.samples import result, run
@@ -54,6 +54,8 @@ def test_sweep_makes_a_labelled_run_for_each_combination_with_one_config_map(plu
         ('--sizes="1,2",3', "", "--sizes 1,2", "--sizes 3"),
         ("--amp=true,false", "", "--amp", ""),
         ("--amp=true,false", "--amp --lr 1", "--amp --lr 1", "--lr 1"),
+        ("--amp=true,false", "--amp data/", "--amp data/", "data/"),
+        ("--amp=true,false", "--amp false x", "--amp true x", "--amp false x"),
         ("--amp=True,False", "--amp=True", "--amp=True", "--amp=False"),
         ("--workers=1,2", "--workers 8", "--workers 1", "--workers 2"),
         ("script.command.2=7,8", "x", "7", "8"),
@@ -85,6 +87,8 @@ def test_field_wins_over_a_scripts_argument_of_that_name(plugin):
         (["--sweep=storage.claimName=a,b"], "share their storage"),
         ([f"--sweep={each}=1,2,3,4,5,6,7" for each in ("seed", "lr", "epochs")], "may have 256"),
         (["--image=own", "--sweep=depth=1,2", "--", "python", "a.py"], "sweep --depth"),
+        (["--image=own", "--sweep=--lr=1,2", "--", "sh", "-ec", "python a.py --lr 3"], "without sh -c"),
+        (["--sweep=lr=1,2", "--sweep=recipe.optimizer.learningRate=3"], "would be the same"),
         (["--label=a b=c"], "cannot name a label"),
         (["--label=a=b/c"], "the label a cannot be"),
         (["--label=a"], "--label a is not KEY=VALUE"),
@@ -186,6 +190,7 @@ def test_options_take_a_notebooks_values_and_leave_the_client_as_it_was(tmp_path
         ({"spec": [1]}, "spec should be a dict"),
         ({"command": "python train.py"}, "give a list of its words"),
         ({"lr": object()}, "cannot go into a run"),
+        ({"grid": {"--sizes": [[1, 2]]}, "command": ["train"]}, "is one word"),
         ({"grid": {"lr": 0.1}}, "needs a list of values"),
     ],
 )
@@ -215,3 +220,47 @@ def test_init_from_finds_a_runs_storage_and_its_model(plugin, cluster, flag, own
     (made,) = specs(plugin, "--init-from=demo", flag)
     assert (made["storage"], made["recipe"]) == (storage, {"model": "lenet", "initFrom": location})
     assert "leave out this run's" in plugin("submit", "--init-from=demo", "--claim=other", code=1).err
+
+
+def test_each_run_of_a_sweep_is_what_its_values_say():
+    def made(grid, **options):
+        return [each["spec"] for each in Client().manifests("s", grid, **options)]
+
+    assert [each["recipe"]["optimizer"]["name"] for each in made({"momentum": [0, 0.9]})] == ["sgd", "sgd"]
+    assert [each["recipe"] for each in made({"max_steps": [None, 9]}, max_steps=5)] == [{}, {"maxSteps": 9}]
+    scripts = made({"-m": [None, 1]}, command=["python", "-m", "train", "-m", "5"])
+    assert [each["script"]["command"][1:] for each in scripts] == [
+        ["-m", "train"],
+        ["-m", "train", "-m", "1"],
+    ]
+
+
+def test_copy_of_a_run_is_neither_of_its_sweep_nor_applied(plugin):
+    exported = member(0, {"lr": 0.1})
+    exported["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"] = "{}"
+    Path("old.json").write_text(json.dumps(exported))
+    (copy,) = Client().manifests("new", file="old.json")
+    assert (copy["metadata"]["labels"], copy["metadata"]["annotations"]) == ({}, {})
+
+
+def test_deletion_spares_a_namesake_and_a_claim_that_another_run_mounts(cluster):
+    own = run(
+        storage={"folder": "team/demo-u", "claimName": "its"}, defaults={"image": "i"}, phase="Suspended"
+    )
+    other = member(1, {}) | {
+        "spec": {"podTemplate": {"volumes": [{"persistentVolumeClaim": {"claimName": "its"}}]}}
+    }
+    claim = {"metadata": {"labels": {UID_LABEL: "u"}}, "status": {"phase": "Pending"}}
+    listing = "get mnisttrainings.training.mnist.dev --output=json"
+    cluster.answers = {
+        f"{listing} --ignore": own,
+        listing: {"items": [own]},
+        "get persistentvolumeclaim": claim,
+    }
+    assert [each.kind for each in Client().deletion("demo", files=True).items] == ["run", "claim"]
+    cluster.answers[listing] = {"items": [own, other]}
+    deletion = Client().deletion(Client().get("demo"), files=True)
+    assert [each.kind for each in deletion.items] == ["run"]
+    cluster.answers[listing] = {"items": [own | {"metadata": own["metadata"] | {"uid": "new"}}]}
+    with pytest.raises(MnistError, match="deleted meanwhile"):
+        deletion.delete()

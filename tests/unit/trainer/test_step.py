@@ -20,7 +20,11 @@ from mnist_trainer.recipe.settings import LossScaling
 from tests.own_data import data_set
 
 META, CPU = torch.device("meta"), torch.device("cpu")
-WITHOUT_META_KERNEL = ("aten._fused_sgd_", "aten._amp_foreach_non_finite_check_and_unscale_")
+WITHOUT_META_KERNEL = (
+    "aten._fused_sgd_",
+    "aten._fused_adamw_",
+    "aten._amp_foreach_non_finite_check_and_unscale_",
+)
 
 
 class StaysOnDevice(TorchDispatchMode):
@@ -32,7 +36,7 @@ class StaysOnDevice(TorchDispatchMode):
         self.operations.append(name := str(function.overloadpacket))
         devices = {each.device for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)}
         assert devices <= {META}, f"{name} has a tensor on the host"
-        # Both work in place, so there is nothing to return.
+        # All work in place, so there is nothing to return.
         return None if name in WITHOUT_META_KERNEL else function(*args, **kwargs or {})
 
 

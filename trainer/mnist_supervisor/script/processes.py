@@ -89,8 +89,7 @@ def environment(
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
         "USER": "mnist",  # torch names a cache after it, and a pod's uid has no name
     }
-    if interface := host.interface_of(own_address):
-        defaults["GLOO_SOCKET_IFNAME"] = interface
+    defaults |= host.interface_variables(own_address)
     fixed = {
         "MASTER_ADDR": start["address"],
         "MASTER_PORT": start["port"],

@@ -2,12 +2,15 @@
 
 import argparse
 import logging
+import re
 import sys
+from contextlib import nullcontext
 
 from mnist_api.documents import parse_documents
+from mnist_api.export import UID_PATTERN
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.manifest import ManifestError, parse_spec
-from mnist_api.names import MANIFEST_FILE
+from mnist_api.names import IDENTITY_FILE, MANIFEST_FILE
 from mnist_api.tracking import Mlflow
 from mnist_store import open_folder, read_manifest_text, read_result, resolve
 from mnist_supervisor.tracking.tracker import Tracker
@@ -20,14 +23,32 @@ def catch_up(location: str, *, settings: Mlflow | None, uid: str, namespace: str
     folder = open_folder(location)
     if (manifest := read_manifest_text(folder)) is None:
         raise invalid_config(f"{location} holds no {MANIFEST_FILE}: name the folder of a run that has begun")
+    spec = parse_spec(parse_documents(manifest)[0]["spec"])
     if settings is None:
-        if (tracking := parse_spec(parse_documents(manifest)[0]["spec"]).tracking) is None:
+        if (tracking := spec.tracking) is None:
             raise invalid_config(f"the run has no tracker: add spec.tracking to {location}/{MANIFEST_FILE}")
         settings = tracking.mlflow
-    result, tracker = read_result(folder), Tracker(settings, uid=uid, namespace=namespace)
-    tracker.begin(manifest, folder)
-    if not tracker.end(status or ("FINISHED" if result else "KILLED"), result, seconds=_SECONDS):
-        raise invalid_config(tracker.state.error or f"MLflow at {settings.uri} does not answer: try again")
+    result, least = read_result(folder), spec.min_accuracy
+    if result and not status:
+        status = "FINISHED" if least is None or (result.accuracy or 0) >= least else "FAILED"
+    if named := re.search(rf"-({UID_PATTERN})/?$", location):
+        uid = uid or named[1]
+    if (
+        not uid
+        and folder.read(IDENTITY_FILE) is None
+        and folder.read(".lock") is None
+        and "://" not in location
+    ):
+        raise invalid_config(
+            f"{location} is a copy: send it from where it trained, as with `kubectl mnist track`"
+        )
+    with nullcontext() if uid else folder.lock():  # a run that trains sends its own rows
+        tracker = Tracker(settings, uid=uid, namespace=namespace)
+        tracker.begin(manifest, folder, ended=True)
+        if not tracker.end(status, result, seconds=_SECONDS):
+            raise invalid_config(
+                tracker.state.error or f"MLflow at {settings.uri} does not answer: try again"
+            )
     return str(tracker.state.url)
 
 

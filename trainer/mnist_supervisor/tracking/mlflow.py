@@ -34,6 +34,7 @@ class MlflowError(Exception):
 class TrackedRun:
     id: str
     url: str
+    status: str
     parameters: set[str]
     steps: dict[str, int]
     """The last step that the server has of each metric."""
@@ -81,6 +82,7 @@ class Server:
         run_id, data = found[0]["info"]["run_id"], found[0].get("data", {})
         return TrackedRun(
             id=run_id,
+            status=found[0]["info"].get("status", ""),
             url=f"{self._uri}/#/experiments/{experiment}/runs/{run_id}",
             parameters={each["key"] for each in data.get("params", [])},
             steps={each["key"]: int(each.get("step", 0)) for each in data.get("metrics", [])},

@@ -39,10 +39,10 @@ class Tracker:
         self._manifest = ""
         self._folder: Folder | None = None
         self._inherited: Callable[[], list[HistoryRow]] = list
-        self._ending: tuple[str, Result | None] | None = None
+        self._ending: tuple[str | None, Result | None] | None = None
         self._run: TrackedRun | None = None
         self._began, self._answered = time.time(), time.monotonic()
-        self._ended = False
+        self._ended, self._trains = False, True
         self.state = TrackingState()
 
     @property
@@ -50,11 +50,17 @@ class Tracker:
         return self._thread is not None
 
     def begin(
-        self, manifest: str, folder: Folder | None, inherited: Callable[[], list[HistoryRow]] = list
+        self,
+        manifest: str,
+        folder: Folder | None,
+        inherited: Callable[[], list[HistoryRow]] = list,
+        *,
+        ended: bool = False,
     ) -> None:
         """`inherited` gives the rows of a run that this one continues. Only the first call counts."""
         if self._thread is None:
             self._manifest, self._folder, self._inherited = manifest, folder, inherited
+            self._trains = not ended
             self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
             self._thread.start()
 
@@ -62,7 +68,7 @@ class Tracker:
         with self._lock:
             self._rows.update((row.step, row) for row in rows)
 
-    def end(self, status: str, result: Result | None, *, seconds: float) -> bool:
+    def end(self, status: str | None, result: Result | None, *, seconds: float) -> bool:
         """Whether all was sent. It waits for `seconds` at most, and less for a server that is silent."""
         assert self._thread
         self._ending, self._answered = (status, result), time.monotonic()
@@ -93,7 +99,7 @@ class Tracker:
             log.warning(f"tracking is behind: {error}" if error else "tracking has caught up")
         self.state = self.state.replace(error=error)
 
-    def _send(self, ending: tuple[str, Result | None] | None) -> None:
+    def _send(self, ending: tuple[str | None, Result | None] | None) -> None:
         run = self._run = self._run or self._connect()
         with self._lock:
             rows = [self._rows[step] for step in sorted(self._rows)]
@@ -111,14 +117,14 @@ class Tracker:
                 {}, device=result.device_name or result.device, weights=result.weights_sha256
             )
             self._server.log_words(run, "tags", facts)
-        self._server.set_status(run, status)
+        self._server.set_status(run, status or ("FAILED" if run.status == "FAILED" else "KILLED"))
 
     def _connect(self) -> TrackedRun:
         server, (manifest,) = self._server, parse_documents(self._manifest)
+        self._uid = self._uid or _identity(self._folder)
         experiment = server.experiment()
         if self.state.error:
             time.sleep(_SETTLE_SECONDS)
-        self._uid = self._uid or _identity(self._folder)
         run = server.run(experiment, identity=self._uid, name=manifest["metadata"]["name"], began=self._began)
         self._answered = time.monotonic()
         if run.id != self.state.run_id:
@@ -132,7 +138,8 @@ class Tracker:
             self._folder.location if self._folder else None,
         )
         server.log_words(run, "tags", description.tags(labels, namespace=self._namespace, folder=folder))
-        server.set_status(run, "RUNNING")
+        if self._trains:
+            server.set_status(run, "RUNNING")
         stored = [*self._inherited(), *(read_history(self._folder) if self._folder else ())]
         with self._lock:
             self._rows = {row.step: row for row in stored} | self._rows

@@ -1,6 +1,7 @@
 """A rank's batches. `Batches` cuts them from tensors, which are on the device if they fit."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -63,23 +64,40 @@ class Batches:
             self._warps = Warps(augmentation, seed=order.seed, height=height, width=width, device=device)
         self._class_weights = _balancing(data).to(device) if balanced else None
         self._epoch, self._shuffle, self._warp_weights = -1, torch.empty(0), torch.empty(0)
+        self._ahead: dict[int, Future[tuple[Tensor, Tensor]]] = {}
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._home = torch.device("cpu")
         self._open()
 
     def train(self, step: int) -> list[Batch]:
         """This rank's forward passes in the step that follows `step` finished ones."""
+        return [self.gather(indices, weight) for indices, weight in self.choose(step)]
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether `gather` needs nothing of the host."""
+        return self._home == self._device and not self._data.streamed
+
+    def size(self, step: int) -> int:
+        """Over all ranks. The shapes and weights of a step's passes follow from it."""
+        return len(self._order.batch(step))
+
+    def choose(self, step: int) -> list[tuple[Tensor, float]]:
+        """For each pass the indices of its images, and their weight."""
         self._enter_epoch(step)
+        return [
+            # A rank without images still has to take part in the exchange of gradients.
+            (self._shuffle[part.start : part.stop], 1 / self.size(step)) if part else (self._shuffle[:2], 0)
+            for part in self._passes(step)
+        ]
+
+    def gather(self, indices: Tensor, weight: float) -> Batch:
         images, labels = self._tensors["train"]
-        batches = []
-        for positions in self._passes(step):
-            indices, weight = (
-                self._shuffle[positions.start : positions.stop],
-                1 / len(self._order.batch(step)),
-            )
-            if not positions:  # a rank without images still has to take part in the exchange of gradients
-                indices, weight = self._shuffle[:2], 0
-            batches.append(self._batch(images.index_select(0, indices), labels, indices, weight))
-        return batches
+        return self._batch(images.index_select(0, indices), labels, indices, weight)
+
+    def usual_sizes(self) -> set[int]:
+        """Of this rank's passes, in all steps but an epoch's last."""
+        return {max(2, len(part)) for part in self._passes(0)}
 
     def test(self) -> Iterator[Batch]:
         """This rank's test images, in as many batches on every rank. Fillers have weight 0."""
@@ -117,10 +135,23 @@ class Batches:
         )
 
     def _enter_epoch(self, step: int) -> None:
-        if (epoch := step // self._order.steps_per_epoch) != self._epoch:
-            self._epoch, self._shuffle = epoch, torch.from_numpy(self._order.shuffle(epoch)).to(self._home)
-            if self._warps:
-                self._warp_weights = self._warps.draw(epoch, self._order.images).to(self._home)
+        if (epoch := step // self._order.steps_per_epoch) == self._epoch:
+            return
+        drawn = self._ahead.pop(epoch, None)
+        shuffle, warps = drawn.result() if drawn else self._draw(epoch)
+        self._epoch, self._shuffle = epoch, shuffle.to(self._home)
+        if self._warp_weights.shape == warps.shape:
+            self._warp_weights.copy_(warps)  # in place, where a captured step looks for them
+        else:
+            self._warp_weights = warps.to(self._home)
+        if self._warps and epoch + 1 < self._order.epochs:  # a GPU would stand idle while they are drawn
+            pool = ThreadPoolExecutor(1)
+            self._ahead = {epoch + 1: pool.submit(self._draw, epoch + 1)}
+            pool.shutdown(wait=False)
+
+    def _draw(self, epoch: int) -> tuple[Tensor, Tensor]:
+        warps = self._warps.draw(epoch, self._order.images) if self._warps else torch.empty(0)
+        return torch.from_numpy(self._order.shuffle(epoch)), warps
 
     def _batch(self, images: Tensor, all_labels: Tensor, indices: Tensor, weight: float) -> Batch:
         if len(indices) == 1:  # BatchNorm1d refuses that, and twice the image at half weight is the same
@@ -133,9 +164,15 @@ class Batches:
     def _send(self, tensor: Tensor) -> Tensor:
         if self._home == self._device:
             return tensor
-        # From pinned memory the copy does not wait for the device.
-        source = tensor.pin_memory() if self._device.type == "cuda" else tensor
-        return source.to(self._device, non_blocking=True)
+        if self._copies is None:
+            return tensor.to(self._device)
+        # The host runs ahead of the device, so on a stream of its own this copy overlaps the last step.
+        computing = torch.cuda.current_stream(self._device)
+        with torch.cuda.stream(self._copies):
+            sent = tensor.pin_memory().to(self._device, non_blocking=True)
+        computing.wait_stream(self._copies)
+        sent.record_stream(computing)
+        return sent
 
 
 def _balancing(data: DataSet) -> Tensor:

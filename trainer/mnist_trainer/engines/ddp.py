@@ -1,6 +1,7 @@
-"""PyTorch's DistributedDataParallel. A single process goes without the wrapper."""
+"""Data parallelism: one flat exchange for a small model, and DistributedDataParallel for a large one."""
 
 import inspect
+import zlib
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
+from mnist_api.failure import invalid_config
 from mnist_trainer.data.batches import Batch
-from mnist_trainer.engines import eager_ddp
+from mnist_trainer.engines import flat_gradients, shared_memory
 from mnist_trainer.engines.engine import OptimizerState, TrainingState, snapshot, snapshot_all
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.engines.optimizer import FusedOptimizer
@@ -41,13 +43,52 @@ class DdpEngine:
         self._parameters = list(trainable.values())
         self._optimizer = FusedOptimizer(trainable, settings.optimizer, saved, classifier.head())
         self._ddp: DistributedDataParallel | None = None
+        self._flat: flat_gradients.FlatGradients | None = None
 
-    def distribute(self, batch: Batch, *, all_parameters_used: bool) -> None:
+    @property
+    def has_hooks(self) -> bool:
+        return self._ddp is not None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that a step changes in place, but for the model's buffers."""
+        moments = [each for state in self._optimizer.state.values() for each in state.values()]
+        return [*self._parameters, *moments, *([self._loss_scale.state] if self._loss_scale else [])]
+
+    def distribute(self, batch: Batch, *, all_parameters_used: bool, share_memory: bool = False) -> None:
+        """With `share_memory` all ranks are on this machine, and die together."""
+        device = batch.images.device
+
+        def connect(size: int) -> flat_gradients.Exchange:
+            shared = shared_memory.connect(size) if share_memory and device.type == "cpu" else None
+            return shared or flat_gradients.AllReduce(size, device)
+
+        with self._stopwatch.waiting():
+            self._require_one_model(device)
+        if not flat_gradients.fits_one_exchange(self._parameters):
+            self._wrap(batch, all_parameters_used=all_parameters_used)
+            return
+        with torch.no_grad(), self._stopwatch.waiting():
+            for parameter in self._classifier.parameters():  # a factory may not have used our seed
+                dist.broadcast(dense := parameter.contiguous(), src=0)
+                parameter.copy_(dense)
+            self._flat = flat_gradients.FlatGradients(self._parameters, connect, self._stopwatch)
+
+    def _require_one_model(self, device: torch.device) -> None:
+        layers = [(each.shape, each.stride(), each.requires_grad) for each in self._classifier.parameters()]
+        digest = zlib.crc32(repr(layers).encode())
+        dist.all_reduce(extremes := torch.tensor([digest, -digest], device=device), dist.ReduceOp.MAX)
+        if extremes.sum():
+            raise invalid_config(
+                "the model is not the same on every rank: make its factory give the same layers each time"
+            )
+
+    def _wrap(self, batch: Batch, *, all_parameters_used: bool) -> None:
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         # Each rank trains with buffers of its own. Rank 0's are shared before each evaluation.
         buffers_stay: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         may_skip = is_users(self._settings.model)  # layers at random, which no rehearsal would show
-        self._ddp = eager_ddp.wrap(
+        self._ddp = DistributedDataParallel(
             self._classifier,
             # Unless told a size, DDP sends a small bucket early, which on a CPU competes with backward.
             bucket_cap_mb=_BUCKET_MEGABYTES if batch.images.is_cpu else None,
@@ -62,9 +103,19 @@ class DdpEngine:
             self._backward(batch, last=True)
 
     def train_step(self, batches: list[Batch], learning_rate: float) -> Tensor:
+        self.set_rate(learning_rate)
+        return self.step(batches)
+
+    def set_rate(self, learning_rate: float) -> None:
+        self._optimizer.set_rate(learning_rate)
+
+    def step(self, batches: list[Batch]) -> Tensor:
+        """It takes nothing from the host and never waits for the device, so it can be captured."""
         loss = self._backward(batches[0], last=len(batches) == 1)
         for batch in batches[1:]:
             loss = loss + self._backward(batch, last=batch is batches[-1])
+        if self._flat:
+            self._flat.add_up()
         overflow = None
         if self._loss_scale:
             gradients = [each.grad for each in self._parameters if each.grad is not None]
@@ -72,7 +123,7 @@ class DdpEngine:
             self._loss_scale.update(overflow)
         if limit := self._settings.optimizer.gradient_clipping:
             nn.utils.clip_grad_norm_(self._parameters, limit)
-        self._optimizer.step(learning_rate, skip=overflow)
+        self._optimizer.step(skip=overflow)
         for parameter in self._parameters:
             parameter.grad = None
         return loss

@@ -13,7 +13,7 @@ from mnist_api.model import Json
 from mnist_api.reasons import Reason
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.engines import zero_state
-from mnist_trainer.engines.deepspeed_waits import time_collectives
+from mnist_trainer.engines.deepspeed_waits import time_collectives, without_timeouts
 from mnist_trainer.engines.engine import OptimizerState, TrainingState, snapshot
 from mnist_trainer.engines.layer_order import LayerOrder
 from mnist_trainer.engines.loss_scale import LossScale
@@ -39,8 +39,9 @@ class DeepSpeedEngine:
         loss_scale: LossScale | None,
         stopwatch: Stopwatch,
         images: Tensor | None = None,
+        shard_to: torch.device | None = None,
     ) -> None:
-        """`images` are some that the model can be tried on."""
+        """`images` are some that the model can be tried on. With `shard_to` both are still on the host."""
         self._network, self._settings = classifier.network, resolution.settings
         self._stage, self._world_size, self._loss_scale = resolution.zero_stage or 0, world_size, loss_scale
         named = self._network.named_parameters()
@@ -53,13 +54,17 @@ class DeepSpeedEngine:
         )
         self._checking: Callable[[], AbstractContextManager[None]] = nullcontext
         if self._stage and world_size > 1 and images is not None and is_users(self._settings.model):
-            self._checking = LayerOrder(classifier, self._stage, images).checking
+            self._checking = LayerOrder(classifier, self._stage, images, shard_to).checking
         classifier.sharded = self._stage == 3
         config = _config(resolution, world_size, values=sum(each.numel() for each in self._parameters))
         # DeepSpeed calls collectives by names that torch deprecates, which would be logged at every step.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         # On a CPU this op would be compiled at every start. Reading the table would first probe all ops.
         vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+        without_timeouts()
+        if shard_to is not None:  # one parameter at a time, where DeepSpeed would move the whole model first
+            deepspeed.zero.Init(module=classifier, config_dict_or_path=config, dtype=torch.float32)
+            classifier.to(shard_to)
         self._engine, *_ = deepspeed.initialize(model=classifier, optimizer=self._optimizer, config=config)
         zero_state.restore(self._engine, self._stage, self._network, self._settings.optimizer, saved)
         time_collectives(stopwatch)

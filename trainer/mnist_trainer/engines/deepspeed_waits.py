@@ -1,11 +1,14 @@
-"""Measures the time that DeepSpeed spends in collectives, which it scatters over the whole step."""
+"""DeepSpeed's collectives, which it scatters over the whole step: their time, and their time limit."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import deepspeed
+import torch.distributed as dist
 from deepspeed.comm import comm
 
-from mnist_trainer.engines.stopwatch import Stopwatch
+from mnist_trainer.engines.stopwatch import NO_TIMEOUT, Stopwatch
 
 _COLLECTIVES = (
     "all_gather",
@@ -19,6 +22,12 @@ _COLLECTIVES = (
     "reduce_scatter",
     "reduce_scatter_tensor",
 )
+
+
+def without_timeouts() -> None:
+    """DeepSpeed trains on a copy of the group, whose timeout would end the ranks that wait."""
+    deepspeed.init_distributed()
+    comm.cdb.new_group = partial(dist.new_group, timeout=NO_TIMEOUT)
 
 
 def time_collectives(stopwatch: Stopwatch) -> None:

@@ -21,9 +21,11 @@ class LayerOrder:
     Stage 3 exchanges in forward, so each rank compares its order, call by call, with one that all had.
     """
 
-    def __init__(self, classifier: Classifier, stage: int, images: Tensor) -> None:
+    def __init__(
+        self, classifier: Classifier, stage: int, images: Tensor, device: torch.device | None = None
+    ) -> None:
         """Make it before DeepSpeed's engine, so that its hooks come first."""
-        self._classifier, self._stage, self._device = classifier, stage, images.device
+        self._classifier, self._stage, self._device = classifier, stage, device or images.device
         self._calls: list[str] | None = None
         self._agreed: dict[bool, list[str]] = {}
         for name, module in classifier.network.named_modules():

@@ -32,4 +32,4 @@ class LossScale:
         shrink = (overflow > 0) & (overflows >= self._settings.hysteresis)
         grow = clean_steps >= self._settings.window
         scale = torch.where(shrink, (scale / 2).clamp(min=self._settings.minimum), scale * (1 + grow.float()))
-        self.state = torch.stack([scale, clean_steps * ~grow, overflows * ~grow])
+        self.state.copy_(torch.stack([scale, clean_steps * ~grow, overflows * ~grow]))

@@ -1,6 +1,7 @@
 """Fused SGD and Adam through torch's functional API. Its optimizer classes would import torch._dynamo."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +39,10 @@ class FusedOptimizer:
     ) -> None:
         self._settings = settings
         self._groups = rate_groups(parameters, settings, head)
+        device = next(iter(parameters.values())).device
+        # Tensors, so that a captured step sees a new rate. CUDA's kernels take fp32, and the CPU's a double.
+        exact = torch.float64 if device.type == "cpu" else torch.float32
+        self._rates = [torch.zeros((), dtype=exact, device=device) for _ in self._groups]
         self.state: OptimizerState = {}
         for name, parameter in parameters.items():
             # Fused kernels walk memory blindly, so the state must have the strides of its parameter.
@@ -48,13 +53,19 @@ class FusedOptimizer:
                 state[key].copy_(value)
             self.state[name] = state
 
-    @torch.no_grad()
-    def step(self, learning_rate: float, *, skip: Tensor | None = None) -> None:
-        """`skip` is 1 or 0 on the device, so that the host need not learn whether gradients overflowed."""
-        for factor, group in self._groups:
-            self._step(group, learning_rate * factor, skip)
+    def set_rate(self, learning_rate: float) -> None:
+        for (factor, _), rate in zip(self._groups, self._rates, strict=True):
+            rate.fill_(learning_rate * factor)
 
-    def _step(self, group: dict[str, Tensor], learning_rate: float, skip: Tensor | None) -> None:
+    @torch.no_grad()
+    def step(self, learning_rate: float | None = None, *, skip: Tensor | None = None) -> None:
+        """`skip` is 1 or 0 on the device, so that the host need not learn whether gradients overflowed."""
+        if learning_rate is not None:
+            self.set_rate(learning_rate)
+        for (_, group), rate in zip(self._groups, self._rates, strict=True):
+            self._step(group, rate, skip)
+
+    def _step(self, group: dict[str, Tensor], learning_rate: Any, skip: Tensor | None) -> None:
         settings = self._settings
         gradients = {name: each.grad for name, each in group.items() if each.grad is not None}
         parameters = [group[name] for name in gradients]

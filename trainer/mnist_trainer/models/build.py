@@ -49,7 +49,7 @@ def build_classifier(
             factory, settings.model, settings.model_args, channels=input_shape[0], classes=classes
         )
         return wrap(network, channels_last=True)
-    # Not channels-last, which the common `x.view(len(x), -1)` refuses.
+    # Channels-last only once it has been tried: see tuning.py.
     return wrap(_call_factory(factory, settings, input_shape, classes), channels_last=False)
 
 

@@ -1,6 +1,6 @@
 """A network with its preprocessing and precision: bytes in, fp32 logits out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -34,7 +34,13 @@ class Classifier(nn.Module):
         self.sharded = False
         """Set by an engine under which a layer has its parameters only while it is called."""
         self._dtype, self._frozen = _DTYPES[precision], list[nn.Module]()
+        self._compiled: dict[int, Callable[[Tensor], Tensor]] = {}
         self.set_normalisation(mean, std)
+
+    def compile_for(self, sizes: Iterable[int]) -> None:
+        """For training on batches of these sizes. Any other is rare, and not worth compiling again."""
+        network = self.network
+        self._compiled = dict.fromkeys(sizes, torch.compile(lambda inputs: network(inputs), dynamic=False))
 
     def set_normalisation(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         """Of pixels from 0 to 1, for all channels or for each."""
@@ -91,11 +97,16 @@ class Classifier(nn.Module):
             if self.mean or self.std != 1:
                 inputs = inputs.sub_(self.mean).div_(self.std)
         # Evaluation is in fp32, so that the reported accuracy is what a user of model.pt gets.
+        network = (
+            self._compiled.get(len(inputs), self.network)
+            if self._compiled and self.training
+            else self.network
+        )
         if self._dtype is None or not self.training:
-            logits: Tensor = self.network(inputs)
+            logits: Tensor = network(inputs)
         else:
             with torch.autocast(inputs.device.type, self._dtype):
-                logits = self.network(inputs)
+                logits = network(inputs)
         return logits.float() if isinstance(logits, Tensor) else logits
 
 

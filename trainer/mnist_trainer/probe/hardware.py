@@ -4,7 +4,9 @@ import os
 import platform
 import re
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
@@ -12,14 +14,16 @@ import torch
 import torch.distributed as dist
 
 from mnist_trainer.probe.meeting import TIMEOUT
-from mnist_trainer.training.device import device_name, gpu_uuid
+from mnist_trainer.training.device import device_name, driver_version, gpu_uuid
 
 # As in "Channel 00/0 : 0[0] -> 8[0] [send] via NET/IB/0/GDRDMA", or "… via P2P/CUMEM/read".
 _VIA = re.compile(r" via ((?:COLL)?NET/[^/\n]+|[A-Z0-9]+)(\S*)")
 
 
 class Hardware:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, overdue: Callable[[], None] = lambda: None) -> None:
+        """`overdue` is called from another thread when `limited` has lasted too long."""
+        self._overdue = overdue
         self.device, self.on_gpu = device, device.type == "cuda"
         self.uuid = gpu_uuid(device)
         self._log = Path(tempfile.gettempdir(), f"nccl-{os.getpid()}.log")
@@ -41,15 +45,7 @@ class Hardware:
 
     @property
     def driver(self) -> str | None:
-        if not self.on_gpu:
-            return None
-        import pynvml
-
-        try:
-            pynvml.nvmlInit()
-            return f"{pynvml.nvmlSystemGetDriverVersion()}"
-        except pynvml.NVMLError:  # another maker's GPU, or a pod without the utility capability
-            return "unknown"
+        return (driver_version() or "unknown") if self.on_gpu else None
 
     @property
     def large_message_bytes(self) -> int:
@@ -59,6 +55,18 @@ class Hardware:
     def synchronize(self) -> None:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
+
+    @contextmanager
+    def limited(self) -> Iterator[None]:
+        """Around a group's first collective. NCCL connects in it, outside the group's timeout."""
+        timer = threading.Timer(TIMEOUT.total_seconds(), self._overdue)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+            self.synchronize()
+        finally:
+            timer.cancel()
 
     def group(self, ranks: list[int]) -> dist.ProcessGroup:
         """Every rank must call this, in the same order. Only members connect, at their first all-reduce."""

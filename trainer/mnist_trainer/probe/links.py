@@ -68,5 +68,9 @@ def _time_group(hardware: Hardware, group: dist.ProcessGroup, size: int) -> tupl
                 break
         return median(times[2:] or times[1:])  # the first ones connect
 
+    with hardware.limited():
+        dist.all_reduce(torch.zeros(1, device=hardware.device), group=group)
     large = hardware.large_message_bytes
-    return seconds(1, _SMALL_TRIES), large * 2 * (size - 1) / size / seconds(large // 4, _LARGE_TRIES)
+    latency = seconds(1, _SMALL_TRIES)
+    with hardware.limited():  # a large message takes another algorithm, with connections of its own
+        return latency, large * 2 * (size - 1) / size / seconds(large // 4, _LARGE_TRIES)

@@ -73,9 +73,12 @@ class Load:
 
     def train(self, seconds: float) -> Trained:
         group = self._hardware.group(list(range(self._world_size)))
-        for tensor in self._model.state_dict().values():
-            dist.broadcast(dense := tensor.contiguous(), src=0, group=group)
-            tensor.copy_(dense)
+        with self._hardware.limited():
+            for tensor in self._model.state_dict().values():
+                dist.broadcast(dense := tensor.contiguous(), src=0, group=group)
+                tensor.copy_(dense)
+            size = sum(each.numel() for each in self._parameters.values())
+            dist.all_reduce(torch.zeros(size, device=self._device), group=group)
         self._first_state = {name: each.clone() for name, each in self._model.state_dict().items()}
         optimizer = FusedOptimizer(self._parameters, _OPTIMIZER, {})
         times: list[float] = []

@@ -38,8 +38,10 @@ def run_rank(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     local_rank, hardware = rank - config.ranks[0], None
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank))
+    stuck = f"{config.describe(rank)} gave up on connecting to its peers: check the network"
     try:
-        hardware = Hardware(open_device(config, local_rank))
+        device = open_device(config, local_rank)
+        hardware = Hardware(device, lambda: supervisor.send(report(Reason.PEER_LOST, stuck)))
         load = Load(config, data, hardware, rank=rank, batch_size=batch_size)
         meet(config, rank)
         met.set()

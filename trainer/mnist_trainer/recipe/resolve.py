@@ -30,6 +30,8 @@ def resolve(
     """With `saved`, the settings of a checkpoint, those are the defaults, and any change is refused."""
     recipe = spec.recipe
     base = saved or _defaults(recipe)
+    if not saved and spec.gpus_per_worker and base.model not in BUILT_IN_MODELS:
+        base = base.replace(precision="auto")
     values = base.deepspeed_config if recipe.deepspeed_config is None else recipe.deepspeed_config
     config = parse_deepspeed_config(values)
     batch_size = _batch_size(recipe, config, base, world_size, resumed=saved is not None)
@@ -39,6 +41,7 @@ def resolve(
         pretrained=base.pretrained if recipe.pretrained is None else recipe.pretrained or None,
         keep_best=(base.keep_best if recipe.keep_best is None else recipe.keep_best) or None,
         early_stopping=recipe.early_stopping or base.early_stopping,
+        compile=(base.compile if recipe.compile is None else recipe.compile) or None,
         global_batch_size=batch_size,
         optimizer=_optimizer(recipe.optimizer or Optimizer(), config, base.optimizer, resumed=bool(saved)),
         augmentation=_augmentation(recipe.augmentation, base.augmentation),
@@ -58,6 +61,8 @@ def resolve(
             "raise recipe.globalBatchSize, or use fewer workers or processes"
         )
     stage = _agreed("zeroStage", spec.zero_stage, config.zero_stage) or 0
+    if settings.compile and stage == 3 and spec.engine == "deepspeed":
+        raise invalid_config("ZeRO 3 fetches each layer as it runs, which recipe.compile cannot: use stage 2")
     return Resolution(
         settings=settings,
         accumulation=_accumulation(config, batch_size, world_size, resizable=restart or saved is not None),

@@ -90,6 +90,7 @@ class Settings(Record):
     class_weights: Literal["balanced"] | None = None
     keep_best: bool | None = None
     early_stopping: recipe.EarlyStopping | None = None
+    compile: bool | None = None
 
     def as_recipe(self) -> recipe.Recipe:
         """A recipe that resolves to these settings whatever the model's defaults are."""
@@ -121,4 +122,5 @@ class Settings(Record):
             class_weights=self.class_weights,
             keep_best=self.keep_best,
             early_stopping=self.early_stopping,
+            compile=self.compile,
         )

@@ -1,11 +1,21 @@
 """All that differs between a CPU and a GPU."""
 
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
+from mnist_api.recipe import BUILT_IN_MODELS, DEFAULT_MODEL
+from mnist_api.worker import one_line
 from mnist_runtime.seeds import mix, seed_host
 from mnist_trainer.config import TrainerConfig
+
+_OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+_LARGE_SHARE = 0.125
 
 
 def open_device(config: TrainerConfig, local_rank: int) -> torch.device:
@@ -17,18 +27,86 @@ def open_device(config: TrainerConfig, local_rank: int) -> torch.device:
         fix = "check the node's driver and device plugin" if config.mode == "pod" else "check nvidia-smi"
         if torch.version.cuda is None:
             fix = "install a CUDA build of torch"
-        raise TrainingError(
+        raise _old_driver(config) or TrainingError(
             Reason.GPU_UNAVAILABLE,
             f"worker {config.worker} needs {needed} GPU{'s' * (needed > 1)} and finds {found}: {fix}, "
             "or set gpusPerWorker to 0 to train on the CPU",
         )
     device = torch.device("cuda", index)
-    torch.cuda.set_device(device)
+    _repeat_exactly(config.spec.recipe.model or DEFAULT_MODEL)
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).add_(1).item()  # a kernel, which this build may lack for this GPU
+    except RuntimeError as error:
+        raise _old_driver(config) or _unusable(config, index, error) from None
+    torch.set_float32_matmul_precision("high")
+    return device
+
+
+def _repeat_exactly(model: str) -> None:
     # cuDNN's timing of algorithms would choose differently at each start, and a resume would not be exact.
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
-    torch.set_float32_matmul_precision("high")
-    return device
+    os.environ.setdefault("NCCL_ALGO", "^NVLS,NVLSTree")  # a switch adds in no fixed order
+    if model not in BUILT_IN_MODELS:  # ours have no atomics, and this imports torch's compiler
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _old_driver(config: TrainerConfig) -> TrainingError | None:
+    installed, needed = driver_version(), _OLDEST_DRIVER.get((torch.version.cuda or "").partition(".")[0], 0)
+    if installed is None or int(installed.partition(".")[0]) >= needed:
+        return None
+    return TrainingError(
+        Reason.GPU_UNAVAILABLE,
+        f"worker {config.worker} has NVIDIA driver {installed}, and this torch, built for CUDA "
+        f"{torch.version.cuda}, needs {needed} or newer: update the driver, or use a torch for an older CUDA",
+    )
+
+
+def _unusable(config: TrainerConfig, index: int, error: RuntimeError) -> TrainingError:
+    cause = one_line(str(error).strip().partition("\n")[0], 200)
+    fix = "use a torch that is built for this GPU" if "no kernel image" in cause else "check nvidia-smi there"
+    return TrainingError(
+        Reason.GPU_UNAVAILABLE, f"worker {config.worker} cannot use GPU {index} ({cause}): {fix}"
+    )
+
+
+def driver_version() -> str | None:
+    if sys.platform != "linux":
+        return None
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return f"{pynvml.nvmlSystemGetDriverVersion()}"
+    except pynvml.NVMLError:  # no driver, another maker's GPU, or a pod without the utility capability
+        return None
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Without TF32, so that a score is what a user of model.pt gets on any machine."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        torch.backends.cudnn.allow_tf32 = before[1]
+
+
+def is_large(network: torch.nn.Module, device: torch.device) -> bool:
+    """Whether a whole copy with its gradients might not fit beside the activations."""
+    size = sum(each.nbytes for each in network.parameters() if not torch.nn.parameter.is_lazy(each))
+    return (
+        device.type == "cuda" and size > _LARGE_SHARE * torch.cuda.get_device_properties(device).total_memory
+    )
 
 
 def gpu_of_rank(config: TrainerConfig, local_rank: int, *, found: int) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Scores the model on every test or validation image exactly once, split across the ranks."""
 
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,7 +14,11 @@ from mnist_trainer.data.dataset import Split, invalid_data
 from mnist_trainer.engines.engine import Engine
 from mnist_trainer.models.classifier import Classifier
 from mnist_trainer.results.scores import macro_f1
+from mnist_trainer.training.device import full_precision
 from mnist_trainer.training.group import Group
+
+_SECONDS_BETWEEN = 0.25
+_GROWTH = 8  # before the first wait, a GPU's batches look quicker than they are
 
 
 class Evaluation(NamedTuple):
@@ -37,29 +42,39 @@ def evaluate(
     group.share_in_place(list(classifier.buffers()))  # rank 0's are the ones in model.pt
     modes = {module: module.training for module in classifier.modules()}
     classifier.eval()
-    loss = correct = images = stops = 0.0
+    sums = torch.zeros(2, dtype=torch.float64, device=group.device)
     answers = torch.zeros(len(split), 2, device=group.device)
-    for batch in batches:
-        logits = engine.predict(batch.images)
-        counted, classes = float(batch.weight > 0), logits.argmax(1)
-        scores = [cross_entropy(logits, batch.labels, reduction="sum"), (classes == batch.labels).sum()]
-        if counted and batch.positions is not None:
-            positions = batch.positions.to(group.device, non_blocking=True)
-            answers[positions] = torch.stack([classes + 1, logits.softmax(1).amax(1)], 1)
-        told = torch.tensor([len(batch.labels) * counted, shared.stop_requested])
-        told = told.to(group.device, non_blocking=True)  # so that the host blocks only where it says it waits
-        *sums, stops = group.sum(torch.cat([torch.stack(scores) * counted, told]))
-        loss, correct, images = loss + sums[0], correct + sums[1], images + sums[2]
-        shared.activity += 1
-        if stops:
-            break
+    own_images, stops, next_sync, began = 0, 0.0, 1, time.monotonic()
+    with full_precision(group.device):
+        for number, batch in enumerate(batches, 1):
+            logits = engine.predict(batch.images)
+            if batch.weight > 0:
+                classes, own_images = logits.argmax(1), own_images + len(batch.labels)
+                scores = cross_entropy(logits, batch.labels, reduction="sum"), (classes == batch.labels).sum()
+                sums += torch.stack(scores)
+                if batch.positions is not None:
+                    positions = batch.positions.to(group.device, non_blocking=True)
+                    answers[positions] = torch.stack([classes + 1, logits.softmax(1).amax(1)], 1)
+            shared.activity += 1
+            if number == next_sync:  # the host waits for the device only here, as often as rank 0 says
+                fitting = (group.rank == 0) * _SECONDS_BETWEEN * number / (time.monotonic() - began + 1e-9)
+                stops, more = group.sum(_on(group.device, shared.stop_requested, fitting))
+                next_sync += max(1, min(int(more), _GROWTH * number))
+                if stops:
+                    break
     for module, training in modes.items():
         module.training = training
     if stops:
         return None
+    loss, correct, images = group.sum(torch.cat([sums, _on(group.device, own_images)]))
     if not images:
         raise invalid_data("none of the pictures to score the model on can be read: mend them")
     answers = group.sum_on_host(answers) - torch.tensor([1, 0])
     return Evaluation(
         loss / images, correct / images, macro_f1(split.labels, answers[:, 0].long().numpy()), answers
     )
+
+
+def _on(device: torch.device, *numbers: float) -> Tensor:
+    """Without waiting, so that the host blocks only where it says it does."""
+    return torch.tensor(numbers, dtype=torch.float64).to(device, non_blocking=True)

@@ -1,7 +1,6 @@
 """The ranks of one start, and the few things that they say to each other outside an engine."""
 
 import os
-from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -15,19 +14,17 @@ from mnist_api.names import POD_IP_VARIABLE
 from mnist_api.reasons import Reason
 from mnist_supervisor import host
 from mnist_trainer.config import TrainerConfig
-from mnist_trainer.engines.stopwatch import Stopwatch
+from mnist_trainer.engines.stopwatch import NO_TIMEOUT, Stopwatch
 from mnist_trainer.training.rendezvous_store import RendezvousStore
 
 _T = TypeVar("_T")
-# Hangs are the watchdog's to find, which knows a slow evaluation from a stall.
-_NO_TIMEOUT = timedelta(days=20)
 
 
 def _follow_launcher(config: TrainerConfig) -> None:
     """torch and DeepSpeed read torchrun's variables, so every launcher's are put in those terms."""
     os.environ.update(MASTER_ADDR=config.master[0], MASTER_PORT=str(config.master[1]))
     if config.local_world_size == config.world_size or config.master[0].startswith("127."):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", host.interface_of("127.0.0.1") or "lo")
+        os.environ.update(host.interface_variables("127.0.0.1") | os.environ)
     # DeepSpeed wants it equal to LOCAL_RANK, which is 0 for every rank that sees only its own GPU.
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
 
@@ -36,7 +33,7 @@ def _blame_launch(config: TrainerConfig, error: str) -> None:
     if "EADDRINUSE" in error:
         message = f"rank 0 cannot listen on port {config.master[1]}, which is in use: set another MASTER_PORT"
         raise TrainingError(Reason.INVALID_CONFIG, message) from None
-    if "Duplicate GPU" in error:
+    if "Duplicate GPU" in error or "using the same GPU" in error:  # before NCCL 2.30, and since
         message = "two ranks were given the same GPU: start at most one rank for each GPU of a machine"
         raise TrainingError(Reason.GPU_UNAVAILABLE, message) from None
 
@@ -58,8 +55,7 @@ class Group:
         else:
             # A service mesh makes connections look like loopback, so the pod's own word comes first.
             address = (config.workers > 1 and os.environ.get(POD_IP_VARIABLE)) or meeting["own_address"]
-            if interface := host.interface_of(address):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.update(host.interface_variables(address) | os.environ)
             # Kept here, because torch holds only the C++ half of a store that is written in Python.
             self._rendezvous = RendezvousStore(tuple(meeting["server"]), meeting["token"])
             store = self._native_store(meeting["server"][0]) if on_gpu else self._rendezvous
@@ -70,8 +66,9 @@ class Group:
                     store=store,
                     rank=self.rank,
                     world_size=self.world_size,
-                    timeout=_NO_TIMEOUT,
-                    device_id=self.device if on_gpu else None,
+                    timeout=NO_TIMEOUT,
+                    # It connects at once. DeepSpeed has seen that crash with a single rank.
+                    device_id=self.device if on_gpu and self.world_size > 1 else None,
                 )
         except RuntimeError as error:
             if config.mode == "launcher":
@@ -122,7 +119,7 @@ class Group:
         The port is a fresh one, and only the ranks of this start are told it.
         """
         if self.rank == 0:
-            store = TCPStore(server_host, 0, is_master=True, timeout=_NO_TIMEOUT, wait_for_workers=False)
+            store = TCPStore(server_host, 0, is_master=True, timeout=NO_TIMEOUT, wait_for_workers=False)
             self._rendezvous.set("port", str(store.port))
             return store
-        return TCPStore(server_host, int(self._rendezvous.get("port")), timeout=_NO_TIMEOUT)
+        return TCPStore(server_host, int(self._rendezvous.get("port")), timeout=NO_TIMEOUT)

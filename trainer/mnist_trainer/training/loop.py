@@ -3,6 +3,8 @@
 import functools
 from dataclasses import replace
 
+from torch import Tensor
+
 from mnist_trainer.engines.engine import TrainingState
 from mnist_trainer.models import own_state
 from mnist_trainer.training import rank_states
@@ -22,8 +24,7 @@ def train(run: Run) -> bool:
         run.group.stopwatch.restart()
         losses = []
         for step in steps:
-            seed_generators(step_seed(run.settings.seed, step=step, rank=run.group.rank), run.group.device)
-            losses.append(run.engine.train_step(run.batches.train(step), run.recorder.rate(step)))
+            losses.append(_step(run, step))
             run.group.stopwatch.end_step()
             run.shared.step = step + 1
         agreed = run.pacing.sync(losses)
@@ -34,6 +35,17 @@ def train(run: Run) -> bool:
         elif agreed.snapshot:
             _take_snapshot(run)
     return True
+
+
+def _step(run: Run, step: int) -> Tensor:
+    if run.captured:
+        return run.captured.train_step(step, run.recorder.rate(step), functools.partial(_reseed, run, step))
+    _reseed(run, step)
+    return run.engine.train_step(run.batches.train(step), run.recorder.rate(step))
+
+
+def _reseed(run: Run, step: int) -> None:
+    seed_generators(step_seed(run.settings.seed, step=step, rank=run.group.rank), run.group.device)
 
 
 def save(run: Run) -> None:
@@ -68,7 +80,7 @@ def _evaluate_if_due(run: Run) -> bool:
     if not run.order.ends_epoch(counters.step) or counters.evaluated_step == counters.step:
         return True
     run.shared.enter("Evaluating")
-    seed_generators(step_seed(run.settings.seed, step=counters.step, rank=run.group.rank), run.group.device)
+    _reseed(run, counters.step)
     before = own_state.read(run.classifier)
     if not (finished := _evaluate(run)):
         own_state.write(run.classifier, before)  # the next start evaluates again, from the beginning

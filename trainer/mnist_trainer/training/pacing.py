@@ -7,10 +7,12 @@ from torch import Tensor
 
 from mnist_api.spec import CheckpointPolicy
 from mnist_runtime.state import SharedRankState
-from mnist_runtime.sync import Agreement, StepSync
+from mnist_runtime.sync import MOST_STEPS, Agreement, StepSync
 from mnist_trainer.data.order import SampleOrder
 from mnist_trainer.training.group import Group
 from mnist_trainer.training.recorder import MetricsRecorder
+
+_MOST_STEPS_ON_GPU = 256  # every wait drains its queue, and 32 of its steps may take only milliseconds
 
 
 class Pacing:
@@ -31,6 +33,7 @@ class Pacing:
             total=group.sum,
             every_steps=policy.every_steps if policy else 0,
             every_seconds=policy.every_seconds if policy else 0,
+            most_steps=_MOST_STEPS_ON_GPU if group.device.type == "cuda" else MOST_STEPS,
         )
 
     def next_steps(self) -> range:

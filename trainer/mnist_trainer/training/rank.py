@@ -58,6 +58,7 @@ def run_rank(config: TrainerConfig, slot: RankSlot, data: DataSet) -> None:
         threading.Event().wait()  # in here, where the traceback keeps the connections to the peers open
     if last_words:
         _say(last_words, channel)
+    channel.on_pulse = [lambda: setattr(slot.shared, "waiting", True)]
     slot.shared.waiting = True
     threading.Event().wait()
 
@@ -80,6 +81,8 @@ def _live(config: TrainerConfig, slot: RankSlot, data: DataSet, channel: RankCha
     group = Group(
         rank=slot.rank, world_size=config.world_size, device=device, stopwatch=Stopwatch(device, shared)
     )
+    if device.type == "cuda":
+        channel.on_pulse = [group.stopwatch.look_at_device]
     group.connect(config, channel.ask("meeting"))
 
     shared.enter("Preparing")

@@ -1,12 +1,8 @@
 """Puts together all that the loop needs, from what rank 0 found in the storage."""
 
 import functools
-import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
@@ -14,23 +10,20 @@ from mnist_runtime.channel import RankChannel
 from mnist_runtime.state import SharedRankState
 from mnist_store import HistoryRow
 from mnist_trainer.config import TrainerConfig
-from mnist_trainer.data.batches import Batch, Batches
+from mnist_trainer.data.batches import Batches
 from mnist_trainer.data.dataset import DataSet, invalid_data
 from mnist_trainer.data.load import find_location
 from mnist_trainer.data.order import SampleOrder
 from mnist_trainer.data.streaming.pictures import Pictures
-from mnist_trainer.engines.ddp import DdpEngine
-from mnist_trainer.engines.engine import Engine, TrainingState, snapshot_all
-from mnist_trainer.engines.loss_scale import LossScale
-from mnist_trainer.models import own_state
-from mnist_trainer.models.build import build_classifier, rehearse
+from mnist_trainer.engines.engine import Engine
+from mnist_trainer.engines.graphs import CapturedSteps
+from mnist_trainer.models.build import build_classifier
 from mnist_trainer.models.classifier import Classifier
 from mnist_trainer.models.inputs import fit_to_model
-from mnist_trainer.models.pretrained import download_weights, load_backbone, read_weights
-from mnist_trainer.models.weights import load_weights
+from mnist_trainer.models.pretrained import download_weights, read_weights
 from mnist_trainer.recipe.resolve import Resolution
 from mnist_trainer.recipe.settings import Settings
-from mnist_trainer.training import checkpoints, rank_states
+from mnist_trainer.training import checkpoints
 from mnist_trainer.training.best import ChosenEpoch
 from mnist_trainer.training.counters import TrainCounters
 from mnist_trainer.training.device import has_bf16, seed_generators
@@ -38,6 +31,7 @@ from mnist_trainer.training.group import Group
 from mnist_trainer.training.pacing import Pacing
 from mnist_trainer.training.recorder import MetricsRecorder
 from mnist_trainer.training.resume import ResumePlan
+from mnist_trainer.training.setup import capture_steps, load_first_weights, make_engine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +44,7 @@ class Run:
     batches: Batches
     classifier: Classifier
     engine: Engine
+    captured: CapturedSteps | None = None
     group: Group
     shared: SharedRankState
     recorder: MetricsRecorder
@@ -131,7 +126,12 @@ def prepare(
     trial = batches.train(counters.step)[0]
     if data.streamed and group.device.type == "cpu":  # where a whole batch takes seconds, and tells no more
         trial = trial._replace(images=trial.images[:2], labels=trial.labels[:2])
-    engine = _engine(plan, saved, classifier, trial, group, precision=precision)
+    sizes = batches.usual_sizes()
+    engine = make_engine(
+        config, plan, saved, classifier, trial, group, precision=precision, sizes=sizes, shared=shared
+    )
+    if channel and settings.compile:
+        channel.tell("compiled")
     chosen = ChosenEpoch(settings, order, counters)
     if saved and group.rank == 0:
         chosen.answers, chosen.weights = saved.answers, saved.best_weights
@@ -150,6 +150,7 @@ def prepare(
         batches=batches,
         classifier=classifier,
         engine=engine,
+        captured=capture_steps(engine, classifier, batches, group),
         group=group,
         shared=shared,
         recorder=recorder,
@@ -163,7 +164,7 @@ def prepare(
 def try_model(plan: ResumePlan, *, data: DataSet) -> None:
     """Raises if the model cannot be built, or cannot take its first weights."""
     settings = plan.resolution.settings
-    _load_first_weights(_build(settings, fit_to_model(data, settings), "fp32"), plan)
+    load_first_weights(_build(settings, fit_to_model(data, settings), "fp32"), plan)
 
 
 def fetch_pretrained(settings: Settings, *, data: DataSet, config: TrainerConfig) -> bytes:
@@ -189,60 +190,3 @@ def _build(settings: Settings, data: DataSet, precision: str) -> Classifier:
     if settings.optimizer.backbone_learning_rate == 0:
         classifier.freeze_backbone()
     return classifier
-
-
-def _load_first_weights(classifier: Classifier, plan: ResumePlan) -> None:
-    if plan.first_weights is not None:
-        checkpoints.load_first_weights(classifier.network, plan.first_weights)
-    elif plan.pretrained_weights is not None:
-        source = plan.resolution.settings.pretrained
-        weights = torch.load(io.BytesIO(plan.pretrained_weights), weights_only=True)
-        load_backbone(classifier, weights, source if isinstance(source, str) else "the published file")
-
-
-def _engine(
-    plan: ResumePlan,
-    saved: TrainingState | None,
-    classifier: Classifier,
-    batch: Batch,
-    group: Group,
-    *,
-    precision: str,
-) -> Engine:
-    resolution, settings = plan.resolution, plan.resolution.settings
-    use_deepspeed = resolution.zero_stage is not None
-    classifier.to(group.device)
-    if classifier.channels_last and not use_deepspeed:  # DeepSpeed cannot flatten such parameters
-        classifier.to(memory_format=torch.channels_last)
-    uses_all = rehearse(classifier, batch)
-    snapshot_all(own_state.read(classifier.network))  # refuses now what a save would refuse later
-
-    if saved:
-        rank_states.restore(classifier.network, saved.rank_states, 0)  # gives the buffers their shapes
-        load_weights(classifier.network, saved.weights, Reason.CHECKPOINT_REFUSED, "the checkpoint")
-    else:
-        _load_first_weights(classifier, plan)
-    # Agreed on, because a model may use other parameters for other images.
-    all_parameters_used = group.count(uses_all) == group.world_size
-    loss_scale = None
-    if precision == "fp16":
-        loss_scale = LossScale(settings.loss_scaling, group.device, saved.loss_scale if saved else None)
-    common: dict[str, Any] = {
-        "saved": saved.optimizer if saved else {},
-        "loss_scale": loss_scale,
-        "stopwatch": group.stopwatch,
-    }
-    engine: Engine
-    if use_deepspeed:
-        from mnist_trainer.engines.deepspeed import DeepSpeedEngine
-
-        engine = DeepSpeedEngine(
-            classifier, resolution, world_size=group.world_size, images=batch.images, **common
-        )
-    else:
-        engine = DdpEngine(classifier, settings, **common)
-        if group.world_size > 1:
-            engine.distribute(batch, all_parameters_used=all_parameters_used)
-    if saved:  # last, because an engine may have given every rank the buffers of rank 0
-        rank_states.restore(classifier.network, saved.rank_states, group.rank)
-    return engine

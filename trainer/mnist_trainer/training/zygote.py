@@ -16,7 +16,7 @@ from mnist_api.model import Json
 from mnist_api.reasons import Reason
 from mnist_api.recipe import BUILT_IN_MODELS, DEFAULT_MODEL, Recipe
 from mnist_api.rounds import Rounds
-from mnist_supervisor import host
+from mnist_supervisor import compile_cache, host
 from mnist_supervisor.zygote import RankSlot, StartRanks, print_to
 from mnist_trainer.code_path import prepare_code, put_on_path
 from mnist_trainer.config import TrainerConfig
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 def load_ranks(config: TrainerConfig, scratch: Path) -> StartRanks:
     folders, lock = prepare_code(config, scratch)
     data = _load(config, folders, scratch)
+    if config.spec.recipe.compile and config.mode == "pod":
+        compile_cache.restore(config.folder)
 
     def fork_ranks(slots: list[RankSlot], order: Json) -> dict[int, int]:
         of_round = replace(
@@ -49,6 +51,7 @@ def _load(config: TrainerConfig, code_folders: list[str], scratch: Path) -> "Dat
     on_gpu = config.spec.gpus_per_worker > 0
     host.prepare_for_torch(config.local_world_size, pod=config.mode == "pod")
     os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or is_available() would start CUDA
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # On busy cores, OpenMP's default of spinning for milliseconds starves the very thread it waits for.
     # Much less than this, and on idle cores threads fall asleep between the operations of a step.
@@ -76,7 +79,13 @@ def _load(config: TrainerConfig, code_folders: list[str], scratch: Path) -> "Dat
             if not on_gpu:
                 _load_what_deepspeed_imports_late(zero=config.spec.zero_stage != 0)
     put_on_path(code_folders)
-    return data.result() if data else load()  # a factory needs torch and that path
+    loaded = data.result() if data else load()  # a factory needs torch and that path
+    if on_gpu and sys.modules["torch"].cuda.is_initialized():
+        raise TrainingError(
+            Reason.INVALID_CONFIG,
+            "the data's factory has used the GPU, which the ranks then cannot: keep its tensors on the CPU",
+        )
+    return loaded
 
 
 def _needs(recipe: Recipe, scratch: Path) -> "Needs":
