@@ -1,7 +1,9 @@
 """One row for each target."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median
+from typing import Any, Self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +15,11 @@ class Row:
     at_most: float | None = None
     detail: str = ""
     """The figures behind the value."""
+    repeats: Sequence[float] = ()
+
+    @classmethod
+    def of_repeats(cls, values: Iterable[float], **fields: Any) -> Self:
+        return cls(value=median(repeats := list(values)), repeats=repeats, **fields)
 
     @property
     def target(self) -> str:
@@ -29,7 +36,14 @@ class Row:
     def __str__(self) -> str:
         value = f"{self.value:.4g} {self.unit}"
         measured = value if self.met else f"**{value}, missed**"
-        return f"| {self.what} | {self.target} | {measured} | {self.detail} |"
+        spread = (
+            f"{len(self.repeats)} repeats: {min(self.repeats):.3g} to {max(self.repeats):.3g}"
+            if self.repeats
+            else ""
+        )
+        return (
+            f"| {self.what} | {self.target} | {measured} | {'; '.join(filter(None, [spread, self.detail]))} |"
+        )
 
 
 def print_table(title: str, rows: Iterable[Row]) -> None:

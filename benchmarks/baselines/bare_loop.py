@@ -11,8 +11,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from benchmarks.baselines.tutorial import tell
+from mnist_api.recipe import Data
 from mnist_supervisor.host import keep_freed_memory
-from mnist_trainer.data.mnist import load_mnist
+from mnist_trainer.data.load import load_data
 from mnist_trainer.models.networks import Fast
 from mnist_trainer.recipe.defaults import model_defaults
 from mnist_trainer.training.device import has_bf16
@@ -28,9 +29,9 @@ def main() -> None:
     keep_freed_memory()
     gc.freeze()
 
-    mnist = load_mnist(flags.data)
-    images = torch.from_numpy(mnist.train_images).unsqueeze(1).to(device).div(255).sub_(0.1307).div_(0.3081)
-    labels = torch.from_numpy(mnist.train_labels).long().to(device)
+    train = load_data(Data(path=str(flags.data)), None).train
+    images = torch.from_numpy(train.images).to(device).div(255).sub_(0.1307).div_(0.3081)
+    labels = torch.from_numpy(train.labels).long().to(device)
     network = Fast().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = torch.optim.AdamW(network.parameters(), lr=recipe.optimizer.learning_rate, fused=True)
 

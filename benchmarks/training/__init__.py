@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from benchmarks.table import Row
-from benchmarks.training import epochs, memory, overhead, scaling, scripts, start, to_accuracy
+from benchmarks.training import epochs, memory, overhead, resnet, scaling, scripts, start, to_accuracy
 from benchmarks.training.bench import Bench
 
 TITLE = "Training"
@@ -16,6 +16,7 @@ PARTS = {
     "deepspeed": epochs.under_deepspeed,
     "overhead": overhead.rows,
     "scaling": scaling.rows,
+    "resnet": resnet.rows,
     "start": start.rows,
     "scripts": scripts.rows,
     "memory": memory.rows,

@@ -11,7 +11,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--gpus", type=int, default=0, metavar="N", help="how many GPUs there are to use")
-    parser.add_argument("--repeats", type=int, metavar="N", help="of each timed row, in place of 3 or 7")
+    parser.add_argument("--repeats", type=int, metavar="N", help="of each timed row, in place of 5 or 7")
     flags, began = parser.parse_args(), time.monotonic()
     if unknown := set(flags.parts) - set(PARTS):
         parser.error(f"no part {', '.join(sorted(unknown))}: choose from {', '.join(PARTS)}")

@@ -5,18 +5,18 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.training import timeline
 from benchmarks.training.timeline import Timeline
+from benchmarks.training.turns import Entrant
 from mnist_trainer.data.idx import FILES, IdxFile
 from mnist_trainer.data.mnist import load_mnist
 
 ROOT = Path(__file__).parents[2]
-_REPEATS = 3
+_REPEATS = 5
 _BRIEF_REPEATS = 7  # for what lasts about a second, which one slow spell of the machine can cover whole
 _LIMIT_SECONDS = 1800
 
@@ -61,11 +61,27 @@ class Bench:
     def trainer(self, *flags: object, processes: int = 1, **variables: str) -> Timeline:
         command, output = self.trainer_command(*flags, processes=processes)
         _, began, ended = run(*command, **variables)
-        return timeline.of_trainer(output, began=began, ended=ended)
+        return timeline.of_trainer(output, lambda moment: min(moment, ended) - began)
 
     def baseline(self, name: str, *flags: object, **variables: str) -> Timeline:
         output, began, ended = run(sys.executable, "-m", f"benchmarks.baselines.{name}", *flags, **variables)
-        return timeline.of_baseline(output, began=began, ended=ended)
+        return timeline.of_baseline(output, lambda moment: min(moment, ended) - began)
+
+    def our_entrant(self, *flags: object, processes: int = 1, **variables: str) -> Entrant:
+        """Without snapshots, which go by a clock that runs on in the others' turns."""
+        command, output = self.trainer_command(*flags, "--checkpoint-every-seconds=0", processes=processes)
+        return Entrant(
+            command=command,
+            ready="the run's folder is",
+            read=lambda _, clock: timeline.of_trainer(output, clock),
+            variables=variables,
+        )
+
+    def their_entrant(self, name: str, *flags: object, share: float = 1, **variables: str) -> Entrant:
+        command = sys.executable, "-m", f"benchmarks.baselines.{name}", *map(str, flags)
+        return Entrant(
+            command=command, ready="first step", read=timeline.of_baseline, variables=variables, share=share
+        )
 
 
 def run(*command: object, **variables: str) -> tuple[str, float, float]:
@@ -78,9 +94,3 @@ def run(*command: object, **variables: str) -> tuple[str, float, float]:
     if done.returncode:
         raise RuntimeError(f"{' '.join(words)} failed:\n{done.stdout[-1000:]}{done.stderr[-3000:]}")
     return done.stdout, began, ended
-
-
-def alternate(*contenders: Callable[[], float], repeats: int) -> list[float]:
-    """The median of each. They take turns, so that a slow spell of the machine hits them all."""
-    rounds = [[contender() for contender in contenders] for _ in range(repeats)]
-    return [float(np.median(figures)) for figures in zip(*rounds, strict=True)]

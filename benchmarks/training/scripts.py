@@ -19,10 +19,10 @@ import psutil
 
 from benchmarks.table import Row
 from benchmarks.training.bench import ROOT, Bench
+from benchmarks.training.turns import TURN_SECONDS
 
 _SCRIPT = (sys.executable, str(ROOT / "benchmarks/baselines/script.py"))
 _TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--master-port=29399", _SCRIPT[1])
-_TURN_SECONDS = 0.2
 _TURNS = 12
 _STEP_SECONDS = 0.005
 # Without the first, torchrun's store would wait for DNS to name the loopback address.
@@ -55,7 +55,7 @@ class _Contender:
     def take_turn(self) -> None:
         self._signal(signal.SIGCONT)
         began = time.time()
-        time.sleep(_TURN_SECONDS)
+        time.sleep(TURN_SECONDS)
         self._turns.append((began, time.time()))
         self._signal(signal.SIGSTOP)
 
@@ -119,17 +119,15 @@ def rows(bench: Bench) -> Iterator[Row]:
     for what, (starts, steps) in zip(
         ("an unchanged script", "a script with `steps()` and `log()`"), others, strict=True
     ):
-        ratios = steps / their_steps
-        yield Row(
+        yield Row.of_repeats(
+            steps / their_steps,
             what=f"A step of {what}, against torchrun",
-            value=float(np.median(ratios)),
             at_most=1.02,
-            detail=f"{1000 * np.median(steps):.2f} against {1000 * np.median(their_steps):.2f} ms; "
-            f"the repeats' ratios are from {ratios.min():.3f} to {ratios.max():.3f}",
+            detail=f"{1000 * np.median(steps):.2f} against {1000 * np.median(their_steps):.2f} ms",
         )
-        yield Row(
+        yield Row.of_repeats(
+            starts / their_starts,
             what=f"Launch to first step of {what}, against torchrun",
-            value=float(np.median(starts / their_starts)),
             at_most=1,
             detail=f"{np.median(starts):.2f} against {np.median(their_starts):.2f} s",
         )

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Iterator
-from functools import partial
+
+import numpy as np
 
 from benchmarks.table import Row
-from benchmarks.training.bench import Bench, alternate, run
+from benchmarks.training.bench import Bench, run
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -16,13 +17,13 @@ def rows(bench: Bench) -> Iterator[Row]:
     def first_step(processes: int) -> float:
         return bench.trainer("--max-steps", 3, processes=processes).first_step
 
-    trainers = (partial(first_step, count) for count in bench.process_counts)
-    bare, *starts = alternate(import_torch, *trainers, repeats=bench.repeats)
+    rounds = [[import_torch(), *map(first_step, bench.process_counts)] for _ in range(bench.brief_repeats)]
+    bare, *starts = np.transpose(rounds)
     for processes, seconds in zip(bench.process_counts, starts, strict=True):
-        yield Row(
+        yield Row.of_repeats(
+            seconds / bare,
             what=f"Launch to first step, {processes} process{'es' * (processes > 1)}, "
             'against `python -c "import torch"`',
-            value=seconds / bare,
             at_most=1,
-            detail=f"{seconds:.2f} s against {bare:.2f} s",
+            detail=f"{np.median(seconds):.2f} s against {np.median(bare):.2f} s",
         )

@@ -20,21 +20,23 @@ def _fast(bench: Bench, seed: int, processes: int) -> Timeline:
 
 
 def against_tutorial(bench: Bench) -> Iterator[Row]:
-    # The baseline is too slow to repeat, so it runs in the middle of ours.
-    ours = [_fast(bench, seed, 1) for seed in SEEDS[:5]]
+    # Three runs of the baseline, with seeds of their own, and ours before, between and after them.
     flags = "--data", bench.data(), "--device", bench.device, "--epochs", _MOST_EPOCHS, "--until", GOAL
-    theirs = bench.baseline("tutorial", "--model", "lenet", *flags)
-    ours += [_fast(bench, seed, 1) for seed in SEEDS[5:]]
-    if theirs.accuracy < GOAL:
-        raise RuntimeError(f"the baseline has only {theirs.accuracy:.2%} after {_MOST_EPOCHS} epochs")
+    ours, baselines = [_fast(bench, SEEDS[0], 1)], []
+    for number in range(3):
+        baselines.append(bench.baseline("tutorial", "--model", "lenet", "--seed", number + 1, *flags))
+        ours += [_fast(bench, seed, 1) for seed in SEEDS[1 + 3 * number : 4 + 3 * number]]
+    if (worst := min(run.accuracy for run in baselines)) < GOAL:
+        raise RuntimeError(f"a baseline has only {worst:.2%} after {_MOST_EPOCHS} epochs")
 
-    seconds = median(run.exit if run.accuracy >= GOAL else float("inf") for run in ours)
-    yield Row(
+    theirs = sorted(baselines, key=lambda run: run.exit)[1]
+    times = [run.exit if run.accuracy >= GOAL else float("inf") for run in ours]
+    yield Row.of_repeats(
+        (run.exit / median(times) for run in baselines),
         what="Launch to exit with 99%, one process: `fast` against the tutorial's `lenet`",
-        value=theirs.exit / seconds,
-        at_least=30,
-        detail=f"{seconds:.2f} s (median of {len(ours)} seeds) against {theirs.exit:.0f} s "
-        f"(one run, {len(theirs.scores)} epochs)",
+        at_least=50,
+        detail=f"{median(times):.2f} s ({min(times):.2f} to {max(times):.2f} s in {len(ours)} seeds) against "
+        + ", ".join(f"{run.exit:.0f} s ({len(run.scores)} epochs)" for run in baselines),
     )
     if bench.gpus:
         rate = median(run.images_per_second for run in ours)
@@ -50,7 +52,7 @@ def against_tutorial(bench: Bench) -> Iterator[Row]:
             unit="s",
             at_most=0.25,
         )
-    curves = {f"fast, {len(ours)} seeds": ours, "the tutorial's lenet": [theirs]}
+    curves = {f"fast, {len(ours)} seeds": ours, "the tutorial's lenet, 3 seeds": baselines}
     plot = ROOT / f"runs/accuracy-{bench.device}.svg"
     plot.parent.mkdir(exist_ok=True)
     plot.write_text(draw(curves, goal=GOAL))
@@ -78,7 +80,7 @@ def with_augmentation(bench: Bench) -> Iterator[Row]:
         what=f"Mean accuracy of `examples/accurate.yaml` in {len(runs)} seeds",
         value=round(100 * mean(run.accuracy for run in runs), 3),
         unit="%",
-        at_least=99.6,
+        at_least=99.7,
         detail=f"{', '.join(f'{run.accuracy:.2%}' for run in runs)}; "
         f"{median(run.exit for run in runs):.0f} s each",
     )

@@ -103,7 +103,7 @@ def test_worker_that_raised_says_where_and_its_peer_only_lost_it(trainers):
     assert failure.message.startswith(
         "worker 1 (rank 1) raised ValueError: broken on <two> lines at toys.py:"
     )
-    assert (failure.progress.step, failure.checkpoint) == (9, None)  # two passes come before the first step
+    assert (failure.progress.step, failure.checkpoint) == (10, None)  # one pass comes before the first step
     assert (echo.culprit, failure.time < echo.time) == (1, True)
     assert ("Traceback" in second.log, "Traceback" in first.log) == (True, False)
 

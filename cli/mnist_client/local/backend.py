@@ -98,10 +98,9 @@ class LocalBackend:
                 raise MnistError(f"{run.folder} exists already: give another NAME, or remove that folder")
         try:
             self._archives.mkdir(parents=True, exist_ok=True)  # which also keeps the runs out of a project
-            if project := self._project(draft):
-                if not (archive := self._archive(project)).exists():
-                    (aside := archive.with_name(f".{uuid.uuid4()}")).write_bytes(project.archive)
-                    aside.replace(archive)
+            if (project := self._project(draft)) and not (archive := self._archive(project)).exists():
+                (aside := archive.with_name(f".{uuid.uuid4()}")).write_bytes(project.archive)
+                aside.replace(archive)
             for resource in resources:
                 self._run(resource["metadata"]["name"]).create(resource, draft.folder)
         except OSError as error:
