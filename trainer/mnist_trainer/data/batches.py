@@ -13,7 +13,7 @@ from mnist_trainer.data.dataset import DataSet, Split
 from mnist_trainer.data.order import SampleOrder, share
 from mnist_trainer.data.warps import Warps
 
-_TEST_BATCH_ON_GPU, _TEST_BATCH_ON_CPU = 500, 128  # on a CPU the activations should stay in its cache
+_TEST_BATCH_ON_GPU, _TEST_BATCH_ON_CPU = 500, 256  # on a CPU the activations should stay in its cache
 _TEST_BATCH_PIXELS = 1 << 21
 _SHARE_OF_FREE_MEMORY = 0.25  # the rest is for the model and its activations
 

@@ -51,7 +51,6 @@ def _load(config: TrainerConfig, code_folders: list[str], scratch: Path) -> "Dat
     on_gpu = config.spec.gpus_per_worker > 0
     host.prepare_for_torch(config.local_world_size, pod=config.mode == "pod")
     os.environ["DS_ACCELERATOR"] = "cuda" if on_gpu else "cpu"
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or is_available() would start CUDA
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # On busy cores, OpenMP's default of spinning for milliseconds starves the very thread it waits for.
     # Much less than this, and on idle cores threads fall asleep between the operations of a step.
