@@ -42,7 +42,7 @@ bench: setup ## Run the benchmarks, and leave the throwaway node down
 soak: setup ## Inject 1,000 faults into local runs and 100 on three nodes
 	@hack/soak
 
-test-gpu: ## Test both engines and resume on this machine's GPUs
+test-gpu: ## Test the CUDA path on one GPU, in ten minutes
 	@hack/gpu test
 
 bench-gpu: test-gpu ## Those tests, then the training benchmarks on the GPUs

@@ -98,7 +98,7 @@ class Spec(Input):
     processes_per_worker: int | None = Field(default=None, ge=1, le=256)
     """Training processes in each pod of a CPU run. 1 if absent."""
     engine: Annotated[Engine, AnyCase] = "ddp"
-    """PyTorch's DistributedDataParallel, or DeepSpeed."""
+    """Plain data parallelism, or DeepSpeed."""
     zero_stage: int | None = Field(default=None, ge=0, le=3)
     """DeepSpeed's ZeRO stage. If absent, that of recipe.deepspeedConfig, else 0."""
     suspend: bool = False

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,8 +7,16 @@ from tests.local.conftest import real_mnist, trainers  # noqa: F401 (fixtures)
 
 
 @pytest.fixture(autouse=True)
-def gpus():
-    """How many to train on. `make test-gpu` has failed by now if there is none."""
-    if not torch.cuda.is_available():
+def gpu():
+    """The gpusPerWorker of every test. With MNIST_TEST_REHEARSAL=1 it is 0, to try the tests themselves."""
+    if os.environ.get("MNIST_TEST_REHEARSAL") == "1":
+        return 0
+    if not torch.cuda.is_available():  # `make test-gpu` has failed by now
         pytest.skip("there is no GPU")
-    return min(torch.cuda.device_count(), 3)
+    return 1
+
+
+@pytest.fixture
+def only_on_gpu(gpu):
+    if not gpu:
+        pytest.skip("a CPU cannot rehearse it")

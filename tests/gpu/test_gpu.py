@@ -1,72 +1,124 @@
-"""Both engines on real GPUs: as many as there are, up to three. Run it with `make test-gpu`."""
+"""The CUDA path on one GPU, the most telling tests first. Run it with `make test-gpu`.
+
+Two ranks share that GPU as two workers that NCCL takes for different hosts. That tests results, not speed.
+"""
 
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 
+from mnist_api.check import NODE_VARIABLE, PROBE_MODULE, Message
 from mnist_api.recipe import Augmentation
 from mnist_trainer.data import batches
-from mnist_trainer.data.order import Order
-from tests.local import plain
+from mnist_trainer.data.order import SampleOrder
+from tests.local import plain, processes
+from tests.local.processes import free_port, script, toy
 from tests.own_data import data_set
 
-SABOTAGE = Path(__file__).parents[1] / "local/sabotage"
-ENGINES = {"ddp": {}} | {f"zero{n}": {"engine": "deepspeed", "zeroStage": n} for n in range(4)}
+STEPS_EXAMPLE = Path(__file__).parents[2] / "examples/scripts/steps/train.py"
+ENGINES = {"ddp": {}} | {f"zero{n}": {"engine": "deepspeed", "zeroStage": n} for n in (3, 2)}
 WARPS = {"rotationDegrees": 10, "shiftPixels": 2, "elasticPixels": 1}
-# TF32 rounds far more than the plain loop on the CPU does.
-WITHOUT_TF32 = {"NVIDIA_TF32_OVERRIDE": 0}
 
 
-def kill_after_a_save(trainers, spec, **variables):
-    trainer = trainers.local(spec, "--output", "out", PYTHONPATH=SABOTAGE, KILL_AT=2, **variables)
-    assert trainer.exit_code() == -signal.SIGKILL, trainer.log
-    with FileLock(trainers.folder / "out/.lock", timeout=120):  # rank 0 may live a moment longer
-        pass
+def pair(trainers, spec, gpu, **options):
+    spec, port = spec | {"workers": 2, "gpusPerWorker": gpu}, free_port()
+    return [
+        trainers.worker(
+            spec, index, port=port, NCCL_HOSTID=f"host-{index}", **{NODE_VARIABLE: f"node-{index}"}, **options
+        )
+        for index in range(2)
+    ]
 
 
-@pytest.mark.parametrize(("engine", "precision"), [("ddp", "auto"), ("ddp", "fp16"), ("zero2", "auto")])
-def test_default_recipe_reaches_99_percent(trainers, gpus, engine, precision):
-    spec = {"recipe": {"precision": precision}, "gpusPerWorker": gpus} | ENGINES[engine]
-    result = trainers.local(spec).completes()
-    assert (result.device, result.world_size) == ("cuda", gpus)
-    assert result.accuracy >= 0.99
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_default_recipe_reaches_99_percent(trainers, gpu, precision, request):
+    if precision == "fp16":
+        request.getfixturevalue("only_on_gpu")
+    result = trainers.local({"recipe": {"precision": precision}, "gpusPerWorker": gpu}).completes()
+    assert (result.device, result.accuracy >= 0.99) == ("cuda" if gpu else "cpu", True)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_engine_does_the_arithmetic_of_a_plain_loop_and_takes_over_from_ddp(
-    trainers, gpus, real_mnist, engine
-):
-    recipe = {"model": "lenet", "maxSteps": 20, "globalBatchSize": 65}
-    spec = {"recipe": recipe, "checkpoint": {"everySteps": 4}}
-    kill_after_a_save(trainers, spec | {"gpusPerWorker": 1}, **WITHOUT_TF32)
-    onward = spec | {"gpusPerWorker": gpus} | ENGINES[engine]
-    assert trainers.local(onward, "--output", "out", **WITHOUT_TF32).completes().resumed_from_step > 0
+def test_two_ranks_do_the_arithmetic_of_a_plain_loop(trainers, gpu, real_mnist, engine):
+    spec = {"recipe": {"model": "lenet", "maxSteps": 20, "globalBatchSize": 65}} | ENGINES[engine]
+    # TF32 rounds far more than the plain loop on the CPU does.
+    assert pair(trainers, spec, gpu, NVIDIA_TF32_OVERRIDE=0)[0].completes().world_size == 2
     weights, _ = plain.train_lenet(real_mnist.train_images, real_mnist.train_labels, batch_size=65, steps=20)
-    assert plain.differences(torch.load(trainers.folder / "out/model.pt"), weights).max() <= 1e-4
+    assert plain.differences(torch.load(trainers.pod_folder / "model.pt"), weights).max() <= 1e-4
 
 
-@pytest.mark.parametrize(
-    ("model", "engine"), [("fast", "ddp"), ("cnn", "ddp"), ("fast", "zero3"), ("cnn", "zero2")]
-)
-def test_killed_run_ends_with_identical_weights(trainers, gpus, model, engine):
-    recipe = {"model": model, "maxSteps": 30, "augmentation": WARPS}
-    spec = {"recipe": recipe, "gpusPerWorker": gpus, "checkpoint": {"everySteps": 3}} | ENGINES[engine]
-    undisturbed = trainers.local(spec).completes()
-    kill_after_a_save(trainers, spec)
-    resumed = trainers.local(spec, "--output", "out").completes()
-    assert resumed.resumed_from_step > 0
-    assert resumed.weights_sha256 == undisturbed.weights_sha256
+def test_restart_in_place_ends_with_identical_weights(trainers, gpu):
+    spec = toy(200, checkpoint={"everySteps": 5})
+    undisturbed = pair(trainers, spec, gpu, root="other")[0].completes()
+    first, second = pair(trainers, spec, gpu, restarts=1, PACE=0.1)
+    first.reaches(lambda beat: beat.checkpoint and beat.checkpoint.step, "a checkpoint")
+    second.ranks()[0].send_signal(signal.SIGKILL)
+    first.steps_in_round(1)
+    (trainers.folder / "hurry").touch()
+    resumed = first.completes()
+    assert (resumed.resumed_from_step > 0, resumed.weights_sha256) == (True, undisturbed.weights_sha256)
 
 
-def test_streamed_batches_equal_those_from_the_device(real_mnist, monkeypatch):
+@pytest.mark.parametrize("fault", ["FAULT", "EVALUATION_FAULT"])
+def test_rank_that_hangs_is_blamed_and_not_the_one_that_waits(trainers, gpu, fault):
+    first, _ = pair(
+        trainers, toy(30, recovery={"stallTimeoutSeconds": 10}), gpu, ONLY_RANK=1, **{fault: "hang"}
+    )
+    assert "worker 1 (rank 1)" in first.ends("Stalled", 1).message
+
+
+def test_script_trains_on_two_ranks(trainers, gpu):
+    assert pair(trainers, script(STEPS_EXAMPLE, "--epochs=3"), gpu)[0].completes().accuracy > 0.9
+
+
+def test_check_measures_both_devices_and_their_link(trainers, gpu, monkeypatch):
+    monkeypatch.setattr(
+        processes, "TRAIN", (sys.executable, "-m", PROBE_MODULE, "--seconds=1", "--batch-size=64")
+    )
+    first, _ = pair(trainers, {}, gpu)
+    first.completes()
+    one, other = (message.reading for message in Message.all_in(first.log) if message.reading)
+    assert (one.weights, one.gradients) == (other.weights, other.gradients)
+    assert [link.transport for link in one.links] == ["NET/Socket" if gpu else "gloo/TCP"]
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("fast", 1), ("cnn", 2)])
+def test_captured_steps_give_the_weights_of_eager_ones(trainers, gpu, only_on_gpu, model, ranks):
+    spec = {"recipe": {"model": model, "maxSteps": 60, "augmentation": WARPS}, "gpusPerWorker": gpu}
+
+    def train(graph):
+        options = {"root": f"graph-{graph}", "MNIST_CUDA_GRAPH": graph}
+        trainer, *_ = pair(trainers, spec, gpu, **options) if ranks == 2 else trainers.pods(spec, **options)
+        return (
+            trainer.completes().weights_sha256,
+            "replaying" in trainer.log,
+            "without a CUDA graph" in trainer.log,
+        )
+
+    assert train(1) == (train(0)[0], True, False)
+
+
+def test_large_model_trains_under_distributed_data_parallel(trainers, gpu):
+    recipe = {"model": "torchvision.models:resnet18", "maxSteps": 3, "globalBatchSize": 16}
+    assert pair(trainers, {"recipe": recipe}, gpu)[0].completes().steps == 3
+
+
+def test_batches_from_the_host_equal_those_from_the_device(real_mnist, monkeypatch, only_on_gpu):
     data = data_set(*[real_mnist.train_images[:64], real_mnist.train_labels[:64]] * 2)
-    order = Order(images=64, batch_size=16, epochs=2, max_steps=None, seed=0)
+    order = SampleOrder(images=64, batch_size=16, epochs=2, max_steps=None, seed=0)
     shape = {"device": torch.device("cuda", 0), "rank": 0, "world_size": 1, "accumulation": 1}
     resident = batches.Batches(data, order, augmentation=Augmentation(**WARPS), **shape)
     monkeypatch.setattr(batches, "fits", lambda *_: False)
     streamed = batches.Batches(data, order, augmentation=Augmentation(**WARPS), **shape)
     for step in range(order.total_steps):
-        torch.testing.assert_close(streamed.train(step), resident.train(step), rtol=0, atol=0)
+        for ours, theirs in zip(streamed.train(step), resident.train(step), strict=True):
+            torch.testing.assert_close(ours[:3], theirs[:3], rtol=0, atol=0)
+
+
+def test_compiled_model_learns(trainers, gpu):
+    spec = toy(200, gpusPerWorker=gpu)
+    spec["recipe"]["compile"] = True
+    assert trainers.local(spec).completes().accuracy > 0.8

@@ -466,7 +466,7 @@ spec:
                 description: Training processes in each pod of a CPU run. 1 if absent.
               engine:
                 default: ddp
-                description: PyTorch's DistributedDataParallel, or DeepSpeed. One of ddp, deepspeed, in any letter case.
+                description: Plain data parallelism, or DeepSpeed. One of ddp, deepspeed, in any letter case.
                 maxLength: 64
                 pattern: (?i)^(ddp|deepspeed)$
                 type: string

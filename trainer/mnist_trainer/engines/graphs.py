@@ -104,6 +104,8 @@ class CapturedSteps:
             reseed()
             is_same = _same([self._replay(graph, step), self._read()], [loss, after])
             graph.checks_left -= self._agree(None if is_same else "a replay differs from the eager step")
+            if not graph.checks_left:
+                log.info("replaying the steps of %d images as a CUDA graph", self._batches.size(step))
         self._write(after)
         return loss
 
