@@ -14,7 +14,10 @@ load_image() { # PART
   say "loading the $1 image"
   rm -rf "$layout"
   logged "export-$1" export_missing_blobs "$name" "$layout"
+  # Or the runtime may collect the old image's layers while the new one is unpacked on top of them.
+  [[ -z $digest ]] || node_ctr images tag --force "$name" "$name-previous" >/dev/null
   logged "load-$1" import_layout "$name" "$layout"
+  [[ -z $digest ]] || node_ctr images remove "$name-previous" >/dev/null
   rm -r "$layout"
   # While a slow disk writes gigabytes of layers, etcd can stall past its request timeout.
   sync --file-system "$CACHE/containerd"
