@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from statistics import median
 
+import numpy as np
+
 from benchmarks.table import Row
 from tests.cluster.kube import ROOT, Namespace, Run, until
 from tests.cluster.node import first_step_time, rank_process
@@ -41,42 +43,39 @@ def rows() -> Iterator[Row]:
         ]
     finally:
         namespace.close()
-    by_hand, cold, share, in_place, recovery, own_start, script_recovery = map(
-        median, zip(*repeats, strict=True)
-    )
-    detail = f"{cold:.1f} s against {by_hand:.1f} s"
-    yield Row(
+    by_hand, cold, share, in_place, recovery, own_start, script_recovery = np.transpose(repeats)
+    yield Row.of_repeats(
+        cold / by_hand,
         what="`kubectl apply` to first step, against a hand-written Job",
-        value=cold / by_hand,
         at_most=0.8,
-        detail=detail,
+        detail=f"{median(cold):.1f} s against {median(by_hand):.1f} s",
     )
-    yield Row(
+    yield Row.of_repeats(
+        share,
         what="The operator's share of that",
-        value=share,
         unit="s",
         at_most=0.5,
         detail="from the run's creation to its Job's",
     )
-    yield Row(
+    yield Row.of_repeats(
+        in_place / cold,
         what="A rank's death to the next step of a recipe, against a cold start",
-        value=in_place / cold,
         at_most=0.3,
-        detail=f"{in_place:.2f} s against {cold:.1f} s",
+        detail=f"{median(in_place):.2f} s against {median(cold):.1f} s",
     )
-    yield Row(
+    yield Row.of_repeats(
+        script_recovery - own_start,
         what="The same for a script with `steps()`, beyond the script's own start",
-        value=script_recovery - own_start,
         unit="s",
         at_most=1,
-        detail=f"{script_recovery:.2f} s against {own_start:.2f} s from its first line to its first step",
+        detail=f"{median(script_recovery):.2f} s against {median(own_start):.2f} s "
+        "from its first line to its first step",
     )
-    detail = f"{recovery:.1f} s against {cold:.1f} s"
-    yield Row(
+    yield Row.of_repeats(
+        recovery / cold,
         what="A rank's death to the next step in new pods, against a cold start",
-        value=recovery / cold,
         at_most=1.3,
-        detail=detail,
+        detail=f"{median(recovery):.1f} s against {median(cold):.1f} s",
     )
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks.pictures.made_up import write_jpegs
@@ -39,12 +40,12 @@ def rows() -> Iterator[Row]:
             detail=", ".join(f"{name} {megabytes:.0f}" for name, megabytes in sorted(private.items())),
         )
         output, _, _ = run(sys.executable, "-m", "benchmarks.pictures.input_path", folder, _EPOCHS)
-        ours, theirs = map(float, output.split()[-2:])
-        yield Row(
-            what=f"Images a second of the input path over {_EPOCHS} epochs, against `ImageFolder`",
-            value=ours / theirs,
+        ours, theirs = np.array(output.split()[-2 * _EPOCHS :], float).reshape(_EPOCHS, 2).T
+        yield Row.of_repeats(
+            ours / theirs,
+            what="Images a second of the input path over an epoch, against `ImageFolder`",
             at_least=2,
-            detail=f"{ours:.0f} against {theirs:.0f}",
+            detail=f"{np.median(ours):.0f} against {np.median(theirs):.0f}",
         )
 
 

@@ -64,13 +64,12 @@ def main() -> None:
     torch.set_num_threads(_cores())
     contenders = _ours(folder), _theirs(folder)
     torch.set_num_threads(1)  # idle threads would spin on the cores that decode
-    images, seconds = [0, 0], [0.0, 0.0]
+    rates = []
     for number in range(epochs):  # by turns, so that a slow spell of the machine hits both
-        for index, epoch in enumerate(contenders):
+        for epoch in contenders:
             began = time.perf_counter()
-            images[index] += epoch(number)
-            seconds[index] += time.perf_counter() - began
-    print(*(count / time for count, time in zip(images, seconds, strict=True)))
+            rates.append(epoch(number) / (time.perf_counter() - began))
+    print(*rates)
 
 
 if __name__ == "__main__":

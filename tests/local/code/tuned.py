@@ -15,6 +15,8 @@ class Conv(nn.Module):
         self.last, self.ballast = nn.Linear(64, num_classes), nn.Parameter(torch.zeros(ballast))
         for name in ("channels_last", "shortest_timeout", "shares_memory"):
             self.register_buffer(name, torch.zeros(()))
+        self.register_buffer("mask", torch.ones(1, 4, 4, 4))
+        self.register_buffer("offset", torch.tensor(float(os.environ["RANK"])))  # as if drawn without a seed
         if os.environ.get("AS_IF_LARGE"):
             from mnist_trainer.training import setup
 
@@ -25,10 +27,10 @@ class Conv(nn.Module):
         if not self.training:
             self.look_around(features)
         if self.flatten == "view":
-            features = features.view(len(features), -1)
+            features = features.view(len(features), -1) * self.mask.view(-1)
         elif self.flatten == "strides":
             features = features.as_strided((len(features), 64), (64, 1))
-        return self.last(features.flatten(1)) + self.ballast[0]
+        return self.last(features.flatten(1) + self.offset) + self.ballast[0]
 
     def look_around(self, features):
         self.channels_last.fill_(not features.is_contiguous())

@@ -13,7 +13,7 @@ from mnist_runtime.state import SharedRankState
 from mnist_trainer.data.batches import Batches
 from mnist_trainer.data.order import SampleOrder
 from mnist_trainer.engines.ddp import DdpEngine
-from mnist_trainer.engines.graphs import CapturedSteps
+from mnist_trainer.engines.graphs import CapturedSteps, CaptureError
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.engines.stopwatch import Stopwatch
 from mnist_trainer.models.build import build_classifier
@@ -28,6 +28,13 @@ SCALED = {
     "gradient_clipping": 0.5,
     "fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1, "loss_scale_window": 2},
 }
+
+
+def trace(step):
+    try:
+        return make_fx(step)()
+    except Exception as error:
+        raise CaptureError(str(error)) from error
 
 
 def train(recipe, *, captured, extra=None):
@@ -46,9 +53,7 @@ def train(recipe, *, captured, extra=None):
     scale = LossScale(settings.loss_scaling, CPU, None) if settings.precision == "fp16" else None
     stopwatch = Stopwatch(CPU, SharedRankState.blank())
     engine = DdpEngine(classifier, settings, saved={}, loss_scale=scale, stopwatch=stopwatch)
-    steps = CapturedSteps(
-        engine, classifier, batches, stopwatch=stopwatch, count=int, capture=lambda step: make_fx(step)()
-    )
+    steps = CapturedSteps(engine, classifier, batches, stopwatch=stopwatch, count=int, capture=trace)
     losses = []
     for step in range(STEPS):
         rate = 0.01 / (1 + step)

@@ -3,8 +3,9 @@
 import logging
 import pickle
 import random
-from collections.abc import Callable
-from contextlib import nullcontext
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,22 +23,30 @@ from mnist_trainer.models.classifier import Classifier
 log = logging.getLogger(__name__)
 VARIABLE = "MNIST_CUDA_GRAPH"
 _CHECKED_STEPS = 3
+_COPIES = 3  # of a step's memory: the eager step's, and a graph's for each of two sizes
 
 Step = Callable[[], Tensor]
 Capture = Callable[[Step], Step]
 """It may run the step."""
 
 
+class CaptureError(Exception):
+    """The step works, but cannot be recorded. No collective has run in the attempt."""
+
+
 def capture_on_gpu(step: Step) -> Step:
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # cuBLAS and cuDNN set up each stream at its first use
-        step()
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    # Other threads go on asking for events meanwhile.
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        loss = step()
+    side, usual, graph = torch.cuda.Stream(), torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(usual)
+    with torch.cuda.stream(side):  # which also leaves that stream after a capture that has failed
+        step()  # cuBLAS and cuDNN set up each stream at its first use
+        try:
+            # Other threads go on asking for events meanwhile.
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                loss = step()
+        except RuntimeError as error:
+            raise CaptureError(str(error)) from error
+        finally:
+            usual.wait_stream(side)
 
     def replay() -> Tensor:
         graph.replay()
@@ -91,9 +100,13 @@ class CapturedSteps:
         before, buffers = self._read(), list(self._classifier.buffers())
         reseed()
         generators = _host_generators(with_torch=not self._engine.tensors[0].is_cpu)
-        loss = self._engine.step(self._batches.train(step))
+        batches = self._batches.train(step)
+        with _watching_device(batches[0].images.device) as findings:
+            loss = self._engine.step(batches)
         after, problem = self._read(), None
-        if generators != _host_generators(with_torch=not loss.is_cpu):
+        if findings:
+            problem = findings[0]
+        elif generators != _host_generators(with_torch=not loss.is_cpu):
             problem = "the model draws random numbers on the host"
         elif list(map(id, buffers)) != list(map(id, self._classifier.buffers())) or any(
             name.endswith("_extra_state") for name in after[1]
@@ -117,7 +130,7 @@ class CapturedSteps:
                 lambda: self._engine.step(list(map(self._batches.gather, indices, weights)))
             )
             graph = self._graphs[self._batches.size(step)] = _Graph(indices, replay)
-        except Exception as error:  # as when the model reads a value on the host
+        except CaptureError as error:
             problem = f"the step cannot be captured ({one_line(str(error), 200)})"
             self._classifier.zero_grad()
         return graph if self._agree(problem) else None
@@ -141,6 +154,28 @@ class CapturedSteps:
     def _write(self, state: tuple[list[Tensor], own_state.OwnState]) -> None:
         torch._foreach_copy_(self._engine.tensors, state[0])
         own_state.write(self._classifier, state[1])
+
+
+@contextmanager
+def _watching_device(device: torch.device) -> Iterator[list[str]]:
+    """Finds in an eager step what would break a capture, which CUDA may not recover from."""
+    findings: list[str] = []
+    if device.type != "cuda":
+        yield findings
+        return
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield findings
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    if any("called a synchronizing CUDA operation" in str(each.message) for each in caught or ()):
+        findings.append("the step waits for a value from the device")
+    if (
+        _COPIES * torch.cuda.max_memory_allocated(device)
+        > torch.cuda.get_device_properties(device).total_memory
+    ):
+        findings.append("the GPU has no room for a graph's own activations")
 
 
 def _host_generators(*, with_torch: bool) -> Any:

@@ -22,8 +22,12 @@ def try_channels_last(classifier: Classifier, batch: Batch, *, with_parameters: 
     """Convolutions are quicker so. It stays only if the model works alike, as `x.view()` may not."""
     if classifier.channels_last or not any(isinstance(each, nn.Conv2d) for each in classifier.modules()):
         return
-    before = [(each, each.data) for each in (*classifier.parameters(), *classifier.buffers())]
-    batch, devices = resized(batch, 2), [batch.images.device] * batch.images.is_cuda
+    parameters = [(each, each.data) for each in classifier.parameters()]
+    buffers = [(each, dict(each._buffers)) for each in classifier.modules()]
+    # Not the rank's own images, so that all ranks and starts decide alike.
+    noise = torch.randint(256, (2, *batch.images.shape[1:]), generator=torch.Generator().manual_seed(0))
+    batch = resized(batch, 2)._replace(images=noise.to(batch.images))
+    devices = [batch.images.device] * batch.images.is_cuda
     with without_trace(classifier):
         try:
             with torch.no_grad(), torch.random.fork_rng(devices):
@@ -38,8 +42,11 @@ def try_channels_last(classifier: Classifier, batch: Batch, *, with_parameters: 
         except Exception:  # a fault that is not the layout's shows again in the first step
             classifier.channels_last = False
         classifier.train().zero_grad()
-        for tensor, data in () if classifier.channels_last else before:
-            tensor.data = data
+        if not classifier.channels_last:
+            for parameter, data in parameters:
+                parameter.data = data
+            for module, own in buffers:
+                module._buffers.update(own)
 
 
 def compile_model(

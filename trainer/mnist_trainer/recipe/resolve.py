@@ -61,8 +61,8 @@ def resolve(
             "raise recipe.globalBatchSize, or use fewer workers or processes"
         )
     stage = _agreed("zeroStage", spec.zero_stage, config.zero_stage) or 0
-    if settings.compile and stage == 3 and spec.engine == "deepspeed":
-        raise invalid_config("ZeRO 3 fetches each layer as it runs, which recipe.compile cannot: use stage 2")
+    if settings.compile and stage and spec.engine == "deepspeed":
+        raise invalid_config(f"ZeRO {stage} has to see each layer run, which recipe.compile hides: use ddp")
     return Resolution(
         settings=settings,
         accumulation=_accumulation(config, batch_size, world_size, resizable=restart or saved is not None),

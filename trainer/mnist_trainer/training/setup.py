@@ -57,7 +57,7 @@ def make_engine(
     resolution, settings = plan.resolution, plan.resolution.settings
     use_deepspeed = resolution.zero_stage is not None
     # A model that needs ZeRO 3 may not fit on one GPU, so it is tried on the host and goes there in shards.
-    if on_host := resolution.zero_stage == 3 and is_large(classifier, group.device):
+    if on_host := resolution.zero_stage == 3 and group.count(is_large(classifier, group.device)) > 0:
         few = tuning.resized(batch, 2)
         batch = Batch(few.images.cpu(), few.labels.cpu(), few.weight)
     else:
@@ -106,6 +106,8 @@ def make_engine(
             engine.distribute(batch, all_parameters_used=all_parameters_used, share_memory=together)
     if saved:  # last, because an engine may have given every rank the buffers of rank 0
         rank_states.restore(classifier.network, saved.rank_states, group.rank)
+    else:  # not every engine does, and a factory may not have used our seed
+        group.share_in_place(list(classifier.buffers()))
     return engine
 
 
@@ -113,7 +115,7 @@ def capture_steps(
     engine: Engine, classifier: Classifier, batches: Batches, group: Group
 ) -> CapturedSteps | None:
     """Only if asked for, as it has not run on a GPU yet."""
-    if os.environ.get(VARIABLE) != "1" or group.device.type != "cuda":
+    if group.device.type != "cuda" or group.count(os.environ.get(VARIABLE) == "1") < group.world_size:
         return None
     if group.count(not batches.is_resident) or not isinstance(engine, DdpEngine) or engine.has_hooks:
         log.info("no CUDA graph: it needs the ddp engine, data on the GPU, and one rank or a small model")
