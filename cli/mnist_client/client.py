@@ -19,7 +19,7 @@ from mnist_client.run import FETCH_SECONDS, Run, fetch
 from mnist_client.submit.draft import Draft, draft
 from mnist_client.submit.options import Options, PathArgument
 from mnist_client.sweep import Sweep, members
-from mnist_client.trainings import Training
+from mnist_client.trainings import Training, name_taken
 
 Grid = Mapping[str, Iterable[Any]]
 Named = str | Run | Sweep
@@ -171,7 +171,7 @@ def _free_name(backend: Backend, drafted: Draft) -> str:
     sweep = str(drafted.resources[0]["metadata"]["labels"][SWEEP_LABEL])
     for run in backend.select(""):
         if run.name in (sweep, *names) or run.labels.get(SWEEP_LABEL) == sweep:
-            raise MnistError(f"the run {run.name} exists already: give another NAME, or delete it first")
+            raise name_taken(run.name)
     return sweep
 
 

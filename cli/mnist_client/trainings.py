@@ -96,6 +96,11 @@ class Training:
         return Status.model_validate(self.resource.get("status") or {})
 
 
+def deletes_claim(storage: Json) -> bool:
+    """Whether the claim goes with the run."""
+    return str((storage.get("claimTemplate") or {}).get("whenDeleted")).lower() == "delete"
+
+
 def manifest(metadata: Json, spec: Json) -> Json:
     return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
 
@@ -117,6 +122,10 @@ def no_such_run(
     close = difflib.get_close_matches(name, names, n=1)
     fix = f"did you mean {close[0]}?" if close else f"{listing} lists all"
     return MnistError(f"there is no run {name} in {where}: {fix}")
+
+
+def name_taken(name: str) -> MnistError:
+    return MnistError(f"the run {name} exists already: give another NAME, or delete it first")
 
 
 def run_names(cluster: Cluster) -> list[str]:

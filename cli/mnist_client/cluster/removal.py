@@ -13,7 +13,7 @@ from mnist_client.deletion import Deletion, Item, others_than, require_unneeded
 from mnist_client.fetch.source import Source, source_of
 from mnist_client.messages import count, tell
 from mnist_client.submit.config_map import MANAGED_BY
-from mnist_client.trainings import RESOURCE, Training
+from mnist_client.trainings import RESOURCE, Training, deletes_claim
 
 _STOP_SECONDS = 300
 
@@ -72,7 +72,7 @@ def plan_removal(cluster: Cluster, runs: list[Training], *, files: bool) -> Dele
 
 
 def _about(run: Training) -> str:
-    goes = str((run.storage.get("claimTemplate") or {}).get("whenDeleted")).lower() == "delete"
+    goes = deletes_claim(run.storage)
     return (run.status.phase or "New") + f"; its claim {run.claim} goes with the last run that owns it" * goes
 
 

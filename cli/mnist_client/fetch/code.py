@@ -11,7 +11,7 @@ from typing import IO
 
 from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_ENTRIES, ARCHIVE_KEY, UNPACKED_BYTES, Code
 from mnist_api.errors import MnistError
-from mnist_api.manifest import ManifestError, read_manifest
+from mnist_api.manifest import read_manifest
 from mnist_api.names import MANIFEST_FILE
 from mnist_client.cluster.connection import Cluster
 from mnist_client.fetch.archive import is_safe
@@ -29,7 +29,7 @@ def add_code(cluster: Cluster | None, folder: Path, from_storage: FromStorage) -
                 if is_safe(name) and name.partition("/")[0] not in taken:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).write_bytes(content)
-    except (ManifestError, MnistError) as error:
+    except MnistError as error:
         warn(f"if the model has code of its own, copy it into the folder: {error}")
 
 

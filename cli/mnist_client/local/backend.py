@@ -38,7 +38,7 @@ from mnist_client.submit.dataset import Dataset
 from mnist_client.submit.draft import Draft, fresh_name
 from mnist_client.submit.origin import ORIGIN_FIELDS
 from mnist_client.submit.project import Project
-from mnist_client.trainings import Training, no_such_run
+from mnist_client.trainings import Training, name_taken, no_such_run
 
 _POLL_SECONDS = 0.25
 _TERM = re.compile(r"(!?)\s*([\w./-]+)\s*(?:(==?|!=)\s*([\w.-]*))?")
@@ -93,7 +93,7 @@ class LocalBackend:
             metadata["name"] = metadata.get("name") or fresh_name(metadata.pop("generateName"))
             metadata |= {"uid": str(uuid.uuid4()), "creationTimestamp": datetime.now(UTC).isoformat()}
             if (run := self._run(metadata["name"])).records.exists():
-                raise MnistError(f"the run {run.name} exists already: give another NAME, or delete it first")
+                raise name_taken(run.name)
             if run.folder.exists():
                 raise MnistError(f"{run.folder} exists already: give another NAME, or remove that folder")
         try:

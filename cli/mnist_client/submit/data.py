@@ -15,7 +15,7 @@ from mnist_api.urls import without_secrets
 from mnist_client.cluster.connection import Cluster
 from mnist_client.messages import tell
 from mnist_client.submit.dataset import Dataset
-from mnist_client.trainings import RESOURCE, Training, chart_defaults
+from mnist_client.trainings import RESOURCE, Training, chart_defaults, deletes_claim
 
 _ROOM_FOR_THE_RUN = 4 << 30  # its checkpoints and its model
 _BLOCK_BYTES = 4096
@@ -89,7 +89,7 @@ def _holder(cluster: Cluster, paths: set[str]) -> tuple[str, str] | None:
     """A run that has started with these uploads, and its claim, unless that goes with the run."""
     for run in map(Training, cluster.items(RESOURCE)):
         recipe, status = run.spec.get("recipe") or {}, run.status
-        goes = str((run.storage.get("claimTemplate") or {}).get("whenDeleted")).lower() == "delete"
+        goes = deletes_claim(run.storage)
         has = paths <= {(recipe.get("data") or {}).get("path"), str(recipe.get("pretrained"))}
         name = status.storage and status.storage.claim_name
         if has and status.start_time and name and not goes:

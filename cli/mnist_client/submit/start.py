@@ -15,7 +15,15 @@ from mnist_client.submit.origin import ORIGIN_FIELDS, find_origins
 from mnist_client.submit.project import Project
 from mnist_client.submit.source import require_its_code
 from mnist_client.submit.upload import no_storage, upload
-from mnist_client.trainings import NO_OPERATOR, RESOURCE, Training, get_run, once_seen
+from mnist_client.trainings import (
+    NO_OPERATOR,
+    RESOURCE,
+    Training,
+    deletes_claim,
+    get_run,
+    name_taken,
+    once_seen,
+)
 
 _FIRST_STATUS_SECONDS = 5
 
@@ -104,7 +112,7 @@ def _create(cluster: Cluster, resource: Json, *, dry_run: bool = False) -> Train
         if not error.already_exists:
             raise
         name = resource["metadata"].get("name")
-        raise MnistError(f"the run {name} exists already: give another NAME, or delete it first") from None
+        raise name_taken(name) from None
 
 
 def _claim_with_uploads(cluster: Cluster, first: Training) -> Json | None:
@@ -138,7 +146,7 @@ def _warn_if_not_kept(storage: Json | None) -> None:
     if storage and "none" in storage:
         fix = "pass --claim NAME, or --set storage.claimTemplate.size=1Gi"
         warn(f"the run has no storage, so its model will not be kept and a restart begins at step 0: {fix}")
-    elif str((storage or {}).get("claimTemplate", {}).get("whenDeleted")).lower() == "delete":
+    elif deletes_claim(storage or {}):
         warn("the run's claim is deleted with the run, and the model with it: fetch the model before that")
 
 
