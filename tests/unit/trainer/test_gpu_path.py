@@ -1,7 +1,9 @@
 """What a CPU can show of the CUDA path. CUDA's events, its errors and the driver are simulated."""
 
+import itertools
 import threading
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -134,6 +136,17 @@ def test_evaluation_leaves_tf32_and_comes_back_to_it(monkeypatch):
     with device.full_precision(GPU):
         assert (torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()) == (False, "highest")
     assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("chosen", list(itertools.product(["ieee", "tf32"], repeat=3)))
+def test_evaluation_leaves_tf32_where_the_model_has_set_fp32_precision(request, chosen):
+    switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+    for each, value in zip(switches, chosen, strict=True):
+        request.addfinalizer(partial(setattr, each, "fp32_precision", each.fp32_precision))
+        each.fp32_precision = value
+    with device.full_precision(GPU):
+        assert [each.fp32_precision for each in switches] == ["ieee"] * 3
+    assert tuple(each.fp32_precision for each in switches) == chosen
 
 
 @pytest.mark.parametrize(
