@@ -157,6 +157,11 @@ def interface_variables(address: str) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}
 
 
+def prefer_interface(address: str) -> None:
+    """For this process, unless the user has named another."""
+    os.environ.update(interface_variables(address) | os.environ)
+
+
 def interface_of(address: str) -> str | None:
     """The network interface that has this address. gloo would otherwise look up the host's name."""
     wanted = ipaddress.ip_address(address.partition("%")[0])

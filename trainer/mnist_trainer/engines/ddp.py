@@ -1,7 +1,6 @@
 """Data parallelism: one flat exchange for a small model, and DistributedDataParallel for a large one."""
 
 import inspect
-import zlib
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mnist_api.failure import invalid_config
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.engines import flat_gradients, shared_memory
+from mnist_trainer.engines.collectives import copy_from_rank_0, same_on_all_ranks
 from mnist_trainer.engines.engine import OptimizerState, TrainingState, snapshot, snapshot_all
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.engines.optimizer import FusedOptimizer
@@ -69,16 +69,12 @@ class DdpEngine:
             self._wrap(batch, all_parameters_used=all_parameters_used)
             return
         with torch.no_grad(), self._stopwatch.waiting():
-            for parameter in self._classifier.parameters():  # a factory may not have used our seed
-                dist.broadcast(dense := parameter.contiguous(), src=0)
-                parameter.copy_(dense)
+            copy_from_rank_0(self._classifier.parameters())  # a factory may not have used our seed
             self._flat = flat_gradients.FlatGradients(self._parameters, connect, self._stopwatch)
 
     def _require_one_model(self, device: torch.device) -> None:
         layers = [(each.shape, each.stride(), each.requires_grad) for each in self._classifier.parameters()]
-        digest = zlib.crc32(repr(layers).encode())
-        dist.all_reduce(extremes := torch.tensor([digest, -digest], device=device), dist.ReduceOp.MAX)
-        if extremes.sum():
+        if not same_on_all_ranks(repr(layers), device):
             raise invalid_config(
                 "the model is not the same on every rank: make its factory give the same layers each time"
             )

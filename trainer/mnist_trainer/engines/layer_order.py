@@ -1,16 +1,15 @@
 """ZeRO exchanges layer by layer, so ranks that run different layers would hang or add up the wrong values."""
 
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
+from mnist_trainer.engines.collectives import same_on_all_ranks
 from mnist_trainer.models.classifier import Classifier
 from mnist_trainer.models.own_state import without_trace
 
@@ -61,10 +60,7 @@ class LayerOrder:
             calls.append(name)
 
     def _compare(self, calls: list[str]) -> None:
-        digest = zlib.crc32(" ".join(calls).encode())
-        extremes = torch.tensor([digest, -digest], device=self._device)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)
-        if extremes.sum():
+        if not same_on_all_ranks(" ".join(calls), self._device):
             raise self._refusal()
 
     def _refusal(self) -> TrainingError:

@@ -20,6 +20,7 @@ from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.data.dataset import DataSet
 from mnist_trainer.data.order import share
+from mnist_trainer.engines.collectives import copy_from_rank_0
 from mnist_trainer.engines.optimizer import FusedOptimizer
 from mnist_trainer.models.build import build_classifier, rehearse
 from mnist_trainer.probe.hardware import Hardware
@@ -74,9 +75,7 @@ class Load:
     def train(self, seconds: float) -> Trained:
         group = self._hardware.group(list(range(self._world_size)))
         with self._hardware.limited():
-            for tensor in self._model.state_dict().values():
-                dist.broadcast(dense := tensor.contiguous(), src=0, group=group)
-                tensor.copy_(dense)
+            copy_from_rank_0(self._model.state_dict().values(), group)
             size = sum(each.numel() for each in self._parameters.values())
             dist.all_reduce(torch.zeros(size, device=self._device), group=group)
         self._first_state = {name: each.clone() for name, each in self._model.state_dict().items()}

@@ -21,7 +21,7 @@ def meet(config: TrainerConfig, rank: int) -> None:
     """The default group is gloo's even on GPUs, so that the ranks can still talk when NCCL is slow."""
     name, port = config.master
     address = os.environ.get(POD_IP_VARIABLE, "127.0.0.1")
-    os.environ.update(host.interface_variables(address) | os.environ)
+    host.prefer_interface(address)
     # Worker 0 must not need DNS to find itself.
     master = address if rank == 0 else _reach(address if config.worker == 0 else name, port)
     store = TCPStore(master, port, is_master=rank == 0, timeout=TIMEOUT, wait_for_workers=False)

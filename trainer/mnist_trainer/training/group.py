@@ -14,6 +14,7 @@ from mnist_api.names import POD_IP_VARIABLE
 from mnist_api.reasons import Reason
 from mnist_supervisor import host
 from mnist_trainer.config import TrainerConfig
+from mnist_trainer.engines.collectives import copy_from_rank_0
 from mnist_trainer.engines.stopwatch import NO_TIMEOUT, Stopwatch
 from mnist_trainer.training.rendezvous_store import RendezvousStore
 
@@ -24,7 +25,7 @@ def _follow_launcher(config: TrainerConfig) -> None:
     """torch and DeepSpeed read torchrun's variables, so every launcher's are put in those terms."""
     os.environ.update(MASTER_ADDR=config.master[0], MASTER_PORT=str(config.master[1]))
     if config.local_world_size == config.world_size or config.master[0].startswith("127."):
-        os.environ.update(host.interface_variables("127.0.0.1") | os.environ)
+        host.prefer_interface("127.0.0.1")
     # DeepSpeed wants it equal to LOCAL_RANK, which is 0 for every rank that sees only its own GPU.
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
 
@@ -55,7 +56,7 @@ class Group:
         else:
             # A service mesh makes connections look like loopback, so the pod's own word comes first.
             address = (config.workers > 1 and os.environ.get(POD_IP_VARIABLE)) or meeting["own_address"]
-            os.environ.update(host.interface_variables(address) | os.environ)
+            host.prefer_interface(address)
             # Kept here, because torch holds only the C++ half of a store that is written in Python.
             self._rendezvous = RendezvousStore(tuple(meeting["server"]), meeting["token"])
             store = self._native_store(meeting["server"][0]) if on_gpu else self._rendezvous
@@ -107,11 +108,9 @@ class Group:
         return values or []
 
     def share_in_place(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self.world_size > 1 else ():
+        if tensors and self.world_size > 1:
             with self.stopwatch.waiting():
-                dense = tensor.contiguous()
-                dist.broadcast(dense, src=0)
-                tensor.copy_(dense)
+                copy_from_rank_0(tensors)
 
     def _native_store(self, server_host: str) -> Store:
         """NCCL polls its store from threads of its own, which should not have to run Python.
