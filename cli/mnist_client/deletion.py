@@ -34,8 +34,8 @@ class Deletion:
 
 def others_than(runs: list[Training], everyone: list[Training]) -> list[Training]:
     """Refuses a list that is out of date, as it would hit a namesake."""
-    uids = {run.uid for run in runs}
-    if gone := [run.name for run in runs if run.uid not in {each.uid for each in everyone}]:
+    uids, present = {run.uid for run in runs}, {run.uid for run in everyone}
+    if gone := [run.name for run in runs if run.uid not in present]:
         raise MnistError(f"the run {gone[0]} has been deleted meanwhile, so nothing was now: list them again")
     return [run for run in everyone if run.uid not in uids]
 

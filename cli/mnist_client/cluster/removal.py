@@ -48,8 +48,7 @@ def plan_removal(cluster: Cluster, runs: list[Training], *, files: bool) -> Dele
                 Item("claim", str(each.source.claim), f"with the files of {count(len(each.folders), 'run')}")
             )
         else:
-            where = f"on claim {each.source.claim}" if each.source.claim else f"in {each.source.root}"
-            items += [Item("folder", folder, where) for folder in each.folders]
+            items += [Item("folder", folder, each.source.where) for folder in each.folders]
     code = _code_only_of(cluster, runs, others)
     items += [Item("configmap", name, "their code") for name in code]
 

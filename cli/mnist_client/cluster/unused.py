@@ -110,9 +110,8 @@ def _uploads(cluster: Cluster, source: Source, runs: list[Training]) -> list[Ite
         if foreign:
             raise MnistError("other namespaces use it too: ask someone who may list their runs") from None
     used = _named_uploads(runs).union(*foreign)
-    where = f"on claim {source.claim}" if source.claim else f"in {source.root}"
     unused = {path: files for path, files in contents["uploads"].items() if path not in used}
-    return [Item("upload", path, f"{count(files, 'file')} {where}") for path, files in unused.items()]
+    return [Item("upload", path, f"{count(files, 'file')} {source.where}") for path, files in unused.items()]
 
 
 def _named_uploads(runs: list[Training]) -> set[str]:

@@ -31,6 +31,10 @@ class Source:
         return str(self.s3["url"]) if self.s3 else STORAGE_MOUNT
 
     @property
+    def where(self) -> str:
+        return f"on claim {self.claim}" if self.claim else f"in {self.root}"
+
+    @property
     def export_module(self) -> str:
         is_new = "script" in self.spec or self.image == self.defaults.get("supervisorImage")
         return STORE_EXPORT_MODULE if is_new else EXPORT_MODULE
