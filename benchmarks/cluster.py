@@ -11,12 +11,11 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.table import Row
+from benchmarks.table import REPEATS, Row
 from tests.cluster.kube import ROOT, Namespace, Run, until
 from tests.cluster.node import first_step_time, rank_process
 
 TITLE = "On the cluster"
-REPEATS = 3
 _WORKERS = 2
 _IMAGE = "localhost/mnist-trainer:dev"
 _SPEC = {
@@ -94,13 +93,13 @@ def _by_operator(namespace: Namespace, name: str) -> tuple[float, float, float, 
 
     run.has_checkpoint()
     in_place = _restart_in_place(run)
-    _remove(run)
+    remove(run)
 
     run = namespace.run(f"{name}-anew", _SPEC | {"recovery": {"inPlace": False}})
     run.has_checkpoint()
     killed = _kill_rank(run)
     recovery = first_step_of_next_attempt(run) - killed
-    _remove(run)
+    remove(run)
     return cold, share, in_place, recovery
 
 
@@ -112,7 +111,7 @@ def _script(namespace: Namespace, name: str) -> tuple[float, float]:
     run.has_checkpoint()
     own_start = max(map(float, re.findall(r"first step after ([\d.]+) s", run.logs())))
     recovery = _restart_in_place(run)
-    _remove(run)
+    remove(run)
     return own_start, recovery
 
 
@@ -130,7 +129,7 @@ def _restart_in_place(run: Run) -> float:
     return first_step_time(first) - killed
 
 
-def _remove(run: Run) -> None:
+def remove(run: Run) -> None:
     run.delete()
     until(lambda: not run.pods(), "removal of the pods")
 

@@ -1,4 +1,4 @@
-"""Ten minutes with a crash in each, for a recipe, a script with steps(), and that script under torchrun."""
+"""A crash in every minute, for a recipe, a script with steps(), and that script under torchrun."""
 
 import os
 import random
@@ -6,18 +6,20 @@ import re
 import secrets
 import signal
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.cluster import apply_job, send_scripts
-from benchmarks.table import Row
-from tests.cluster.kube import Namespace, Run, until
+from benchmarks.table import REPEATS, Row
+from tests.cluster.kube import Namespace, until
 from tests.cluster.node import rank_process
 from tests.cluster.recipes import CODE, SHARED, paced
 
 TITLE = "A crash every minute"
-_MINUTES = 10
+_MINUTES = 5
 _APART_SECONDS = 20  # so that no two contenders restart at once
 _SETTINGS = {"workers": 2, "storage": SHARED, "checkpoint": {}, "recovery": {"maxRestarts": _MINUTES}}
 _SCRIPT = {"command": ["python", "long_script.py", "--steps"], "code": {"configMapName": "script"}}
@@ -28,7 +30,25 @@ _TORCHRUN = (
 )
 
 
+class _Repeat(NamedTuple):
+    recipe: dict
+    """Its status, as for the script."""
+    script: dict
+    script_by_log: float
+    torchrun_by_log: float
+
+
 def rows() -> Iterator[Row]:
+    recipes, scripts, ours, theirs = zip(*map(_repeat, range(REPEATS)), strict=True)
+    yield _by_status("A recipe, by its status", recipes)
+    yield _by_status("A script with `steps()`, by its status", scripts)
+    yield Row.of_repeats(ours, what="The same, by its log", unit="%", at_least=95)
+    yield Row.of_repeats(
+        theirs, what="That script under `torchrun --max-restarts`, saving every 60 s", unit="%"
+    )
+
+
+def _repeat(seed: int) -> _Repeat:
     namespace = Namespace(f"bench-{secrets.token_hex(3)}")
     try:
         send_scripts(namespace)
@@ -41,22 +61,16 @@ def rows() -> Iterator[Row]:
         until(lambda: _steps(namespace, "job/torchrun"), "first step", every=1)
         [job] = namespace.get("pods", "-l", "job-name=torchrun")["items"]
         began = time.time()
-        _crash_each_minute([recipe.pods()[1], script.pods()[1], job])
+        _crash_each_minute([recipe.pods()[1], script.pods()[1], job], seed)
         ours = _kept(namespace, script.pods()[0]["metadata"]["name"], began)
-        theirs = _kept(namespace, "job/torchrun", began)
-        yield _row("A recipe, by its status", 100 * recipe.status["goodput"], recipe)
-        yield _row("A script with `steps()`, by its status", 100 * script.status["goodput"], script)
-        yield Row(what="The same, by its log", value=ours, unit="%", at_least=95)
-        yield Row(
-            what="That script under `torchrun --max-restarts`, saving every 60 s", value=theirs, unit="%"
-        )
+        return _Repeat(recipe.status, script.status, ours, _kept(namespace, "job/torchrun", began))
     finally:
         namespace.close()
 
 
-def _crash_each_minute(pods: list[dict]) -> None:
+def _crash_each_minute(pods: list[dict], seed: int) -> None:
     """At a random moment of each, as a fixed one would always come just before or just after a save."""
-    chance, began = random.Random(0), time.time()
+    chance, began = random.Random(seed), time.time()
     moments = [60 * minute + chance.uniform(0, 60 - _APART_SECONDS) for minute in range(_MINUTES)]
     offsets = [index * _APART_SECONDS / len(pods) for index in range(len(pods))]
     for moment in moments:
@@ -78,10 +92,13 @@ def _kept(namespace: Namespace, source: str, began: float) -> float:
     return 100 * (steps[-1][0] - steps[0][0]) * usual / (steps[-1][1] - steps[0][1])
 
 
-def _row(what: str, value: float, run: Run) -> Row:
-    status = run.status
-    lost = ", ".join(
-        f"{seconds:.1f} s to {cause}" for cause, seconds in status["timeSpent"]["lostSeconds"].items()
+def _by_status(what: str, statuses: Sequence[dict]) -> Row:
+    lost = sum((Counter(status["timeSpent"]["lostSeconds"]) for status in statuses), Counter())
+    return Row.of_repeats(
+        (100 * status["goodput"] for status in statuses),
+        what=what,
+        unit="%",
+        at_least=95,
+        detail=f"in all {sum(status['restartsInPlace'] for status in statuses)} restarts in place, "
+        + ", ".join(f"{seconds:.1f} s to {cause}" for cause, seconds in lost.items()),
     )
-    detail = f"{status['restartsInPlace']} restarts in place; {lost}"
-    return Row(what=what, value=value, unit="%", at_least=95, detail=detail)

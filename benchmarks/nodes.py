@@ -4,10 +4,13 @@ import secrets
 import time
 from collections.abc import Iterator
 from datetime import datetime
+from typing import NamedTuple
 
-from benchmarks.cluster import first_step_of_next_attempt
-from benchmarks.table import Row
-from tests.cluster.kube import Namespace, Run, get, until
+import numpy as np
+
+from benchmarks.cluster import first_step_of_next_attempt, remove
+from benchmarks.table import REPEATS, Row
+from tests.cluster.kube import Namespace, Run, get
 from tests.cluster.node import leader, outage
 from tests.cluster.recipes import APART, SHARED
 
@@ -21,33 +24,44 @@ _SPEC = {
 }
 
 
+class _Loss(NamedTuple):
+    """In seconds from the power loss."""
+
+    stepped: float
+    named: float
+    not_ready: float
+    had_leader: bool
+
+
 def rows() -> Iterator[Row]:
     namespace = Namespace(f"bench-{secrets.token_hex(3)}")
     try:
-        for worker in (0, 1):
-            run = namespace.run(f"run-{worker}", _SPEC)
-            yield _power_loss(run, worker)
-            run.delete()
-            until(lambda run=run: not run.pods(), "removal of the pods")
+        repeats = [
+            [_power_loss(namespace.run(f"run-{number}-{worker}", _SPEC), worker) for worker in (0, 1)]
+            for number in range(REPEATS)
+        ]
     finally:
         namespace.close()
+    for worker, (stepped, named, not_ready, had_leader) in enumerate(np.transpose(repeats, (1, 2, 0))):
+        yield Row.of_repeats(
+            stepped,
+            what=f"Power loss of worker {worker}'s node to the next step",
+            unit="s",
+            at_most=75,
+            detail=f"status names the node after {np.median(named):.0f} s, and it is not ready after "
+            f"{np.median(not_ready):.0f} s; the leading operator was on it in {had_leader.sum():.0f} of them",
+        )
 
 
-def _power_loss(run: Run, worker: int) -> Row:
+def _power_loss(run: Run, worker: int) -> _Loss:
     run.has_checkpoint()
     node = run.pods()[worker]["spec"]["nodeName"]
-    also = "; the leading operator was on it too" * (node == leader()["spec"]["nodeName"])
+    had_leader = node == leader()["spec"]["nodeName"]
     lost = time.time()
     with outage("stop", node):
         stepped = first_step_of_next_attempt(run)
         ready = next(each for each in get("node", node)["status"]["conditions"] if each["type"] == "Ready")
     named = next(seen for seen, status in run.history if f"node {node}" in status["message"])
     noticed = datetime.fromisoformat(ready["lastTransitionTime"]).timestamp()
-    return Row(
-        what=f"Power loss of worker {worker}'s node to the next step",
-        value=stepped - lost,
-        unit="s",
-        at_most=75,
-        detail=f"status names the node after {named - lost:.0f} s, and it is not ready after "
-        f"{noticed - lost:.0f} s{also}",
-    )
+    remove(run)
+    return _Loss(stepped - lost, named - lost, noticed - lost, had_leader)

@@ -7,11 +7,13 @@ import sys
 import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from benchmarks.control_plane import control_plane, running
-from benchmarks.table import Row
+from benchmarks.table import REPEATS, Row
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, KIND
 from mnist_operator.cluster import Cluster, Kind
@@ -28,49 +30,55 @@ _PARALLEL = 16  # as many calls at once as the operator makes
 _LIMIT_SECONDS = 900
 
 
-@dataclass
-class Outcome:
-    seconds: float
-    status_seconds: float
-    calls: float
-    megabytes: float
-    restart_seconds: float
+class Outcome(NamedTuple):
+    """Of one repeat, or as arrays of all."""
+
+    seconds: Any
+    status_seconds: Any
+    calls: Any
+    megabytes: Any
+    restart_seconds: Any
+    script_seconds: Any = None
 
 
 def rows() -> Iterator[Row]:
-    outcomes = {}
-    for size in SIZES:
-        with control_plane() as kubeconfig:
-            plain = asyncio.run(_by_script(kubeconfig, size))
-        with control_plane() as kubeconfig:
-            ours = outcomes[size] = asyncio.run(_by_operator(kubeconfig, size))
-        detail = (
-            f"{ours.seconds:.1f} s against {plain:.1f} s; "
-            f"all have a status after {ours.status_seconds:.1f} s and {ours.calls / size:.1f} API calls a run"
+    repeats = [[_both(size) for size in SIZES] for _ in range(REPEATS)]
+    small, large = (Outcome(*each) for each in np.transpose(repeats, (1, 2, 0)))
+    for size, each in zip(SIZES, (small, large), strict=True):
+        usual = Outcome(*np.median(each, axis=1))
+        yield Row.of_repeats(
+            each.seconds / each.script_seconds,
+            what=f"{size:,} runs, until all have Jobs",
+            at_most=2,
+            detail=f"{usual.seconds:.1f} s against {usual.script_seconds:.1f} s; all have a status "
+            f"after {usual.status_seconds:.1f} s and {usual.calls / size:.1f} API calls a run",
         )
-        yield Row(
-            what=f"{size:,} runs, until all have Jobs", value=ours.seconds / plain, at_most=2, detail=detail
-        )
-    small, large = (outcomes[size] for size in SIZES)
-    yield Row(
+    yield Row.of_repeats(
+        large.seconds / small.seconds,
         what="Ten times the runs, until all have Jobs",
-        value=large.seconds / small.seconds,
         at_most=12,
-        detail=f"{large.status_seconds / small.status_seconds:.1f} times until all have a status",
+        detail=f"{np.median(large.status_seconds / small.status_seconds):.1f} times until all have a status",
     )
-    yield Row(
+    yield Row.of_repeats(
+        large.megabytes.round(),
         what=f"Peak memory at {SIZES[1]:,} runs, scraped",
-        value=large.megabytes,
         unit="MB",
         at_most=400,
-        detail=f"{small.megabytes:.0f} MB at {SIZES[0]}",
+        detail=f"{np.median(small.megabytes):.0f} MB at {SIZES[0]}",
     )
-    yield Row(
+    yield Row.of_repeats(
+        large.restart_seconds,
         what=f"From a restart at {SIZES[1]:,} runs to a new run's Job",
-        value=large.restart_seconds,
         unit="s",
-        detail=f"{small.restart_seconds:.1f} s at {SIZES[0]}",
+        detail=f"{np.median(small.restart_seconds):.1f} s at {SIZES[0]}",
     )
+
+
+def _both(size: int) -> Outcome:
+    with control_plane() as kubeconfig:
+        plain = asyncio.run(_by_script(kubeconfig, size))
+    with control_plane() as kubeconfig:
+        return asyncio.run(_by_operator(kubeconfig, size))._replace(script_seconds=plain)
 
 
 def _resource(number: int) -> Json:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, Self
 
+REPEATS = 3  # of what takes minutes
+
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
@@ -37,7 +39,7 @@ class Row:
         value = f"{self.value:.4g} {self.unit}"
         measured = value if self.met else f"**{value}, missed**"
         spread = (
-            f"{len(self.repeats)} repeats: {min(self.repeats):.3g} to {max(self.repeats):.3g}"
+            f"{len(self.repeats)} repeats: {min(self.repeats):.4g} to {max(self.repeats):.4g}"
             if self.repeats
             else ""
         )

@@ -1,4 +1,4 @@
-"""A DDP script with short steps. With --steps it uses mnist_runtime. It prints when steps ended."""
+"""A DDP script with short steps. With --steps it uses mnist_runtime."""
 
 import argparse
 import json
@@ -9,40 +9,46 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-_STEPS, _BATCH = 800, 64
+_STEPS = 800
+
+
+def tell(event: str, **figures: float) -> None:
+    """As the tutorial does, whose imports would lengthen this script's start."""
+    print(json.dumps({"event": event, "time": time.time(), **figures}), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", action="store_true")
     parser.add_argument("--width", type=int, required=True, help="of the hidden layers")
+    parser.add_argument("--batch", type=int, required=True)
     flags = parser.parse_args()
     uses_runtime, width = flags.steps, flags.width
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    size = _STEPS * _BATCH * dist.get_world_size()
+    size = _STEPS * flags.batch * dist.get_world_size()
     data = TensorDataset(torch.randn(size, 64), torch.randint(10, (size,)))
-    loader = DataLoader(data, _BATCH, sampler=DistributedSampler(data))
+    loader = DataLoader(data, flags.batch, sampler=DistributedSampler(data))
     layers = [nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    steps, ends = enumerate(loader), []
+    steps = enumerate(loader)
     if uses_runtime:
         import mnist_runtime as run
 
         steps = run.steps(loader, state={"model": model, "optimizer": optimizer})
-    for _, (x, y) in steps:
+    for step, (x, y) in steps:
         loss = nn.functional.cross_entropy(model(x), y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         if uses_runtime:
             run.log(loss=loss)
-        ends.append(time.time())
-        if len(ends) == 1:
-            print("stepping", flush=True)
-    print("ends:", json.dumps([round(end, 4) for end in ends]))
+        if step == 0:
+            tell("first step")
+        if step == _STEPS - 1:  # before `steps()` ends, which saves
+            tell("trained", images=step * flags.batch)
     dist.destroy_process_group()
 
 

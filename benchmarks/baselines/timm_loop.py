@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 folder, name, epochs = sys.argv[1], sys.argv[2].removeprefix("timm/"), int(sys.argv[3])
-torch.manual_seed(1)
+torch.manual_seed(int(sys.argv[4]))
 model = timm.create_model(name, pretrained=True, num_classes=len(ImageFolder(f"{folder}/train").classes))
 config = timm.data.resolve_model_data_config(model)
 changing = timm.data.create_transform(**config, is_training=True, scale=(0.35, 1), color_jitter=None)

@@ -13,34 +13,38 @@ import numpy as np
 import psutil
 
 from benchmarks.pictures.made_up import write_jpegs
-from benchmarks.table import Row
+from benchmarks.table import REPEATS, Row
 from benchmarks.training.bench import ROOT, run
 
 TITLE = "Pictures"
-_PICTURES, _EPOCHS, _STEPS = 50_000, 3, 12
+_PICTURES, _STEPS = 50_000, 12
 
 
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(prefix="mnist-bench-") as scratch:
         folder = Path(scratch, "pictures")
         size = write_jpegs(folder, _PICTURES)
-        seconds, private = _train(folder, Path(scratch, "run"))
-        yield Row(
+        seconds, peaks = zip(
+            *(_train(folder, Path(scratch, f"run-{n}")) for n in range(REPEATS)), strict=True
+        )
+        yield Row.of_repeats(
+            seconds,
             what=f"Launch to the end of the first step of ResNet-18, on {_PICTURES:,} JPEGs",
-            value=seconds,
             unit="s",
             at_most=15,
             detail=f"{size / 1e9:.1f} GB of files",
         )
-        yield Row(
+        yield Row.of_repeats(
+            (round(max(each.values())) for each in peaks),
             what=f"Peak private memory of the largest process, over {_STEPS} steps",
-            value=round(max(private.values())),
             unit="MB",
             at_most=1500,
-            detail=", ".join(f"{name} {megabytes:.0f}" for name, megabytes in sorted(private.items())),
+            detail=", ".join(
+                f"{name} {max(each.get(name, 0) for each in peaks):.0f}" for name in sorted(peaks[0])
+            ),
         )
-        output, _, _ = run(sys.executable, "-m", "benchmarks.pictures.input_path", folder, _EPOCHS)
-        ours, theirs = np.array(output.split()[-2 * _EPOCHS :], float).reshape(_EPOCHS, 2).T
+        output, _, _ = run(sys.executable, "-m", "benchmarks.pictures.input_path", folder, REPEATS)
+        ours, theirs = np.array(output.split()[-2 * REPEATS :], float).reshape(REPEATS, 2).T
         yield Row.of_repeats(
             ours / theirs,
             what="Images a second of the input path over an epoch, against `ImageFolder`",

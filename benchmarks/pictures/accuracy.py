@@ -6,10 +6,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.table import Row, print_table
+import numpy as np
+
+from benchmarks.table import REPEATS, Row, print_table
 from benchmarks.training.bench import ROOT
 from mnist_trainer.recipe.defaults import fine_tuning_defaults
 
@@ -27,36 +30,35 @@ def _ours(folder: Path, *flags: object) -> float:
         return float(json.loads(Path(output, "result.json").read_text())["accuracy"])
 
 
-def _plain(folder: Path, epochs: int) -> float:
-    return float(_python("benchmarks.baselines.timm_loop", folder, _MODEL, epochs).split()[-1])
+def _plain(folder: Path, epochs: int, seed: int) -> float:
+    return float(_python("benchmarks.baselines.timm_loop", folder, _MODEL, epochs, seed).split()[-1])
+
+
+def rows(folder: Path, seeds: Sequence[int]) -> Iterator[Row]:
+    epochs = fine_tuning_defaults(_MODEL, photos=True).epochs
+    alike = ("--epochs", epochs, "--global-batch-size", 32, "--schedule", "onecycle")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # nothing here is timed
+        runs = (
+            [pool.submit(_ours, folder, "--seed", seed, "--pretrained") for seed in seeds],
+            [pool.submit(_ours, folder, "--seed", seed, *alike) for seed in seeds],
+            [pool.submit(_plain, folder, epochs, seed) for seed in seeds],
+        )
+    tuned, fresh, plain = (100 * np.array([run.result() for run in each]) for each in runs)
+    for what, other, least in (("random weights", fresh, 10), ("a plain timm loop", plain, -1)):
+        yield Row.of_repeats(
+            (tuned - other).round(2),
+            what=f"`--pretrained` over {what}",
+            unit="points",
+            at_least=least,
+            detail=f"{np.median(tuned):.1f}% against {np.median(other):.1f}%, in {epochs} epochs",
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pictures.accuracy", description=__doc__)
     parser.add_argument("folder", type=Path, help="with train/CLASS/ and test/CLASS/")
-    folder = parser.parse_args().folder.absolute()
-    epochs = fine_tuning_defaults(_MODEL, photos=True).epochs
-    alike = ("--epochs", epochs, "--global-batch-size", 32, "--schedule", "onecycle")
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 3)))
-    with ThreadPoolExecutor() as pool:  # nothing here is timed
-        runs = (
-            pool.submit(_ours, folder, "--pretrained"),
-            pool.submit(_plain, folder, epochs),
-            pool.submit(_ours, folder, *alike),
-        )
-    tuned, plain, fresh = (100 * each.result() for each in runs)
-    rows = [
-        Row(
-            what=f"`--pretrained` over {what}",
-            value=tuned - other,
-            unit="points",
-            at_least=least,
-            detail=detail,
-        )
-        for what, other, least in (("random weights", fresh, 10), ("a plain timm loop", plain, -1))
-        for detail in [f"{tuned:.1f}% against {other:.1f}%, in {epochs} epochs"]
-    ]
-    print_table("Fine-tuning", rows)
+    print_table("Fine-tuning", rows(parser.parse_args().folder.absolute(), range(1, REPEATS + 1)))
 
 
 if __name__ == "__main__":

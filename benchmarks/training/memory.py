@@ -33,23 +33,21 @@ class Cost(NamedTuple):
 
 def rows(bench: Bench) -> Iterator[Row]:
     rounds = [(_imports(), _epoch(bench, 1), _epoch(bench, 10)) for _ in range(bench.repeats)]
-    imports, once, tenfold = (Cost(*medians) for medians in np.median(rounds, axis=0))
-    yield Row(
+    seconds, resident, allocated = np.transpose(rounds)  # each for the imports, once and tenfold
+    yield Row.of_repeats(
+        resident[1].round(),
         what="Peak resident memory of the largest process, on MNIST",
-        value=round(once.resident),
         unit="MB",
         at_most=1000,
-        detail=f"the imports alone take {imports.resident:.0f} MB",
+        detail=f"the imports alone take {np.median(resident[0]):.0f} MB",
     )
-    for what, unit, small, large in (
-        ("time", "s", once.seconds - imports.seconds, tenfold.seconds - imports.seconds),
-        ("memory", "MB", once.allocated - imports.allocated, tenfold.allocated - imports.allocated),
-    ):
-        yield Row(
+    for what, unit, (imports, once, tenfold) in (("time", "s", seconds), ("memory", "MB", allocated)):
+        small, large = once - imports, tenfold - imports
+        yield Row.of_repeats(
+            large / small,
             what=f"Ten times the images, one epoch of `fast`: {what} beyond the imports",
-            value=large / small,
             at_most=10,
-            detail=f"{large:.1f} against {small:.1f} {unit}",
+            detail=f"{np.median(large):.1f} against {np.median(small):.1f} {unit}",
         )
 
 

@@ -67,7 +67,8 @@ def on_every_seed(bench: Bench) -> Iterator[Row]:
             value=round(100 * min(run.accuracy for run in runs), 2),
             unit="%",
             at_least=100 * GOAL,
-            detail=f"mean {mean(run.accuracy for run in runs):.2%}; "
+            detail=f"mean {mean(run.accuracy for run in runs):.2%}, "
+            f"highest {max(run.accuracy for run in runs):.2%}; "
             f"launch to exit {median(run.exit for run in runs):.2f} s",
         )
 

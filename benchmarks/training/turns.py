@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.training.timeline import Clock, Timeline
 
-TURN_SECONDS = 0.2
+_TURN_SECONDS = 0.2
 _ROOT = Path(__file__).parents[2]
 
 
@@ -30,6 +31,8 @@ class Entrant:
     variables: dict[str, str] = field(default_factory=dict)
     share: float = 1
     """Of a turn. One that has more to do gets more, so that all end at about the same time."""
+    one_core: bool = False
+    """Its youngest process is held on the first core once it is ready, as cores differ in speed too."""
 
 
 class _Running:
@@ -44,21 +47,31 @@ class _Running:
                 stderr=output,
                 process_group=0,
             )
+        self._groups = {self.process.pid}
 
     def get_ready(self) -> None:
         while self._entrant.ready not in self._log.read_text() and self.process.poll() is None:
             time.sleep(0.01)
+        if self.process.poll() is not None:
+            return
+        family = [top := psutil.Process(self.process.pid), *top.children(recursive=True)]
+        for each in family:  # a launcher may give its ranks groups of their own
+            with contextlib.suppress(ProcessLookupError):
+                self._groups.add(os.getpgid(each.pid))
         self.signal(signal.SIGSTOP)
+        for thread in family[-1].threads() if self._entrant.one_core else ():
+            os.sched_setaffinity(thread.id, [min(os.sched_getaffinity(0))])
 
     def take_turn(self) -> None:
         self.signal(signal.SIGCONT)
-        time.sleep(TURN_SECONDS * self._entrant.share)
+        time.sleep(_TURN_SECONDS * self._entrant.share)
         self.signal(signal.SIGSTOP)
 
     def signal(self, number: int) -> None:
         self._moments.append(time.time())
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+        for group in self._groups:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
 
     def timeline(self) -> Timeline:
         if self.process.returncode:
