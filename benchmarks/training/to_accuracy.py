@@ -68,8 +68,7 @@ def on_every_seed(bench: Bench) -> Iterator[Row]:
             unit="%",
             at_least=100 * GOAL,
             detail=f"mean {mean(run.accuracy for run in runs):.2%}, "
-            f"highest {max(run.accuracy for run in runs):.2%}; "
-            f"launch to exit {median(run.exit for run in runs):.2f} s",
+            f"highest {max(run.accuracy for run in runs):.2%}",
         )
 
 
