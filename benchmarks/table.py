@@ -29,15 +29,16 @@ class Row:
             return f"≥ {self.at_least:g} {self.unit}"
         return "" if self.at_most is None else f"≤ {self.at_most:g} {self.unit}"
 
-    @property
-    def met(self) -> bool:
-        return (self.at_least is None or self.value >= self.at_least) and (
-            self.at_most is None or self.value <= self.at_most
+    def meets_target(self, value: float) -> bool:
+        return (self.at_least is None or value >= self.at_least) and (
+            self.at_most is None or value <= self.at_most
         )
 
     def __str__(self) -> str:
         value = f"{self.value:.4g} {self.unit}"
-        measured = value if self.met else f"**{value}, missed**"
+        measured = value if self.meets_target(self.value) else f"**{value}, missed**"
+        if len(set(map(self.meets_target, self.repeats))) > 1:
+            measured += " (close)"
         spread = (
             f"{len(self.repeats)} repeats: {min(self.repeats):.4g} to {max(self.repeats):.4g}"
             if self.repeats

@@ -39,7 +39,8 @@ def rows() -> Iterator[Row]:
             what=f"Peak private memory of the largest process, over {_STEPS} steps",
             unit="MB",
             at_most=1500,
-            detail=", ".join(
+            detail="the highest of each kind: "
+            + ", ".join(
                 f"{name} {max(each.get(name, 0) for each in peaks):.0f}" for name in sorted(peaks[0])
             ),
         )

@@ -40,15 +40,15 @@ def against_tutorial(bench: Bench) -> Iterator[Row]:
     )
     if bench.gpus:
         rate = median(run.images_per_second for run in ours)
-        yield Row(
+        yield Row.of_repeats(
+            (run.images_per_second / theirs.images_per_second for run in ours),
             what="Images a second in those runs",
-            value=rate / theirs.images_per_second,
             at_least=20,
             detail=f"{rate:,.0f} against {theirs.images_per_second:,.0f}",
         )
-        yield Row(
+        yield Row.of_repeats(
+            (run.working_seconds for run in ours),
             what="First step to 99% in those runs (the target is for an H100)",
-            value=median(run.working_seconds for run in ours),
             unit="s",
             at_most=0.25,
         )

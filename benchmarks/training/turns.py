@@ -52,23 +52,42 @@ class _Running:
     def get_ready(self) -> None:
         while self._entrant.ready not in self._log.read_text() and self.process.poll() is None:
             time.sleep(0.01)
-        if self.process.poll() is not None:
-            return
-        family = [top := psutil.Process(self.process.pid), *top.children(recursive=True)]
-        for each in family:  # a launcher may give its ranks groups of their own
-            with contextlib.suppress(ProcessLookupError):
-                self._groups.add(os.getpgid(each.pid))
-        self.signal(signal.SIGSTOP)
-        for thread in family[-1].threads() if self._entrant.one_core else ():
+        family = self._find_family()
+        self._switch(signal.SIGSTOP)
+        for thread in family[-1].threads() if family and self._entrant.one_core else ():
             os.sched_setaffinity(thread.id, [min(os.sched_getaffinity(0))])
 
     def take_turn(self) -> None:
-        self.signal(signal.SIGCONT)
+        self._switch(signal.SIGCONT)
         time.sleep(_TURN_SECONDS * self._entrant.share)
-        self.signal(signal.SIGSTOP)
+        self._switch(signal.SIGSTOP)
 
-    def signal(self, number: int) -> None:
+    def is_running(self) -> bool:
+        if self.process.poll() is not None:
+            self.close()  # what it has left behind is frozen, and could never end
+        return bool(self._groups)
+
+    def close(self) -> None:
+        self._find_family()
+        self._signal(signal.SIGKILL)
+        self._groups.clear()
+        self.process.wait()
+
+    def _find_family(self) -> list[psutil.Process]:
+        """And notes its groups, as a launcher may give each rank one of its own."""
+        if self.process.poll() is not None:
+            return []
+        family = [top := psutil.Process(self.process.pid), *top.children(recursive=True)]
+        for each in family:
+            with contextlib.suppress(ProcessLookupError):
+                self._groups.add(os.getpgid(each.pid))
+        return family
+
+    def _switch(self, number: int) -> None:
         self._moments.append(time.time())
+        self._signal(number)
+
+    def _signal(self, number: int) -> None:
         for group in self._groups:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, number)
@@ -90,9 +109,9 @@ def race(*entrants: Entrant) -> list[Timeline]:
         running = []
         for number, entrant in enumerate(entrants):
             running.append(each := _Running(entrant, Path(folder, str(number))))
-            stack.callback(lambda each=each: each.process.poll() is None and each.signal(signal.SIGKILL))
+            stack.callback(each.close)
             each.get_ready()
-        while alive := [each for each in running if each.process.poll() is None]:
+        while alive := [each for each in running if each.is_running()]:
             for each in alive:
                 each.take_turn()
         return [each.timeline() for each in running]
