@@ -68,7 +68,7 @@ class DdpEngine:
         if not flat_gradients.fits_one_exchange(self._parameters):
             self._wrap(batch, all_parameters_used=all_parameters_used)
             return
-        with torch.no_grad(), self._stopwatch.waiting():
+        with self._stopwatch.waiting():
             copy_from_rank_0(self._classifier.parameters())  # a factory may not have used our seed
             self._flat = flat_gradients.FlatGradients(self._parameters, connect, self._stopwatch)
 
