@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,10 +34,11 @@ def _plain(folder: Path, epochs: int, seed: int) -> float:
     return float(_python("benchmarks.baselines.timm_loop", folder, _MODEL, epochs, seed).split()[-1])
 
 
-def rows(folder: Path, seeds: Sequence[int]) -> Iterator[Row]:
+def rows(folder: Path) -> Iterator[Row]:
     epochs = fine_tuning_defaults(_MODEL, photos=True).epochs
     alike = ("--epochs", epochs, "--global-batch-size", 32, "--schedule", "onecycle")
-    os.environ["OMP_NUM_THREADS"] = "1"
+    seeds = range(1, REPEATS + 1)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // (3 * REPEATS))))
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # nothing here is timed
         runs = (
             [pool.submit(_ours, folder, "--seed", seed, "--pretrained") for seed in seeds],
@@ -58,7 +59,7 @@ def rows(folder: Path, seeds: Sequence[int]) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pictures.accuracy", description=__doc__)
     parser.add_argument("folder", type=Path, help="with train/CLASS/ and test/CLASS/")
-    print_table("Fine-tuning", rows(parser.parse_args().folder.absolute(), range(1, REPEATS + 1)))
+    print_table("Fine-tuning", rows(parser.parse_args().folder.absolute()))
 
 
 if __name__ == "__main__":
