@@ -1,10 +1,11 @@
 """Sees an unchanged script's steps, through torch's hook on all optimizers, and its loaders' batches."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from mnist_runtime.session import attach, current
@@ -17,9 +18,19 @@ class OptimizerObserver:
         self.calls = 0
         self._stepped: set[int] = set()
         """A script may have several optimizers. A new step has begun when one of them comes again."""
+        self._untaken: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+
+    def take_stepped(self) -> list[Optimizer]:
+        """The optimizers that have stepped since the last call, inner ones too."""
+        stepped = list(self._untaken.values())
+        self._untaken.clear()
+        return stepped
 
     def see_step(self, optimizer: Any, *_: object) -> None:
-        if _is_compiling() or not (session := attach()):
+        if _is_compiling():
+            return
+        self._untaken[id(optimizer)] = optimizer
+        if not (session := attach()):
             return
         self.calls += 1
         if isinstance(rate := optimizer.param_groups[0].get("lr"), float):
