@@ -17,6 +17,11 @@ def require_program(name: str) -> str:
     return shutil.which(name) or missing(name)
 
 
+def oldest_python() -> str:
+    """The oldest Python that a script may use, with the oldest torch, numpy and nothing of this project."""
+    return str(Path(require_program("oldest-python")).resolve())
+
+
 def missing(program: str) -> NoReturn:
     reason = f'{program} is not on PATH: run hack/cluster tools, and set PATH="$(hack/cluster path):$PATH"'
     if os.environ.get("CI") == "true":
