@@ -1,4 +1,4 @@
-"""`make soak`: a long campaign of seeded faults. It ends with an error if a promise is broken."""
+"""`make soak`: long campaigns of seeded faults. Each ends with an error if a promise is broken."""
 
 import argparse
 import importlib
@@ -8,16 +8,27 @@ import time
 from pathlib import Path
 
 parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-parser.add_argument("where", choices=["local", "cluster"])
-parser.add_argument("faults", type=int)
-parser.add_argument("--seed", type=int, default=0)
-flags = parser.parse_args()
-campaign, began = importlib.import_module(f"tests.soak.{flags.where}"), time.monotonic()
-if flags.where == "local":
+campaigns = parser.add_subparsers(dest="campaign", required=True)
+for name, text in (("local", "faults in workers on loopback"), ("cluster", "faults on a cluster")):
+    add = campaigns.add_parser(name, help=text).add_argument
+    add("faults", type=int)
+    add("--seed", type=int, default=0)
+add = campaigns.add_parser("scripts", help="scripts drawn from parts, with and without faults").add_argument
+add("count", type=int, nargs="?", default=300)
+add("--seed", type=int, default=0, help="of the first script; the others count on from it")
+add("--jobs", type=int, default=4, help="scripts at a time")
+add("--real", action="store_true", help="start the real command for each run, which is slower")
+campaigns.add_parser("hidden", help="mnist-train verify on each kind of hidden state")
+
+flags = vars(parser.parse_args())
+name, began = flags.pop("campaign"), time.monotonic()
+campaign = importlib.import_module(f"tests.soak.{name}")
+faults = [flags.pop("faults")] if "faults" in flags else []
+if name == "cluster":
+    print(campaign.soak(*faults, **flags))
+else:
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"the runs are in {folder}, which stays after a failure", flush=True)
-    print(campaign.soak(folder, flags.faults, seed=flags.seed))
+    print(campaign.soak(folder, *faults, **flags))
     shutil.rmtree(folder)
-else:
-    print(campaign.soak(flags.faults, seed=flags.seed))
 print(f"all promises held, in {(time.monotonic() - began) / 60:.0f} minutes")
