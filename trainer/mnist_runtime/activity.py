@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from mnist_runtime.state import SharedRankState
@@ -37,14 +36,15 @@ class ActivityMonitor:
             shared.waiting = False
             self._unhook()
             return
-        frame = sys._current_frames().get(self._main)
         shared.waiting = bool(shared.awaited)
-        shared.activity += self._computes(frame, elapsed) | self._transfers() | self._communicates()
+        shared.activity += self._computes(elapsed) | self._transfers() | self._communicates()
         self._await_forward_pass()
 
-    def _computes(self, frame: FrameType | None, elapsed: float) -> bool:
+    def _computes(self, elapsed: float) -> bool:
         """A wait for a device is busy too, but it stays in one place."""
         position = []
+        # Held only here: if its call ends meanwhile, its tensors are freed in this thread.
+        frame = sys._current_frames().get(self._main)
         while frame:
             position.append((id(frame.f_code), frame.f_lasti))
             frame = frame.f_back

@@ -1,29 +1,123 @@
 """The numbers that a script logs, on their way from the training loop to the supervisor."""
 
+import contextlib
+import ctypes
+import math
+import struct
 import sys
+import time
 from collections import deque
-from typing import Any, Final
+from typing import Any, ClassVar, Final, NamedTuple, Protocol
+
+from mnist_runtime.activity import has_compiled
 
 MOST_NAMES: Final = 32
 """Besides those with a column of their own."""
 COLUMNS: Final = ("loss", "accuracy")
 _MOST_WAITING = 100_000
+_SLOTS_IN_A_BLOCK = 2048
+"""More than CUDA queues, so one block is enough as a rule: pinning another may wait for the device."""
+_NOT_ARRIVED = 0x7FF4_6D6E_6973_7421
+"""A signalling NaN, which no arithmetic gives."""
+_POLL_SECONDS = 50e-6
 
 Entry = tuple[int, int, float, float | None, dict[str, Any]]
 """The step, the epoch, the time, the learning rate and the values."""
 
 
-class _InFlight:
+class _InFlight(Protocol):
     """A number that a device is still computing or copying."""
 
-    def __init__(self, tensor: Any) -> None:
-        self.copy = tensor.detach().to("cpu", non_blocking=True)
-        self.copied = getattr(sys.modules["torch"], tensor.device.type).Event()
-        with sys.modules["torch"].cuda.device_of(tensor):
-            self.copied.record()
+    def peek(self) -> float | None:
+        """The number, if it has arrived. For any thread."""
+
+    def wait(self) -> float: ...
 
 
-def as_value(name: object, value: Any) -> "float | _InFlight":
+Value = float | _InFlight
+
+
+class _Slot(NamedTuple):
+    """Eight bytes of pinned memory: as a tensor for the copy, and as bits to be read without torch."""
+
+    tensor: Any
+    bits: ctypes.c_uint64
+
+
+class _CudaCopy:
+    """Is copied over a mark in pinned memory, so that seeing it arrive takes no CUDA call.
+
+    Asking or freeing an event, or freeing pinned memory, would invalidate a graph that another thread is
+    capturing. So there are no events, and the slots are used again and never freed.
+    """
+
+    _unused: ClassVar[list[_Slot]] = []
+    _started: ClassVar[deque["_CudaCopy"]] = deque()
+
+    def __init__(self, torch: Any, tensor: Any) -> None:
+        self._number: float | None = None
+        self._stream = torch.cuda.current_stream(tensor.device)
+        number = tensor.detach().reshape(()).double()
+        self._slot = self._free_slot(torch)
+        self._slot.bits.value = _NOT_ARRIVED
+        self._slot.tensor.copy_(number, non_blocking=True)
+        self._started.append(self)
+
+    def peek(self) -> float | None:
+        bits = self._slot.bits.value  # first, since the slot may be another's once the number is known
+        if self._number is None and bits != _NOT_ARRIVED:
+            self._number = struct.unpack("d", struct.pack("Q", bits))[0]
+        return self._number
+
+    def wait(self) -> float:
+        """Not for the work that was queued after it. The stream is asked so that a broken device raises."""
+        while self.peek() is None and not self._stream.query():
+            time.sleep(_POLL_SECONDS)
+        return math.nan if (number := self.peek()) is None else number
+
+    def _free_slot(self, torch: Any) -> _Slot:
+        with contextlib.suppress(IndexError):
+            oldest = self._started.popleft()
+            if oldest.peek() is not None:
+                return oldest._slot
+            self._started.appendleft(oldest)
+        if not self._unused:
+            with torch.inference_mode(False):  # else only inference could write to it
+                block = torch.empty(_SLOTS_IN_A_BLOCK, dtype=torch.float64, device="cpu", pin_memory=True)
+                self._unused.extend(
+                    _Slot(each, ctypes.c_uint64.from_address(each.data_ptr())) for each in block.unbind()
+                )
+        return self._unused.pop()
+
+
+class _EventCopy:
+    """From any other device, such as Apple's, which has neither pinned memory nor doubles."""
+
+    def __init__(self, torch: Any, tensor: Any) -> None:
+        self._copy = tensor.detach().to("cpu", non_blocking=True)
+        self._copied = getattr(torch, tensor.device.type).Event()
+        self._copied.record()
+
+    def peek(self) -> float | None:
+        return float(self._copy.item()) if self._copied.query() else None
+
+    def wait(self) -> float:
+        self._copied.synchronize()
+        return float(self._copy.item())
+
+
+class _Captured:
+    """Was given while a CUDA graph was captured. Nothing is computed then, so there is no number."""
+
+    def peek(self) -> float:
+        return math.nan
+
+    def wait(self) -> float:
+        return math.nan
+
+
+def as_value(name: object, value: Any) -> Value:
+    """The number, or the start of its copy from a device. It never waits for one."""
     if not hasattr(value, "is_cpu"):
         if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
             raise TypeError(f"log() got a {type(value).__name__} for {name!r}: give a number or a tensor")
@@ -32,35 +126,74 @@ def as_value(name: object, value: Any) -> "float | _InFlight":
         raise ValueError(f"log() got {value.numel()} numbers for {name!r}: give one, such as their mean")
     if hasattr(value, "to_local"):  # the whole of a DTensor would need the peers
         value = value.detach().to_local()
-    return float(value.item()) if value.is_cpu else _InFlight(value)
+    if value.is_cpu:
+        return float(value.item())
+    torch = sys.modules["torch"]
+    # In a compiled function, the copy would be compiled too, and again for each slot.
+    start = torch._disable_dynamo(_start_copy) if has_compiled() else _start_copy
+    return start(torch, value)
+
+
+def peek(value: Value) -> float | None:
+    """The number of a value that `as_value` gave, or None while its device has not delivered it."""
+    return value if isinstance(value, float | int) else value.peek()
+
+
+def resolve(value: Value) -> float:
+    """Waits for a value that `as_value` gave. It is NaN for a tensor given during a CUDA graph's capture.
+
+    It may call CUDA, so it is not for the runtime's own threads.
+    """
+    return value if isinstance(value, float | int) else value.wait()
+
+
+def _start_copy(torch: Any, tensor: Any) -> _InFlight:
+    if tensor.device.type != "cuda":
+        return _EventCopy(torch, tensor)
+    if not torch.cuda.is_current_stream_capturing():
+        with torch.cuda.device_of(tensor):  # which need not be the current one
+            if not torch.cuda.is_current_stream_capturing():
+                return _CudaCopy(torch, tensor)
+    return _Captured()
 
 
 class LogBuffer:
     def __init__(self) -> None:
         self._waiting: deque[Entry] = deque(maxlen=_MOST_WAITING)
         self._names: set[str] = set(COLUMNS)
-        self._warned = False
+        self._warned: set[str] = set()
 
     def add(self, entry: Entry) -> None:
         values = entry[-1]
+        if _Captured in map(type, values.values()):
+            self._drop_captured(values)
         if not self._names.issuperset(values):
             self._admit(values)
         self._waiting.append(entry)
 
     def take(self, *, wait: bool) -> list[Entry]:
-        """In order, up to the first that a device has not delivered, unless told to wait for it."""
+        """In order, up to the first that a device has not delivered, unless told to wait for it.
+
+        Without `wait` it makes no CUDA call.
+        """
         taken: list[Entry] = []
         while self._waiting:
             values = self._waiting[0][-1]
             for name, value in values.items():
-                if isinstance(value, _InFlight):
-                    if wait:
-                        value.copied.synchronize()
-                    elif not value.copied.query():
-                        return taken
-                    values[name] = float(value.copy.item())
+                if (number := resolve(value) if wait else peek(value)) is None:
+                    return taken
+                values[name] = number
             taken.append(self._waiting.popleft())
         return taken
+
+    def _drop_captured(self, values: dict[str, Any]) -> None:
+        for name in [name for name, value in values.items() if isinstance(value, _Captured)]:
+            del values[name]
+            self._warn_once(
+                "captured",
+                f"log() drops {name!r}, which has no value while a CUDA graph is captured: "
+                "log it after each replay",
+            )
 
     def _admit(self, values: dict[str, Any]) -> None:
         for name in [name for name in values if name not in self._names]:
@@ -68,6 +201,11 @@ class LogBuffer:
                 self._names.add(name)
                 continue
             del values[name]
-            if not self._warned:
-                self._warned = True
-                print(f"log() keeps {MOST_NAMES} names, so {name!r} and later ones are dropped", flush=True)
+            self._warn_once(
+                "names", f"log() keeps {MOST_NAMES} names, so {name!r} and later ones are dropped"
+            )
+
+    def _warn_once(self, kind: str, line: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            print(line, flush=True)
