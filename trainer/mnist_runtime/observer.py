@@ -1,54 +1,164 @@
-"""Sees an unchanged script's steps, through torch's hook on all optimizers, and its loaders' batches."""
+"""Sees an unchanged script's steps, through torch's hook on all optimizers, and its loaders' batches.
+
+A step is a round of calls of `step()`. The next begins when an optimizer comes again for the same parameters.
+So several optimizers that take turns make one step, as does one that DeepSpeed calls for each of its groups.
+A call from within another optimizer's `step()` belongs to that one.
+"""
 
 import functools
+import math
+import sys
 import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from mnist_runtime.session import attach, current
+from mnist_runtime.logged import Value, as_value, peek
+from mnist_runtime.session import Session, attach, current
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+_OPTIMIZER_GLOBALS = vars(sys.modules[Optimizer.__module__])
+_HOOK_MODULES = {__name__, Optimizer.__module__, "torch._compile", "torch._dynamo.eval_frame"}
+
+
+class _Placeholder:
+    """Lies in an attribute, so that its end shows that the attribute was set."""
+
+
+class _CompiledStep:
+    """Where compiled code leaves its optimizer. In a `__dict__`, the compiler would keep the placeholder."""
+
+    __slots__ = ("optimizer",)
+    optimizer: Optimizer | _Placeholder
 
 
 class OptimizerObserver:
     def __init__(self) -> None:
         self.calls = 0
-        self._stepped: set[int] = set()
-        """A script may have several optimizers. A new step has begun when one of them comes again."""
-        self._untaken: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._untaken: dict[int, weakref.ref[Optimizer]] = {}
+        self._round = _Round()
+        self._is_first, self._counted = True, 0
+        self._steps_loaded: Value | None = None
+        """What the first optimizer's state said after its first step, until that is in the count."""
+        self._see: Callable[[Optimizer], None] = self._see_first
+        self._compiled = _CompiledStep()
+        self._await_compiled_step()
 
     def take_stepped(self) -> list[Optimizer]:
-        """The optimizers that have stepped since the last call, inner ones too."""
-        stepped = list(self._untaken.values())
-        self._untaken.clear()
-        return stepped
+        """The optimizers that have stepped since the last call, inner ones too.
 
-    def see_step(self, optimizer: Any, *_: object) -> None:
-        if _is_compiling():
-            return
-        self._untaken[id(optimizer)] = optimizer
+        Of several that are compiled into one graph, only the last is seen. A CUDA graph's replay shows none.
+        """
+        if not isinstance(self._compiled.optimizer, _Placeholder):  # something else held the placeholder
+            self._see_compiled()
+        untaken, self._untaken = self._untaken, {}
+        return [optimizer for each in untaken.values() if (optimizer := each()) is not None]
+
+    def watch(self) -> None:
+        """Registers the hook. It is a plain function, as old releases of torch.compile break at a method."""
+        compiled = self._compiled
+
+        def see_step(optimizer: Optimizer, *_: object) -> None:
+            # torch.compile traces this once, and from then on repeats only the assignment. It would compile
+            # again for any count that was read here, and break the graph at any call.
+            if _is_compiling():
+                compiled.optimizer = optimizer
+            else:
+                self._see(optimizer)
+
+        register_optimizer_step_post_hook(see_step)
+
+    def _await_compiled_step(self) -> None:
+        """Has the next assignment in `see_step` call us, by dropping the last reference to a placeholder."""
+        placeholder = _Placeholder()
+        self._on_assignment = weakref.ref(placeholder, self._see_compiled)
+        self._compiled.optimizer = placeholder
+
+    @_disable_dynamo
+    def _see_compiled(self, _: object = None) -> None:
+        if not isinstance(optimizer := self._compiled.optimizer, _Placeholder):
+            self._await_compiled_step()
+            self._see(optimizer)
+
+    @_disable_dynamo
+    def _see_first(self, optimizer: Optimizer) -> None:
+        """Hides `_note` from the compiler, which the optimizer has imported by now.
+
+        The decorator would do too, but in old releases of torch it costs 40 microseconds a call.
+        """
+        self._see = torch._dynamo.disable(self._note)
+        self._note(optimizer)
+
+    def _note(self, optimizer: Optimizer) -> None:
+        self.calls += 1
+        self._untaken[id(optimizer)] = weakref.ref(optimizer)
         if not (session := attach()):
             return
-        self.calls += 1
-        if isinstance(rate := optimizer.param_groups[0].get("lr"), float):
-            session.shared.learning_rate = rate
-        if not session.counts_optimizer_steps:
+        if self._is_first and session.counts_optimizer_steps:
+            self._is_first, self._steps_loaded = False, _steps_in_state(optimizer)
+        if _is_inner_call(sys._getframe()) or not self._round.begins_with(optimizer):
             return
-        if not self._stepped:
-            session.end_step(max(session.shared.step + 1, _steps_in_state(optimizer)))
-        elif id(optimizer) in self._stepped:
-            self._stepped.clear()
-            session.end_step(session.shared.step + 1)
-        self._stepped.add(id(optimizer))
+        if (rate := _learning_rate(optimizer)) is not None:
+            session.shared.learning_rate = rate
+        if session.counts_optimizer_steps:
+            self._count_step(session)
+
+    def _count_step(self, session: Session) -> None:
+        shared, earlier = session.shared, 0
+        self._counted += 1
+        if self._steps_loaded is not None and (loaded := peek(self._steps_loaded)) is not None:
+            self._steps_loaded = None
+            if math.isfinite(loaded):
+                earlier = max(0, int(loaded) + self._counted - 2 - shared.step)
+                shared.first_step += earlier  # a device's answer comes some steps late, and is no speed
+        session.end_step(shared.step + earlier + 1)
+
+
+class _Round:
+    """The calls that make one step: of each, the ids of its optimizer and of its first parameter.
+
+    Ids, as `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
+    """
+
+    def __init__(self) -> None:
+        self._calls: set[tuple[int, int]] = set()
+        self._calls_before: set[tuple[int, int]] = set()
+        self._first: weakref.ref[Optimizer] | None = None
+        self._first_parameter = 0
+
+    def begins_with(self, optimizer: Optimizer) -> bool:
+        """Notes a call, and says whether it is the first of a step."""
+        parameter = next(_parameter_ids(optimizer), 0)
+        call = (id(optimizer), parameter)
+        begins = call in self._calls or (call not in self._calls_before and self._replaces_first(optimizer))
+        if begins or self._first is None or self._first() is None:
+            self._calls_before, self._calls = self._calls, {call}
+            self._first, self._first_parameter = weakref.ref(optimizer), parameter
+            return True
+        self._calls.add(call)
+        return False
+
+    def _replaces_first(self, optimizer: Optimizer) -> bool:
+        """Whether a call of a new kind takes the place of the step's first, rather than following it.
+
+        It does if that optimizer has been given new parameters, or this one has taken over its parameters.
+        """
+        first = None if self._first is None else self._first()
+        if first is optimizer:
+            return bool(optimizer.state) and self._first_parameter not in map(id, optimizer.state)
+        is_settled = (id(first), self._first_parameter) in self._calls_before
+        return is_settled and self._first_parameter in _parameter_ids(optimizer)
 
 
 @functools.cache
 def observe() -> OptimizerObserver:
     observer = OptimizerObserver()
-    register_optimizer_step_post_hook(observer.see_step)
+    observer.watch()
     next_batch = _BaseDataLoaderIter.__next__
 
     @functools.wraps(next_batch)
@@ -61,9 +171,33 @@ def observe() -> OptimizerObserver:
     return observer
 
 
-def _steps_in_state(optimizer: Any) -> int:
+def _is_inner_call(frame: FrameType | None) -> bool:
+    """Whether another optimizer's `step()` is further up the stack.
+
+    A depth kept by hooks would go wrong with an exception, and compiled code could not keep it.
+    """
+    while frame and frame.f_globals.get("__name__") in _HOOK_MODULES:
+        frame = frame.f_back
+    while frame and frame.f_globals is not _OPTIMIZER_GLOBALS:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _parameter_ids(optimizer: Optimizer) -> Iterator[int]:
+    return (id(parameter) for group in optimizer.param_groups for parameter in group.get("params", ()))
+
+
+def _learning_rate(optimizer: Optimizer) -> float | None:
+    """Of the first group, unless it lies on a device."""
+    rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+    if isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1:
+        return float(rate.item())
+    return rate if isinstance(rate, float) else None
+
+
+def _steps_in_state(optimizer: Optimizer) -> Value | None:
     """Adam and its kin count, so a script that has loaded its own snapshot does not show step 1 again."""
     try:
-        return int(next(iter(optimizer.state.values()))["step"])
-    except (StopIteration, KeyError, TypeError, ValueError, RuntimeError):
-        return 0
+        return as_value("step", next(iter(optimizer.state.values()))["step"])
+    except (StopIteration, AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+        return None
