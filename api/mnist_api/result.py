@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from mnist_api.model import Record
+from mnist_api.resume import Resume
 
 RESULT_FORMAT = 1
 """A recipe's, in which every figure of a classifier is present."""
@@ -49,6 +50,8 @@ class Result(Record):
     """Training images in those steps."""
     resumed_from_step: int
     """The step at which the last start began. 0 if it began afresh."""
+    resume: Resume | None = None
+    """The worst verdict on the run's resumes. Absent if it never resumed."""
     train_loss: float | None = None
     """The mean training loss of the last epoch. For a script, the last loss that it logged."""
     test_loss: float | None = None

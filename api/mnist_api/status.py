@@ -7,6 +7,7 @@ from pydantic import AwareDatetime
 from mnist_api.goodput import TimeAccount
 from mnist_api.model import Json, Record
 from mnist_api.result import Result
+from mnist_api.resume import Resume
 from mnist_api.tracking import TrackingState
 from mnist_api.worker import CheckpointState, Progress
 
@@ -138,6 +139,8 @@ class Status(Record):
     """How far the training is."""
     checkpoint: CheckpointState | None = None
     """The newest checkpoint."""
+    resume: Resume | None = None
+    """The worst verdict on the run's resumes. Absent until it has resumed."""
     tracking: TrackingState | None = None
     """The run in its tracker, if the spec names one."""
     result: Result | None = None

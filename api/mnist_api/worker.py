@@ -8,6 +8,7 @@ from mnist_api.goodput import TimeAccount
 from mnist_api.model import Record
 from mnist_api.reasons import Reason
 from mnist_api.result import Result
+from mnist_api.resume import Resume
 from mnist_api.rounds import Rounds
 from mnist_api.spec import Spec
 from mnist_api.tracking import TrackingState
@@ -44,6 +45,7 @@ class Assignment(Record):
     restarts_left: int = 0
     """How many the workers may make in place."""
     account: TimeAccount | None = None
+    resume: Resume | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -100,6 +102,7 @@ class Heartbeat(Record):
     tracking: TrackingState | None = None
     rounds: Rounds | None = None
     account: TimeAccount | None = None
+    resume: Resume | None = None
 
 
 class Report(Record):
@@ -121,6 +124,7 @@ class Report(Record):
     """From worker 0, once the model and the result are stored."""
     rounds: Rounds | None = None
     account: TimeAccount | None = None
+    resume: Resume | None = None
 
     @property
     def is_witness(self) -> bool:
@@ -144,6 +148,8 @@ class Report(Record):
                 return encoded
             if (rounds := report.rounds) and len(rounds.recent) > (limit > 256):
                 report = report.replace(rounds=rounds.replace(recent=rounds.recent[1:]))
+            elif report.result and report.resume:  # the result has it too
+                report = report.replace(resume=None)
             elif report.result and report.progress and report.progress.metrics:  # the result has them too
                 report = report.replace(progress=report.progress.replace(metrics=None))
             elif limit > 256 or not (fewer := report._without_last_metric()):

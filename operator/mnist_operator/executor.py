@@ -7,6 +7,7 @@ from http import HTTPStatus
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, KIND, UID_LABEL
 from mnist_api.reasons import BLOCKING, Reason
+from mnist_api.resume import DIFFERS_EVENT
 from mnist_api.status import Status
 from mnist_operator.actions import (
     Action,
@@ -73,6 +74,8 @@ class Executor:
             await self._announce(training, reason, _of_restarts(training, status, reason, times), now, times)
         if ends_attempt(before, status) or (status.reason != before.reason and status.reason in _STATES):
             await self._announce(training, status.reason, status.message, now)
+        if (resume := status.resume) and resume.verdict == "Differs" and resume != before.resume:
+            await self._announce(training, DIFFERS_EVENT, resume.warning, now)
         for node in sorted(set(status.avoided_nodes) - set(before.avoided_nodes)):
             message = f"node {node} was blamed twice, so workers go there only if no other has room: check it"
             await self._announce(training, _NODE_AVOIDED, message, now)

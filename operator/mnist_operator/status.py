@@ -5,6 +5,7 @@ from datetime import datetime
 from mnist_api.display import display
 from mnist_api.goodput import TimeAccount
 from mnist_api.reasons import Reason
+from mnist_api.resume import worst
 from mnist_api.status import Condition, Status
 from mnist_api.tracking import TrackingState
 from mnist_api.worker import CheckpointState, Heartbeat, Progress, Report, one_line
@@ -37,6 +38,7 @@ def absorb(status: Status, news: Heartbeat | Report | None) -> Status:
     return status.replace(
         progress=news.progress if news.progress and _tells(news.progress) else status.progress,
         checkpoint=checkpoint,
+        resume=worst(status.resume, news.resume),
         tracking=_newer_tracking(status.tracking, news.tracking),
         first_step_time=status.first_step_time or news.first_step_time,
         time_spent=_newer_account(status, news.account),

@@ -11,6 +11,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -44,7 +45,9 @@ def run_case(folder, name, case, data, *, rank, world_size):
     shared, device = SharedRankState.blank(), torch.device("cpu")
     group = Group(rank=rank, world_size=world_size, device=device, stopwatch=Stopwatch(device, shared))
     config = dataclasses.replace(read_config(parse_flags([])), spec=spec)
-    run = prepare(config, plan, data, group=group, shared=shared, channel=None)
+    run = prepare(
+        config, plan, data, group=group, shared=shared, channel=SimpleNamespace(tell=lambda *_, **__: None)
+    )
     assert train(run)
     state = run.engine.export()
     if rank == 0:

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from mnist_runtime.compiled import has_compiled
 from mnist_runtime.state import SharedRankState
 
 _LOOK_SECONDS = 0.5
@@ -88,10 +89,6 @@ class ActivityMonitor:
         if hook is not None:
             with contextlib.suppress(KeyError):  # two threads may come here at once
                 hook.remove()
-
-
-def has_compiled() -> bool:
-    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
 def is_compiling() -> bool:

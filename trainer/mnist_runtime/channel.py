@@ -22,6 +22,8 @@ from mnist_runtime.state import AWAITED_BYTES, SharedRankState
 from mnist_runtime.waits import awaited_call
 
 CHANNEL_VARIABLE: Final = "MNIST_RANK_CHANNEL"
+TRIAL_VARIABLE: Final = "MNIST_TRIAL"
+"""Holds the plan of `mnist-train verify` for a rank, as JSON."""
 STATE_FILE: Final = "state"
 SOCKET_FILE: Final = "socket"
 STACKS_FILE: Final = "stacks"

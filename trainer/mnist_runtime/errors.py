@@ -31,6 +31,14 @@ class RunError(Exception):
         return self.message
 
 
+def refused(what: str) -> RunError:
+    """`what` goes on from "the checkpoint"."""
+    return RunError(
+        "CheckpointRefused",
+        f"the checkpoint {what}: use the script that saved it, or start a new run in another folder",
+    )
+
+
 def describe(error: BaseException) -> Json:
     if isinstance(error, RunError):
         return {"reason": error.reason, "message": error.message}

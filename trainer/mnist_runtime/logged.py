@@ -9,7 +9,7 @@ import time
 from collections import deque
 from typing import Any, ClassVar, Final, NamedTuple, Protocol
 
-from mnist_runtime.activity import has_compiled
+from mnist_runtime.compiled import has_compiled
 
 MOST_NAMES: Final = 32
 """Besides those with a column of their own."""

@@ -39,7 +39,6 @@ class _CompiledStep:
 
 class OptimizerObserver:
     def __init__(self) -> None:
-        self.calls = 0
         self._untaken: dict[int, weakref.ref[Optimizer]] = {}
         self._round = _Round()
         self._is_first, self._counted = True, 0
@@ -95,7 +94,6 @@ class OptimizerObserver:
         self._note(optimizer)
 
     def _note(self, optimizer: Optimizer) -> None:
-        self.calls += 1
         self._untaken[id(optimizer)] = weakref.ref(optimizer)
         if not (session := attach()):
             return

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from mnist_runtime.activity import ActivityMonitor
-from mnist_runtime.channel import CHANNEL_VARIABLE, RankChannel
-from mnist_runtime.logged import LogBuffer
+from mnist_runtime.channel import CHANNEL_VARIABLE, TRIAL_VARIABLE, RankChannel
+from mnist_runtime.logged import COLUMNS, LogBuffer
 
 _ENTRIES_IN_A_MESSAGE = 200
+_STEPS_WITHOUT_LOOP = 200  # after which `mnist-train verify` takes it that a script has no steps()
 _session: "Session | None" = None
 _tried = False
 
@@ -26,8 +27,13 @@ class Session:
         self.counts_optimizer_steps = True
         """Until `steps()` takes over the counting."""
         self.step_in_progress = False
+        self.is_muted = False
+        """While the script does again what the history already has, or does what will not be kept."""
+        self.noted: dict[str, Any] | None = None
+        """Collects the loss and the accuracy during a step that is noted."""
         self._log, self._activity = LogBuffer(), ActivityMonitor(self.shared)
         self._busy, self._closed = threading.Lock(), False
+        self._is_in_trial = TRIAL_VARIABLE in os.environ
         self._last_step_ended: float | None = None
         self.channel.on_pulse.append(self._pulse)
         atexit.register(self._close)
@@ -35,6 +41,10 @@ class Session:
     def log(self, values: dict[str, Any]) -> None:
         shared = self.shared
         shared.activity += 1
+        if self.noted is not None:
+            self.noted.update({name: values[name] for name in COLUMNS if name in values})
+        if self.is_muted:
+            return
         step = shared.step + self.step_in_progress
         self._log.add((step, shared.epoch, time.time(), shared.figure("learning_rate"), values))
 
@@ -49,6 +59,12 @@ class Session:
         self._last_step_ended, shared.step = now, step
         shared.mark_step_time(time.time())
         shared.enter("Training")
+        if (
+            self._is_in_trial
+            and self.counts_optimizer_steps
+            and sum(shared.step_buckets) > _STEPS_WITHOUT_LOOP
+        ):
+            os._exit(0)
 
     def flush(self) -> None:
         with self._busy:

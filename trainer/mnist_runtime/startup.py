@@ -8,10 +8,13 @@ import atexit
 import importlib.machinery
 import importlib.util
 import os
+import random
 import site
 import sys
 
 PACKAGES_VARIABLE = "MNIST_PACKAGES_DIR"
+FIRST_RANDOM_STATE = "_mnist_first_state"
+"""An attribute of `random`, by which a loop tells whether the script has seeded it."""
 
 
 class _TorchFinder:
@@ -75,6 +78,7 @@ if __name__ == "sitecustomize":
     if sys.version_info >= (3, 10):  # noqa: UP036
         if os.environ.get(PACKAGES_VARIABLE):
             site.addsitedir(os.environ[PACKAGES_VARIABLE])  # for its .pth files
+        setattr(random, FIRST_RANDOM_STATE, random.getstate())
         sys.meta_path.insert(0, _TorchFinder())
         _report_exceptions()
     _run_the_next_sitecustomize()

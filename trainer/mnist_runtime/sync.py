@@ -65,7 +65,7 @@ class StepSync:
         seconds = max(time.monotonic() - self._began, 1e-9)
         fitting = int(_SECONDS_BETWEEN * (step - self._first_step) / seconds)
         self._length, self._proposal = (
-            round(length),
+            max(1, round(length)),  # rank 0 may be away
             max(1, min(fitting, 2 * self._proposal, self._most_steps)),
         )
         return Agreement(save=saves > 0, stop=stops > 0, sums=sums, snapshot=snapshots > 0)
@@ -78,11 +78,15 @@ class StepSync:
         yield
         now = time.monotonic()
         self._shared.save_seconds += now - began
-        if snapshot:
-            self._paid_until += (now - began) / _SNAPSHOT_SHARE
-        else:
+        self._next_snapshot = now + _SECONDS_BETWEEN_SNAPSHOTS
+        if not snapshot:
             self._last_save = now
-        self._next_snapshot = max(now + _SECONDS_BETWEEN_SNAPSHOTS, self._paid_until)
+        self.charge(now - began if snapshot else 0)
+
+    def charge(self, seconds: float) -> None:
+        """Counts time that went into snapshots, or into the notes that follow them."""
+        self._paid_until += seconds / _SNAPSHOT_SHARE
+        self._next_snapshot = max(self._next_snapshot, self._paid_until)
 
     def _save_is_due(self, step: int) -> bool:
         by_steps = self._every_steps > 0 and step % self._every_steps == 0

@@ -9,7 +9,7 @@ from mnist_api.names import CHECKPOINTS_FOLDER
 from mnist_api.reasons import Reason
 from mnist_store.container import Checkpoint, DamagedError, NewerFormatError, pack, unpack
 from mnist_store.folder import Folder
-from mnist_store.parts import PART_NAME, check_parts
+from mnist_store.parts import PART_NAME, check_parts, stems_in
 from mnist_store.starts import START_PATTERN, Start, require_newest, starts_in
 
 log = logging.getLogger(__name__)
@@ -44,12 +44,14 @@ class CheckpointWriter:
         self._newer_format: set[str] = set()
         self._damaged: set[str] = set()
         self._last_step = 0
+        self._needs: dict[str, set[str]] = {}
+        """For a checkpoint, the earlier ones whose pieces it shares."""
 
     def write(self, checkpoint: Checkpoint) -> None:
         name = f"{self._start.stem(checkpoint.step)}.ckpt"
         self._folder.write(name, pack(checkpoint), guard=lambda: require_newest(self._folder, self._start))
         self._good.add(name)
-        self._last_step = checkpoint.step
+        self._last_step, self._needs[name] = checkpoint.step, stems_in(checkpoint.header)
 
     def prune(self, keep: int) -> None:
         # One listing serves the fence and the choice, so no successor's file can be among the chosen.
@@ -66,9 +68,11 @@ class CheckpointWriter:
             else:
                 self._folder.delete(name)
                 self._good.discard(name)
+                self._needs.pop(name, None)
+        needed = {name.removesuffix(".ckpt") for name in left}.union(*self._needs.values())
         for part in filter(None, map(PART_NAME.fullmatch, names)):
             on_its_way = Start.of(part) == self._start and int(part[4]) >= self._last_step
-            if not on_its_way and f"{part[0].rpartition('.')[0]}.ckpt" not in left:
+            if not on_its_way and part[0].rpartition(".")[0] not in needed:
                 self._folder.delete(part[0])
         for start in set(starts_in(names)) - {self._start, *starts_in(left)}:
             self._folder.cancel_writes(start.subfolder)
@@ -79,7 +83,7 @@ class CheckpointWriter:
         if name in self._good or name in self._damaged or name in self._newer_format:
             return
         try:
-            _whole(self._folder, name, self._folder.read(name) or b"")
+            self._needs[name] = stems_in(_whole(self._folder, name, self._folder.read(name) or b"").header)
             self._good.add(name)
         except DamagedError:
             self._damaged.add(name)

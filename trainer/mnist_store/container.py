@@ -26,6 +26,11 @@ class Checkpoint:
     name: str = field(default="", compare=False)
     """The file that it was read from."""
 
+    @property
+    def stem(self) -> str:
+        """What the names of the files beside it begin with."""
+        return self.name.removesuffix(".ckpt")
+
 
 class DamagedError(Exception):
     pass

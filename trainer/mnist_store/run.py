@@ -96,6 +96,10 @@ class RunStore:
         self._history.flush()
         self._checkpoints.write(checkpoint)
 
+    def write_notes(self, step: int, content: bytes) -> None:
+        """Of the steps after this start's checkpoint of `step`."""
+        self.folder.write(f"{self.start.stem(step)}.notes", content)
+
     def prune(self, keep: int) -> None:
         self._checkpoints.prune(keep)
 
@@ -132,6 +136,10 @@ class RunStore:
 
     def _write(self, name: str, content: bytes) -> None:
         self.folder.write(name, content, guard=lambda: require_newest(self.folder, self.start))
+
+
+def read_notes(folder: Folder, checkpoint_name: str) -> bytes | None:
+    return folder.read(f"{checkpoint_name.removesuffix('.ckpt')}.notes")
 
 
 def read_result(folder: Folder) -> Result | None:

@@ -10,6 +10,7 @@ from mnist_api.failure import TrainingError
 from mnist_api.goodput import TimeAccount
 from mnist_api.names import ASSIGNMENT_VARIABLE, METRICS_PORT, RENDEZVOUS_PORT
 from mnist_api.reasons import Reason
+from mnist_api.resume import Resume
 from mnist_api.rounds import Rounds
 from mnist_api.spec import Spec
 from mnist_api.worker import Assignment
@@ -73,6 +74,8 @@ class WorkerConfig:
     restarts_left: int = 0
     """How many more may be made in place."""
     account: TimeAccount | None = None
+    resume: Resume | None = None
+    """The worst verdict on the resumes so far."""
 
     @property
     def round(self) -> int:
@@ -144,4 +147,5 @@ def pod_config(assignment: Assignment, metrics_port: int | None) -> WorkerConfig
         restarts=assignment.restarts,
         restarts_left=assignment.restarts_left,
         account=assignment.account,
+        resume=assignment.resume,
     )

@@ -10,13 +10,19 @@ import mnist_store as storage
 from mnist_api.model import Json
 from mnist_api.names import CARD_FILE, MODEL_FILE
 from mnist_api.result import Result
+from mnist_api.resume import Resume
 from mnist_store import BackgroundSaver, Checkpoint, HistoryRow, RunStore, SaverState
 from mnist_store.folder import patiently
+from mnist_store.run import read_notes
+from mnist_store.segments import Flusher
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.resume import PATIENCE_SECONDS, read
+from mnist_supervisor.resume_check import ResumeCheck
 
 if TYPE_CHECKING:
     from mnist_supervisor.tracking.tracker import Tracker
+
+_NOTES_SECONDS = 1.0
 
 
 class Publisher:
@@ -27,6 +33,9 @@ class Publisher:
         self.store: RunStore | None = None
         self._saver: BackgroundSaver | None = None
         self._snapshot: tuple[int, Json, Callable[[], bytes]] | None = None
+        self.check = ResumeCheck(config.resume)
+        self._notes: Flusher | None = None
+        self._resumed: datetime | None = None
         self.newest_step = 0
         """Of the checkpoints that are stored or on their way."""
 
@@ -49,12 +58,16 @@ class Publisher:
         self,
         *,
         manifest: str,
-        step: int | None,
-        time: datetime | None,
+        saved: Json | None,
         borrowed_from: str | None,
         lock: str | None = None,
     ) -> None:
-        """`step` and `time` are those of the checkpoint that the ranks go on from."""
+        """`saved` is the `summary` of the checkpoint that the ranks go on from."""
+        step, time = (
+            (saved["step"], saved["time"] and datetime.fromisoformat(saved["time"]))
+            if saved
+            else (None, None)
+        )
 
         def inherited() -> list[HistoryRow]:
             rows = storage.read_history(storage.open_folder(borrowed_from)) if borrowed_from else []
@@ -67,6 +80,9 @@ class Publisher:
         store.write_manifest(manifest)
         own = Checkpoint(step, {}, b"", time) if step is not None and not borrowed_from else None
         self._saver = BackgroundSaver(store, self._config.spec.checkpoint.keep, resumed=own)
+        self._notes = Flusher("notes for checking a resume", self._store_notes, _NOTES_SECONDS)
+        if saved:
+            self._expect(saved, borrowed_from, store)
         if lock:
             store.write_lock(lock)
         if borrowed_from and step is not None:
@@ -77,6 +93,24 @@ class Publisher:
             # So that this run, too, can be resumed from the start.
             if (borrowed := read(storage.newest_checkpoint, earlier)) and borrowed.step == step:
                 self.save(step, borrowed.header, lambda: borrowed.payload)
+
+    def _expect(self, saved: Json, borrowed_from: str | None, store: RunStore) -> None:
+        folder = storage.open_folder(borrowed_from) if borrowed_from else store.folder
+        earlier = Resume.model_validate(saved["resume"]) if saved["resume"] and not borrowed_from else None
+        self.check.expect(saved["step"], read(lambda each: read_notes(each, saved["name"]), folder), earlier)
+        self._resumed = self.state.time if self.state else None
+
+    def _store_notes(self) -> None:
+        """Those of the newest checkpoint, if this start has stored it."""
+        assert self.store
+        saved = self.state
+        if saved and saved.time != self._resumed and (notes := self.check.unstored(saved.step)):
+            assert saved.step is not None
+            try:
+                self.store.write_notes(saved.step, notes)
+            except storage.StorageError:
+                self.check.forget_stored(saved.step)
+                raise
 
     def write_lock(self, lock: str) -> None:
         if self.store:
@@ -92,7 +126,8 @@ class Publisher:
     def save(self, step: int, header: Json, payload: Callable[[], bytes]) -> None:
         if self._saver and step >= self.newest_step:
             self.newest_step = step
-            self._saver.submit(step, header, payload)
+            verdict = self.check.verdict
+            self._saver.submit(step, header | {"resume": verdict and verdict.to_json()}, payload)
 
     def save_staged(self, step: int, header: Json, file: Path) -> None:
         self._snapshot = None
@@ -127,10 +162,16 @@ class Publisher:
         if self.store is None or self._saver is None:
             return
         self._saver.flush(PATIENCE_SECONDS)
+        self.close_notes(PATIENCE_SECONDS)
         files = {file.name: file.read_bytes() for file in (sorted(staged.iterdir()) if staged else ())}
         self.store.publish(files.pop(MODEL_FILE, None), result, card=files.pop(CARD_FILE, None), others=files)
 
+    def close_notes(self, seconds: float) -> None:
+        if self._notes:
+            self._notes.close(seconds)
+
     def close(self, seconds: float) -> None:
+        self.close_notes(seconds)
         if self.store:
             self.store.close(seconds)
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 import mnist_store as storage
 from mnist_api.documents import dump_document
 from mnist_api.failure import TrainingError
+from mnist_api.model import Json
 from mnist_api.names import (
     API_VERSION,
     CHECKPOINTS_FOLDER,
@@ -33,6 +34,14 @@ class ResumePoint:
     checkpoint: Checkpoint | None = None
     borrowed_from: str | None = None
     """The other run's folder, if the run has no checkpoint of its own and resumeFrom names one."""
+
+    @property
+    def summary(self) -> Json | None:
+        """What the publisher needs of the checkpoint."""
+        if (saved := self.checkpoint) is None:
+            return None
+        time = saved.time and saved.time.isoformat()
+        return {"step": saved.step, "time": time, "name": saved.name, "resume": saved.header.get("resume")}
 
 
 def open_run(

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from mnist_api.resume import Resume
 from mnist_api.worker import Heartbeat, Progress, Report, Stage
 from mnist_runtime.state import SharedRankState
 from mnist_store import SaverState
@@ -27,6 +28,7 @@ class WorkerState:
     missing_workers: list[int] = field(default_factory=list)
     silent_workers: list[int] = field(default_factory=list)
     checkpoint: SaverState | None = None
+    resume: Resume | None = None
     gpu_uuids: dict[int, str] = field(default_factory=dict)
     script_stage: Stage | None = None
     """A script's ranks may never say, so its supervisor does."""
@@ -118,6 +120,7 @@ class WorkerState:
             progress=self.progress(),
             checkpoint=self.checkpoint,
             account=self.meter.account if 0 in self.config.ranks else None,
+            resume=self.resume,
         )
 
     def complete(self, report: Report) -> Report:
@@ -129,4 +132,5 @@ class WorkerState:
             progress=progress,
             checkpoint=beat.checkpoint,
             account=beat.account,
+            resume=beat.resume,
         )

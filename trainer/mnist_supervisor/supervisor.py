@@ -8,7 +8,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -61,7 +60,7 @@ class Supervisor:
         self._oom_kills = host.oom_kills()
         self._ranks = Ranks(config, self._inbox, scratch.channels, zygote)
         meter = GoodputMeter(config.account, self._ranks.shared[0])
-        self.state = WorkerState(config=config, shared=self._ranks.shared, meter=meter)
+        self.state = WorkerState(config=config, shared=self._ranks.shared, meter=meter, resume=config.resume)
         self.failed_round: FailedRound | None = None
         """Set at the end, if all workers are to begin another round."""
         storing = max(config.grace_seconds, config.spec.recovery.stall_timeout_seconds)
@@ -131,7 +130,18 @@ class Supervisor:
         config = self._config
         is_client = config.mode == "pod" and config.worker
         self._peers = (RendezvousClient if is_client else RendezvousServer)(config, self._inbox)
+        if isinstance(self._peers, RendezvousServer):
+            self._peers.on_post = self._hear
         self._ranks.serve(self._answer)
+
+    def _post(self, message: Json) -> None:
+        assert self._peers
+        if not self.state.silent_workers or message["kind"] != "noted":  # a full link would hold up the rank
+            self._peers.post(message)
+
+    def _hear(self, message: Json) -> None:
+        """On worker 0, from every worker."""
+        self._publisher.check.add(message["rank"], message)
 
     def _begin_ranks(self) -> None:
         config = self._config
@@ -152,11 +162,12 @@ class Supervisor:
             case "resume":
                 publisher.resume(
                     manifest=message["manifest"],
-                    step=message["step"],
-                    time=message["time"] and datetime.fromisoformat(message["time"]),
+                    saved=message["saved"],
                     borrowed_from=message["borrowed_from"],
                     lock=message["lock"],
                 )
+            case "noted":
+                self._post(message | {"rank": slot.rank})
             case "ready":
                 self._inbox.put(events.RankReady(slot.rank, message["folder"], message["gpu"]))
             case "compiled" if publisher.store and self._config.mode == "pod" and not self._config.round:
@@ -194,7 +205,9 @@ class Supervisor:
 
     def _with_totals(self, result: Result) -> Result:
         account = self.state.meter.finish()
+        self._publisher.check.finish(completed=True)
         return result.replace(
+            resume=self._publisher.check.verdict,
             restarts=self._config.restarts,
             goodput=account.goodput if account else None,
             lost_seconds=account.lost_seconds if account else None,
@@ -272,11 +285,14 @@ class Supervisor:
             self._stop(config.worker)
         if config.round and not state.met and now >= self._meeting_deadline:
             self._judge.own(report(Reason.RENDEZVOUS_TIMEOUT, "the workers did not meet again"), now)
+        state.resume = self._publisher.check.verdict
         state.missing_workers = self._peers.missing
         state.checkpoint = saved = self._publisher.state or state.checkpoint
         state.refresh()
         if saved and saved.superseded and 0 in config.ranks:  # training on would only hold the GPUs
             self._judge.own(report(Reason.STORAGE_FAILED, str(saved.error)), now)
+        if saved and (state.shared[0].stage, state.shared[0].step) == ("Stopping", saved.step):
+            self._judge.overdue = f"saved step {saved.step}"  # the ranks only take a step that is not kept
         samples, messages = self._peers.exchange(self._ranks.samples(), state.checkpoint)
         if stall := self._watchdog.check(now, samples, messages):
             self._judge.own(report(Reason.STALLED, stall.message, culprit=stall.culprit), now)
@@ -301,7 +317,7 @@ class Supervisor:
         self._end_ranks(ending)
         self._publisher.close(_HISTORY_SECONDS)
         state.checkpoint = self._publisher.state or state.checkpoint
-        return ending.replace(checkpoint=state.checkpoint)
+        return ending.replace(checkpoint=state.checkpoint, resume=state.resume)
 
     def _announce_end(self, origin: int, words: Report) -> None:
         config, state, peers = self._config, self.state, self._peers
@@ -323,6 +339,8 @@ class Supervisor:
             wait_until(self._saves_are_over, _SAVE_SECONDS)
         self._kill_ranks()
         self._ranks.hear_out(_HISTORY_SECONDS / 2)
+        self._publisher.check.finish(completed=False)
+        self.state.resume = self._publisher.check.verdict
         saved = self._publisher.state or self.state.checkpoint
         is_in_vain = saved and saved.error and not self.failed_round  # it would only hold up the new pods
         if ending.reason != Reason.COMPLETED and ending.reason not in PERMANENT and not is_in_vain:

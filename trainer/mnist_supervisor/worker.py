@@ -122,6 +122,7 @@ class Worker:
                 restarts=config.restarts + 1,
                 restarts_left=config.restarts_left - 1,
                 account=account and account.interrupted(failed.reason, datetime.now(UTC)),
+                resume=last.state.resume,
                 overwrite=config.overwrite and not last.owns_folder,
                 saved_step=saved.step if saved and saved.step else config.saved_step,
             )

@@ -22,6 +22,10 @@ def main() -> NoReturn:
         from mnist_supervisor.tracking.__main__ import main as track
 
         sys.exit(track(sys.argv[2:]))
+    if sys.argv[1:2] == ["verify"]:
+        from mnist_trainer.verify.command import main as verify
+
+        sys.exit(verify(sys.argv[2:]))
     if sys.platform == "darwin" and _FORK_SAFETY not in os.environ:
         os.execve(sys.executable, sys.orig_argv, os.environ | {_FORK_SAFETY: "YES"})
     run_worker(_make_worker)

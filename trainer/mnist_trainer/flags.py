@@ -39,7 +39,7 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
         description="Trains a MnistTraining on this machine, or as one worker or rank under a launcher. "
         "With a COMMAND, such as python train.py, it runs that once for each rank in place of a recipe.",
         epilog="For a finished run: mnist-train evaluate RUN, predict RUN IMAGE..., report RUN, export RUN, "
-        "track RUN.",
+        "track RUN. Before a long run of a script: mnist-train verify -- COMMAND.",
         allow_abbrev=False,
     )
     add = parser.add_argument

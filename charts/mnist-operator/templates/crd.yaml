@@ -988,6 +988,27 @@ spec:
                     description: Why the last save failed. Absent once one succeeds.
                 type: object
                 description: The newest checkpoint.
+              resume:
+                properties:
+                  verdict:
+                    description: Exact. Rounding, after a change of size or with kernels that are not deterministic. Differs. Or Unchecked, if no step was taken twice.
+                    enum:
+                    - Exact
+                    - Unchecked
+                    - Rounding
+                    - Differs
+                    type: string
+                  step:
+                    description: The step that the run went on from.
+                    type: integer
+                  message:
+                    description: For Differs, what differed first. Else why the verdict is not Exact.
+                    type: string
+                required:
+                - verdict
+                - step
+                type: object
+                description: The worst verdict on the run's resumes. Absent until it has resumed.
               tracking:
                 properties:
                   runId:
@@ -1039,6 +1060,27 @@ spec:
                   resumedFromStep:
                     description: The step at which the last start began. 0 if it began afresh.
                     type: integer
+                  resume:
+                    properties:
+                      verdict:
+                        description: Exact. Rounding, after a change of size or with kernels that are not deterministic. Differs. Or Unchecked, if no step was taken twice.
+                        enum:
+                        - Exact
+                        - Unchecked
+                        - Rounding
+                        - Differs
+                        type: string
+                      step:
+                        description: The step that the run went on from.
+                        type: integer
+                      message:
+                        description: For Differs, what differed first. Else why the verdict is not Exact.
+                        type: string
+                    required:
+                    - verdict
+                    - step
+                    type: object
+                    description: The worst verdict on the run's resumes. Absent if it never resumed.
                   trainLoss:
                     type: number
                     description: The mean training loss of the last epoch. For a script, the last loss that it logged.

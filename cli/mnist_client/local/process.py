@@ -185,6 +185,7 @@ def _with_news(status: Status, news: Heartbeat | Report | None) -> Status:
     return status.replace(
         progress=news.progress,
         checkpoint=news.checkpoint,
+        resume=news.resume,
         tracking=news.tracking,
         first_step_time=news.first_step_time,
         goodput=news.account and news.account.goodput,

@@ -106,5 +106,6 @@ def _assignment(training: Training, attempt: int, grace_seconds: int) -> str:
         restarts_in_place=status.restarts_in_place,
         restarts_left=max(0, recovery.max_restarts - status.restarts) if recovery.in_place else 0,
         account=status.time_spent,
+        resume=status.resume,
     )
     return assignment.model_dump_json(by_alias=True, exclude_none=True)

@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 
 from mnist_api.reasons import PERMANENT, UNCHARGED, Reason
 from mnist_api.result import Result
+from mnist_api.resume import worst
 from mnist_api.rounds import fault_in
 from mnist_api.status import Failure, Status
 from mnist_operator.policies import blame
@@ -123,7 +124,8 @@ def fail(
 
 
 def complete(training: Training, status: Status, result: Result, *, ended: datetime, now: datetime) -> Status:
-    status, location, script = status.replace(result=result), training.location, training.spec.script
+    status = status.replace(result=result, resume=worst(status.resume, result.resume))
+    location, script = training.location, training.spec.script
     if shortfall := _shortfall(training, result):
         how = None if script else training.continuation("recipe.initFrom")
         ending = f"; to train on, {how}" if how else ""

@@ -1,30 +1,33 @@
 """The parts of `steps()` that need no supervisor."""
 
+import copy
 import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
 
 import mnist_runtime
-from mnist_runtime.batches import Place, batches_of
 from mnist_runtime.errors import RunError, describe
-from mnist_runtime.snapshot import SavedSnapshot, Snapshot
+from mnist_runtime.loops.feed import Feed
+from mnist_runtime.loops.readers import END, Place, reader_of
+from mnist_runtime.seeds import Seeds
 from mnist_supervisor.script.logged import LoggedValues
+
+READ = []
 
 
 class Noisy(Dataset):
     def __init__(self, size=23):
-        self.size, self.read = size, []
+        self.size = size
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        self.read.append(index)
+        READ.append(index)
         return torch.tensor([index, torch.rand(()) + random.random() + np.random.rand()])
 
 
@@ -33,9 +36,32 @@ class Stream(IterableDataset):
         return (torch.tensor([index, torch.rand(())]) for index in range(23))
 
 
-def read(loader, place):
+def feed_of(loader):
     torch.seed()  # whatever the steps in between have drawn
-    return [(batch.tolist(), torch.seed())[0] for batch in batches_of(loader).read(place, seed=7)]
+    feed = Feed(loader, "tests")
+    feed.watch({})
+    feed.begin_loop(has_epochs=True)
+    return feed
+
+
+def take(feed, place, most=None):
+    batches = []
+    while len(batches) != most and (batch := feed.next()) is not END:
+        batches.append(batch.tolist())
+        place.batches += 1
+        place.samples += feed.reader.samples_in_batch * feed.reader.replicas
+        torch.seed()
+    return batches
+
+
+def begin(feed, place):
+    feed.set_epoch(place.epoch)
+    feed.resume_afresh(place, Seeds(7, 7, 7))
+    return feed, place
+
+
+def read(loader, place):
+    return take(*begin(feed_of(loader), place))
 
 
 LOADERS = {
@@ -51,12 +77,27 @@ LOADERS = {
 
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
 def test_epoch_goes_on_exactly_without_reading_what_it_skips(make):
-    loader, data, place = make(Noisy()), Noisy(), Place(1, batches=3, samples=12)
-    first, whole = read(loader, Place(0)), read(loader, Place(1))
-    assert (len(whole), first != whole) == (len(loader), True)
-    assert read(make(data), place) == whole[3:]
-    assert data.read == torch.cat([torch.tensor(each).view(-1, 2) for each in whole[3:]])[:, 0].tolist()
-    assert read(make(Noisy(), num_workers=1, persistent_workers=True), place) == whole[3:]
+    for more in ({"num_workers": 1, "persistent_workers": True}, {}):
+        feed = feed_of(loader := make(Noisy(), **more))
+        first = take(*begin(feed, Place(0)))
+        feed.end_epoch()
+        done = take(*begin(feed, place := Place(1)), most=3)
+        saved = copy.copy(place), feed.record(within_epoch=True, ended=False), feed.peek()
+        rest = take(feed, place)
+        assert (len(done + rest), first != done + rest) == (len(loader), True)
+
+        resumed = feed_of(make(Noisy(), **more))
+        resumed.set_epoch(1)
+        READ.clear()
+        assert resumed.resume_within_epoch(saved[1], saved[0], saved[2], restore=lambda: None)
+        assert take(resumed, saved[0]) == rest
+    assert torch.cat([torch.tensor(each).view(-1, 2) for each in rest])[:, 0].tolist() == READ
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "distributed"])
+def test_batches_do_not_depend_on_the_number_of_workers(kind):
+    make = LOADERS[kind]
+    assert read(make(Noisy(), num_workers=2), Place(1)) == read(make(Noisy()), Place(1))
 
 
 @pytest.mark.parametrize(("size", "ranks", "drops"), [*itertools.product((2, 23, 24), (1, 5), (False, True))])
@@ -65,13 +106,12 @@ def test_order_is_the_distributed_samplers_own(size, ranks, drops):
         sampler = DistributedSampler(range(size), ranks, rank, seed=3, drop_last=drops)
         loader = DataLoader(range(size), 2, sampler=sampler, drop_last=drops)
         assert read(loader, Place(2)) == [batch.tolist() for batch in loader]
-        assert (sampler.epoch, batches_of(loader).left(Place())) == (2, len(loader))
+        assert (sampler.epoch, reader_of(loader, "tests").left(Place())) == (2, len(loader))
 
 
-def test_stream_without_state_is_read_again_and_the_log_is_told():
+def test_stream_without_state_is_read_again():
     loader = DataLoader(Stream(), 4)
     assert read(loader, Place(0, 2)) == read(loader, Place())[2:]
-    assert "read again" in batches_of(loader).doubt
 
 
 def test_without_a_supervisor_it_counts_over_all_epochs_and_refuses_alike():
@@ -81,42 +121,6 @@ def test_without_a_supervisor_it_counts_over_all_epochs_and_refuses_alike():
         mnist_runtime.steps([], state={"best": 0.5})
     with pytest.raises(ValueError, match="got 2 numbers for 'loss'"):
         mnist_runtime.log(loss=torch.ones(2))
-
-
-class Counting(nn.Conv2d):
-    calls = frozenset()
-
-    def get_extra_state(self):
-        return self.calls
-
-    def set_extra_state(self, state):
-        self.calls = state
-
-
-def test_snapshot_goes_into_a_fresh_fused_optimizer_with_channels_last(tmp_path):
-    def fresh():
-        model = Counting(2, 3, 2).to(memory_format=torch.channels_last)
-        model.unused = nn.Parameter(torch.randn(300, 300).bfloat16().t())
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        return {
-            "model": model,
-            "optimizer": optimizer,
-            "plan": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2]),
-        }
-
-    def train(state, steps):
-        for _ in range(steps):
-            state["optimizer"].zero_grad()
-            state["model"](torch.arange(18.0).view(1, 2, 3, 3)).square().sum().backward()
-            state["model"].calls |= {len(state["model"].calls)}
-            state["optimizer"].step()
-            state["plan"].step()
-        return [each.tolist() for each in state["model"].parameters()], state["model"].calls
-
-    train(first := fresh(), 1)
-    assert Snapshot(first, 0).write(tmp_path, None) is None
-    SavedSnapshot(tmp_path.joinpath, 0).restore(second := fresh())
-    assert train(second, 3) == train(first, 3)
 
 
 def test_loaders_exception_names_the_users_line():

@@ -74,6 +74,7 @@ class PartReader:
 
     def __init__(self, folder: Folder, checkpoint: Checkpoint, scratch: Scratch, ranks: int) -> None:
         self._folder, self._checkpoint, self._scratch, self._restoring = folder, checkpoint, scratch, ranks
+        self._ranks = ranks
         self._fetched: dict[str, Path] = {}
         self._lock = threading.Lock()
 
@@ -86,9 +87,10 @@ class PartReader:
             return self._fetched[name]
 
     def rank_is_done(self) -> None:
+        """With one loop's state."""
         with self._lock:
-            self._restoring -= 1
-            while self._fetched and self._restoring <= 0:
+            self._restoring = self._restoring - 1 or self._ranks
+            while self._fetched and self._restoring == self._ranks:
                 shutil.rmtree(self._fetched.popitem()[1].parent)
 
     def _download(self, name: str, path: Path) -> None:

@@ -111,8 +111,7 @@ class Setup:
             )
         publisher.resume(
             manifest=manifest_text(config.name, config.spec, config.labels),
-            step=saved.step if saved else None,
-            time=saved.time if saved else None,
+            saved=point.summary,
             borrowed_from=point.borrowed_from,
         )
         self.work.fill()

@@ -22,10 +22,10 @@ from mnist_supervisor.causes import explain_described, report
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.console import Console
 from mnist_supervisor.ranks import wait_until
-from mnist_supervisor.rendezvous_server import RendezvousServer
 from mnist_supervisor.resume import PATIENCE_SECONDS
 from mnist_supervisor.scratch import Scratch
 from mnist_supervisor.script.checkpoints import PartCollector, PartReader, PartWriter
+from mnist_supervisor.script.ended_loops import EndedLoops
 from mnist_supervisor.script.logged import LoggedValues, plain_name
 from mnist_supervisor.script.open_files import OpenFiles
 from mnist_supervisor.script.result import conclude, make_result
@@ -67,6 +67,7 @@ class ScriptSupervisor(Supervisor):
         self._prepared: Prepared | None = None
         self._writer: PartWriter | None = None
         self._reader: PartReader | None = None
+        self._ended_loops: EndedLoops | None = None
         self._earlier: Json = {}
         """What the checkpoint says of the starts before this one."""
         self._first_step = 0
@@ -90,8 +91,6 @@ class ScriptSupervisor(Supervisor):
         return successor
 
     def _begin_ranks(self) -> None:
-        if isinstance(self._peers, RendezvousServer):
-            self._peers.on_post = self._hear
         self.state.script_stage = "Preparing"
         self._in_background(self._start_ranks)
 
@@ -122,6 +121,9 @@ class ScriptSupervisor(Supervisor):
             self._earlier = saved.header.get("totals", {})
             if self._earlier:
                 self._logged.resume(self._earlier["logged"])
+        if config.folder and prepared.start:
+            folder, saved_in = storage.open_folder(config.folder), prepared.checkpoint_folder
+            self._ended_loops = EndedLoops(folder, prepared.start, prepared.checkpoint, saved_in)
         self._open_files = OpenFiles(setup.work.path) if setup.work.is_copy else None
         self._prepared, self.state.script_stage = prepared, "Training"
         log.info(
@@ -158,7 +160,7 @@ class ScriptSupervisor(Supervisor):
                     self._inbox.put(events.RankEnded(ending))
             case "leaving":
                 self._leaving[slot.shared.pid] = time.monotonic()
-            case "staging":
+            case "staging" | "noted":
                 return super()._answer(slot, message)
         return None
 
@@ -187,6 +189,7 @@ class ScriptSupervisor(Supervisor):
             "rank": slot.rank,
             "world_size": self._config.world_size,
             "keeps": keeps,
+            "grace_seconds": self._config.grace_seconds,
             "every_steps": keeps * policy.every_steps,
             "every_seconds": keeps * policy.every_seconds,
             "checkpoint": saved and {key: value for key, value in saved.header.items() if key != FILES},
@@ -208,15 +211,13 @@ class ScriptSupervisor(Supervisor):
         if self._config.worker and not self.state.silent_workers:  # only the last, as ranks may be many
             self._post({"kind": "logged", "rank": slot.rank, "entries": list(last.values())})
 
-    def _post(self, message: Json) -> None:
-        assert self._peers
-        self._peers.post(message)
-
     def _hear(self, message: Json) -> None:
         """On worker 0, from every worker."""
         with self._hearing:
             if message["kind"] == "logged":
                 self._logged.add(message["rank"], message["entries"])
+            elif message["kind"] == "noted":
+                super()._hear(message)
             elif message["kind"] == "parts stored":
                 self._parts_stored.add(message["worker"])
             elif message["kind"] == "done":
@@ -227,7 +228,8 @@ class ScriptSupervisor(Supervisor):
                 if "error" in header:
                     self._publisher.fail_save(message["step"], header["error"])
                 else:
-                    self._publisher.save(message["step"], header, bytes)
+                    assert self._ended_loops
+                    self._publisher.save(message["step"], *self._ended_loops.add_to(header))
 
     def _totals(self) -> Json:
         shared = self.state.shared[0]

@@ -1,5 +1,6 @@
 """The two good ends of a start: the result is stored, or the run is saved for the next one."""
 
+import contextlib
 import logging
 
 from mnist_api.failure import TrainingError
@@ -8,12 +9,13 @@ from mnist_api.reasons import Reason
 from mnist_api.result import Result
 from mnist_api.worker import Report
 from mnist_runtime.channel import RankChannel
+from mnist_runtime.notes import SHARE_OF_GRACE
 from mnist_supervisor.causes import report
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.recipe.kinds import is_users
 from mnist_trainer.training.checkpoints import require_finite, to_bytes, weights_digest
 from mnist_trainer.training.device import device_name
-from mnist_trainer.training.loop import save
+from mnist_trainer.training.loop import note_next_step, save
 from mnist_trainer.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -118,13 +120,16 @@ def conclude(config: TrainerConfig, result: Result) -> Report:
     )
 
 
-def interrupt(run: Run, channel: RankChannel) -> Report | None:
+def interrupt(config: TrainerConfig, run: Run, channel: RankChannel) -> Report | None:
     """The message goes on from "was asked to stop and". The supervisor bounds the wait for the storage."""
     save(run)
+    if run.checkpointer:
+        run.checkpointer.wait()
     run.shared.enter("Stopping")
+    if config.folder:
+        with contextlib.suppress(RuntimeError):  # a peer may be gone by now, and the save stands
+            note_next_step(run, config.grace_seconds * SHARE_OF_GRACE)
     step = run.recorder.counters.step
     if run.group.rank > 0:
         return None
-    if run.checkpointer:
-        run.checkpointer.wait()
     return report(Reason.INTERRUPTED, channel.ask("stopped", step=step)["outcome"])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mnist_trainer.engines.engine import TrainingState
 from mnist_trainer.models import own_state
+from mnist_trainer.recipe.kinds import is_users
 from mnist_trainer.training import rank_states
 from mnist_trainer.training.device import seed_generators, step_seed
 from mnist_trainer.training.evaluation import evaluate
@@ -15,6 +16,8 @@ from mnist_trainer.training.run import Run
 
 def train(run: Run) -> bool:
     """True at the end of the recipe, and False if the ranks have agreed to stop before it."""
+    if run.has_resumed:
+        _begin_notes(run)
     if run.fetched_weights:  # so that no later start has to fetch them
         save(run)
     if not _evaluate_if_due(run):  # the last start may have stopped between an epoch and its evaluation
@@ -26,6 +29,8 @@ def train(run: Run) -> bool:
         for step in steps:
             losses.append(_step(run, step))
             run.group.stopwatch.end_step()
+            if step + 1 == run.notes.next_step:
+                _note(run, losses[-1])
             run.shared.step = step + 1
         agreed = run.pacing.sync(losses)
         if agreed.stop or not _evaluate_if_due(run):
@@ -53,13 +58,43 @@ def save(run: Run) -> None:
     with run.pacing.saving(snapshot=False):
         if (state := _export(run)) and run.checkpointer:
             run.checkpointer.save(state, run.recorder.counters)
+    _begin_notes(run)
 
 
 def _take_snapshot(run: Run) -> None:
     with run.pacing.saving(snapshot=True):
         folder = run.checkpointer.snapshot_folder() if run.checkpointer else None
-        if run.group.count(folder is not None) and (state := _export(run)) and run.checkpointer and folder:
+        has_room = run.group.count(folder is not None)
+        if has_room and (state := _export(run)) and run.checkpointer and folder:
             run.checkpointer.snapshot(state, run.recorder.counters, folder)
+    if has_room:
+        _begin_notes(run, snapshot=True)
+
+
+def _begin_notes(run: Run, *, snapshot: bool = False) -> None:
+    run.notes.begin(run.recorder.counters.step, {"the model": run.classifier.parameters()}, snapshot=snapshot)
+
+
+def _note(run: Run, loss: Tensor) -> None:
+    run.notes.see_step({"the model": run.classifier.parameters()}, {"loss": loss.item()})
+
+
+def note_next_step(run: Run, seconds: float) -> None:
+    """After a stop's save, takes a step that is not kept, for the resume to compare with.
+
+    Not if it may take longer than `seconds`, nor before an evaluation that may change a user's model.
+    """
+    counters = run.recorder.counters
+    is_quick = counters.train_seconds < seconds * counters.step
+    may_change = _is_evaluation_due(run) and is_users(run.settings.model)
+    if counters.step < run.order.total_steps and not may_change and not run.group.count(not is_quick):
+        run.group.stopwatch.restart()
+        _note(run, _step(run, counters.step))
+
+
+def _is_evaluation_due(run: Run) -> bool:
+    counters = run.recorder.counters
+    return run.order.ends_epoch(counters.step) and counters.evaluated_step != counters.step
 
 
 def _export(run: Run) -> TrainingState | None:
@@ -77,7 +112,7 @@ def _export(run: Run) -> TrainingState | None:
 def _evaluate_if_due(run: Run) -> bool:
     """False if a stop has cut it short."""
     counters = run.recorder.counters
-    if not run.order.ends_epoch(counters.step) or counters.evaluated_step == counters.step:
+    if not _is_evaluation_due(run):
         return True
     run.shared.enter("Evaluating")
     _reseed(run, counters.step)

@@ -27,7 +27,7 @@ class Pacing:
     ) -> None:
         """Without a policy nothing is saved."""
         self._order, self._group, self._recorder = order, group, recorder
-        self._sync = StepSync(
+        self.step_sync = StepSync(
             shared,
             rank=group.rank,
             total=group.sum,
@@ -38,12 +38,14 @@ class Pacing:
 
     def next_steps(self) -> range:
         step, epoch = self._recorder.counters.step, self._order.steps_per_epoch
-        return range(step, min(self._sync.plan(step), step - step % epoch + epoch, self._order.total_steps))
+        return range(
+            step, min(self.step_sync.plan(step), step - step % epoch + epoch, self._order.total_steps)
+        )
 
     def sync(self, losses: list[Tensor]) -> Agreement:
-        agreed = self._sync.sync(self._recorder.counters.step + len(losses), torch.stack(losses))
+        agreed = self.step_sync.sync(self._recorder.counters.step + len(losses), torch.stack(losses))
         self._recorder.record_steps(agreed.sums, *self._group.stopwatch.read())
         return agreed
 
     def saving(self, *, snapshot: bool) -> AbstractContextManager[None]:
-        return self._sync.saving(snapshot=snapshot)
+        return self.step_sync.saving(snapshot=snapshot)

@@ -103,8 +103,7 @@ def _live(config: TrainerConfig, slot: RankSlot, data: DataSet, channel: RankCha
     # Under a launcher a worker has a supervisor for each rank, and one of them stores the log.
     ships_log = config.mode != "launcher" or slot.local_rank == 0
     channel.tell("ready", folder=plan.folder if ships_log else None, gpu=gpu_uuid(device))
-    reports = slot.rank == 0 and (plan.folder or config.spec.tracking)
-    run = prepare(config, plan, data, group=group, shared=shared, channel=channel if reports else None)
+    run = prepare(config, plan, data, group=group, shared=shared, channel=channel)
     if slot.rank == (config.ranks[0] if config.mode == "pod" else 0):
         _announce(config, plan, run)
     del found, plan  # they hold the bytes of the first weights
@@ -112,7 +111,9 @@ def _live(config: TrainerConfig, slot: RankSlot, data: DataSet, channel: RankCha
 
     try:
         finished = train(run)
-        last_words = ending.finish(config, run, channel) if finished else ending.interrupt(run, channel)
+        last_words = (
+            ending.finish(config, run, channel) if finished else ending.interrupt(config, run, channel)
+        )
     except TrainingError as error:
         # Rank 0 has met it too and has the curve that led to it, and the first to speak ends the run.
         if error.reason == Reason.NON_FINITE_LOSS and slot.rank and config.folder:

@@ -52,12 +52,10 @@ def plan_start(
 
     plan = open_run(config, plan=lambda point: _plan(config, point, fingerprint, fetch), begin=begin)
     if isinstance(plan, ResumePlan):
-        saved = plan.checkpoint
         ask(
             "resume",
             manifest=_manifest(config, plan.resolution),
-            step=saved and saved.step,
-            time=saved and saved.time and saved.time.isoformat(),
+            saved=plan.summary,
             borrowed_from=plan.borrowed_from,
             lock=config.requirements_lock,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 from mnist_runtime.channel import RankChannel
+from mnist_runtime.notes import Notes
 from mnist_runtime.state import SharedRankState
 from mnist_store import HistoryRow
 from mnist_trainer.config import TrainerConfig
@@ -39,6 +40,7 @@ class Run:
     resolution: Resolution
     precision: str
     first_step: int
+    has_resumed: bool
     order: SampleOrder
     data: DataSet
     batches: Batches
@@ -49,6 +51,7 @@ class Run:
     shared: SharedRankState
     recorder: MetricsRecorder
     pacing: Pacing
+    notes: Notes
     checkpointer: checkpoints.Checkpointer | None
     chosen: ChosenEpoch
     fetched_weights: bool
@@ -66,12 +69,11 @@ def prepare(
     *,
     group: Group,
     shared: SharedRankState,
-    channel: RankChannel | None,
+    channel: RankChannel,
 ) -> Run:
-    """Only the rank that hands checkpoints and history to its supervisor is given a `channel`."""
+    reports = group.rank == 0 and bool(plan.folder or config.spec.tracking)
 
     def send_history(rows: list[HistoryRow]) -> None:
-        assert channel
         channel.tell("history", rows=[vars(row) for row in rows])
 
     resolution, settings, resumed = plan.resolution, plan.resolution.settings, plan.checkpoint
@@ -94,7 +96,7 @@ def prepare(
         settings=settings,
         group=group,
         shared=shared,
-        send_history=send_history if channel else None,
+        send_history=send_history if reports else None,
         log_interval=config.log_interval,
     )
 
@@ -130,17 +132,20 @@ def prepare(
     engine = make_engine(
         config, plan, saved, classifier, trial, group, precision=precision, sizes=sizes, shared=shared
     )
-    if channel and settings.compile:
+    if reports and settings.compile:
         channel.tell("compiled")
     chosen = ChosenEpoch(settings, order, counters)
     if saved and group.rank == 0:
         chosen.answers, chosen.weights = saved.answers, saved.best_weights
     size = checkpoints.checkpoint_size(classifier.network, copies=2 if settings.keep_best else 1)
     checkpointer = None
-    if channel and plan.folder:
+    if reports and plan.folder:
         checkpointer = checkpoints.Checkpointer(channel, settings, data.fingerprint, size)
     policy = config.spec.checkpoint if plan.folder else None
     pacing = Pacing(order=order, policy=policy, group=group, shared=shared, recorder=recorder)
+    stage = resolution.zero_stage
+    ranks = f"{group.world_size} rank{'s' if group.world_size > 1 else ''}"
+    shape = f"{ranks} of DDP" if stage is None else f"{ranks} of ZeRO {stage}"
     return Run(
         resolution=resolution,
         precision=precision,
@@ -155,6 +160,8 @@ def prepare(
         shared=shared,
         recorder=recorder,
         pacing=pacing,
+        notes=Notes(channel.tell, shape, pacing.step_sync),
+        has_resumed=resumed is not None,
         checkpointer=checkpointer,
         chosen=chosen,
         fetched_weights=bool(plan.pretrained_weights and plan.folder),

@@ -4,27 +4,27 @@ After its first backward pass DDP rearranges its buckets in the order in which t
 than two ranks that changes how the sums round. So the order is saved, and played to DDP with zeros.
 """
 
-import functools
-import gc
 import hashlib
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+
+_played: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def record() -> dict[str, list[str] | None]:
+def record(wrappers: list[Any]) -> dict[str, list[str] | None]:
     """For each DDP model its parameters' names in that order, or None. Every rank must call it."""
-    return {key: _order(model) for key, model in _models().items()}
+    return {key: _order(model) for key, model in _models(wrappers).items()}
 
 
-def replay(orders: dict[str, list[str] | None]) -> bool:
+def replay(wrappers: list[Any], orders: dict[str, list[str] | None]) -> bool:
     """Whether it could for every model. Every rank must call it."""
-    known = [(model, orders.get(key)) for key, model in _models().items()]
+    known = [(model, orders.get(key)) for key, model in _models(wrappers).items()]
     for model, order in known:
-        if order is not None:
+        if order is not None and model not in _played:
+            _played.add(model)
             _play(model, order)
     return all(order is not None for _, order in known)
 
@@ -49,11 +49,11 @@ def _play(model: Any, order: list[str]) -> None:
     model.zero_grad(set_to_none=True)
 
 
-def _models() -> dict[str, Any]:
+def _models(wrappers: list[Any]) -> dict[str, Any]:
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 2):
         return {}
     found: dict[str, Any] = {}
-    for model in filter(lambda each: each is not None, (each() for each in _wrappers())):
+    for model in wrappers:
         if model.static_graph or not model.find_unused_parameters:  # which never rearranges
             shapes = [(name, each.shape) for name, each in model.module.named_parameters()]
             key = hashlib.blake2s(repr(shapes).encode(), digest_size=8).hexdigest()
@@ -61,9 +61,3 @@ def _models() -> dict[str, Any]:
                 key += "+"
             found[key] = model
     return dict(sorted(found.items()))
-
-
-@functools.cache
-def _wrappers() -> list[Any]:
-    """All in the process, as a script may hand `steps()` the model without its wrapper."""
-    return [weakref.ref(each) for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]

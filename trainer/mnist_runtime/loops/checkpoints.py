@@ -1,0 +1,176 @@
+"""When a script's ranks save or stop, and how a checkpoint passes between them and their supervisors."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from mnist_runtime.errors import refused
+from mnist_runtime.link import Json
+from mnist_runtime.loops.peers import Peers
+from mnist_runtime.loops.trial import Trial
+from mnist_runtime.notes import SHARE_OF_GRACE, Notes
+from mnist_runtime.saving.files import StateWriter, divide
+from mnist_runtime.session import Session
+from mnist_runtime.sync import StepSync
+
+FORMAT = 2
+_MOST_UNSTORED = 2  # bounds the staged memory while the storage is slow
+
+
+class Decision(NamedTuple):
+    save: bool = False
+    snapshot: bool = False
+    stop: bool = False
+    more_steps: int = 0
+    """To take after a stop's save. They are not kept."""
+
+
+class Wishes(NamedTuple):
+    """What a rank brings to an agreement."""
+
+    accumulates: bool
+    """Its gradients wait for an optimizer's step. A save after that is smaller, and fits any size."""
+    cannot_save: bool
+    may_repeat: bool
+    """Whether taking a step twice leaves no trace."""
+    steps_per_update: int
+    has_handler: bool
+
+
+class Checkpoints:
+    """One for all loops of a process."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self._shared = session, session.shared
+        session.counts_optimizer_steps = False
+        orders = session.channel.ask("loop")
+        self.rank, self.world_size, self.keeps = orders["rank"], orders["world_size"], orders["keeps"]
+        self.header: Json | None = orders["checkpoint"]
+        """Of the checkpoint to go on from."""
+        if self.header and self.header.get("scriptFormat") not in (1, FORMAT):
+            raise refused("is a recipe's, or of a newer format")
+        self.peers, self.trial = Peers(self.rank, self.world_size), Trial.if_asked(session, self.rank)
+        self._sync = StepSync(
+            self._shared,
+            rank=self.rank,
+            total=lambda numbers: self.peers.total(numbers),
+            every_steps=1 if self.trial else orders["every_steps"],
+            every_seconds=orders["every_seconds"],
+        )
+        shape = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+        tell = self.trial.note if self.trial else session.channel.tell
+        self.notes = Notes(tell, shape, self._sync, every_step=bool(self.trial))
+        self._seconds_to_spare = SHARE_OF_GRACE * orders["grace_seconds"]  # for an accumulation to end, too
+        self._stop_agreed: float | None = None
+        self._save_is_owed, self._said = False, set[str]()
+        self.step = self.next_sync = self.loops = 0
+        """The step counts over all loops."""
+
+    def begin_loop(self) -> int:
+        """Returns its number. The script may have made its process group anew."""
+        self.peers.come_back()
+        self.peers, self.loops = Peers(self.rank, self.world_size), self.loops + 1
+        return self.loops - 1
+
+    def plan(self) -> None:
+        self.next_sync = self._sync.plan(self.step)
+        self.session.begin_timing()
+
+    def agree(self, wishes: Wishes) -> Decision:
+        shared = self._shared
+        has_time = self._stop_agreed is None or time.monotonic() - self._stop_agreed < self._seconds_to_spare
+        step_seconds = shared.compute_seconds / max(1, sum(shared.step_buckets))
+        repeats = wishes.may_repeat and wishes.steps_per_update * step_seconds < self._seconds_to_spare
+        own = [
+            wishes.cannot_save or (wishes.accumulates and has_time),
+            shared.saves_begun - shared.saves_ended >= _MOST_UNSTORED,
+            self._save_is_owed,
+            repeats,
+            wishes.has_handler,
+            wishes.steps_per_update * (self.rank == 0),
+        ]
+        agreed = self._sync.sync(self.step, torch.tensor(own, dtype=torch.float64, device="cpu"))
+        waits, behind, owed, all_repeat, handlers, steps_per_update = agreed.sums
+        self.next_sync = self._sync.plan(self.step)
+        self._save_is_owed = self.trial.wants_save(self.step) if self.trial else bool(owed or agreed.save)
+        if agreed.stop and self._stop_agreed is None:
+            self._stop_agreed = time.monotonic()
+        if waits or not self.peers.all_were_present:
+            if self._save_is_owed or agreed.snapshot or agreed.stop:
+                self.next_sync = self.step + 1
+            return Decision()
+        save, self._save_is_owed = self.keeps and (agreed.stop or (self._save_is_owed and not behind)), False
+        checked = round(steps_per_update) if save and all_repeat == self.world_size else 0
+        return Decision(
+            save, agreed.snapshot and not (save or behind), agreed.stop, max(checked, bool(handlers))
+        )
+
+    def save(
+        self, fill: Callable[[StateWriter], Json], peek: Callable[[], Any], header: Json, *, snapshot: bool
+    ) -> bool:
+        """Every rank must call it. `fill` gives a record, to which `peek` adds once all else is written.
+
+        Returns False if there was no room for a snapshot. A save that fails never ends training.
+        """
+        writer, record, error = StateWriter(header["loop"], self.rank), {}, None
+        with self._sync.saving(snapshot=snapshot):
+            self.session.flush()
+            try:
+                record, offer = fill(writer), writer.offer(alone=self.world_size == 1)
+            except Exception as problem:
+                offer, error = [], f"the script's state cannot be saved ({type(problem).__name__}: {problem})"
+            channel = self.session.channel
+            folder = channel.snapshot_folder(writer.size) if snapshot else channel.staging_folder(writer.size)
+            locations = self.peers.decide(
+                offer if folder else None, functools.partial(_divide, evenly=not snapshot)
+            )
+            if folder and locations is not None:
+                error = error or _write(folder, lambda: writer.write_tensors(folder, locations))
+        self._shared.enter("Training")
+        if folder and locations is None:
+            folder.rmdir()
+        elif folder:
+            record["next"] = peek()
+            error = error or _write(folder, lambda: writer.write_layout(folder, record))
+            self._hand_over(folder, header, error, snapshot=snapshot)
+        self.plan()
+        return locations is not None
+
+    def _hand_over(self, folder: Path, header: Json, error: str | None, *, snapshot: bool) -> None:
+        self._shared.saves_begun += 1
+        self.session.channel.tell(
+            "staged",
+            serial=self._shared.saves_begun,
+            step=self.step,
+            path=str(folder),
+            error=error and error[:1000],
+            header={"scriptFormat": FORMAT, "step": self.step, "ranks": self.world_size, **header},
+            snapshot=snapshot,
+        )
+
+    def fetch(self, name: str) -> Path:
+        return Path(self.session.channel.ask("fetch", name=name)["path"])
+
+    def say(self, line: str, *, on_any_rank: bool = False) -> None:
+        """Once, and as a rule once for a worker."""
+        if line not in self._said and (on_any_rank or os.environ.get("LOCAL_RANK", "0") == "0"):
+            self._said.add(line)
+            print(f"{line}\n", end="", flush=True)
+
+
+def _divide(offers: list[Any], *, evenly: bool) -> list[Any]:
+    """None for all, if one rank has no room."""
+    return [None] * len(offers) if None in offers else divide(offers, evenly=evenly)
+
+
+def _write(folder: Path, write: Callable[[], None]) -> str | None:
+    try:
+        write()
+    except OSError as error:
+        return f"cannot write a checkpoint to {folder.parent} ({error.strerror}): make room there"
+    return None

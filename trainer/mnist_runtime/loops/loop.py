@@ -1,0 +1,194 @@
+"""The batches of `steps()` and `epochs()`. By itself it keeps nothing, as under plain `python`."""
+
+import os
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from mnist_runtime.errors import RunError
+from mnist_runtime.loops.feed import Feed
+from mnist_runtime.loops.readers import END, Place
+from mnist_runtime.observer import observe
+from mnist_runtime.saving.variables import leaves_loop, looping_frame
+from mnist_runtime.seeds import Seeds, as_left, first_seeds, following
+
+_PAUSE: Any = object()
+
+
+@dataclass
+class Position:
+    """How far a loop is."""
+
+    seeds: Seeds
+    generators: Seeds
+    """As they were left after the last epoch, which shows whether the script has seeded them since."""
+    step: int = 0
+    place: Place = field(default_factory=Place)
+    was_left: bool = False
+    """Whether the script has left the loop before its end."""
+
+
+class Items(Iterator[Any]):
+    """Gives each `for` statement a generator of its own, whose end shows when the script leaves the loop."""
+
+    def __init__(self, source: Generator[Any, None, None], on_leave: Callable[[bool], None]) -> None:
+        """`on_leave` is told whether it was by `break`. A later `for` goes on from there."""
+        self._source, self._on_leave = source, on_leave
+
+    def __next__(self) -> Any:
+        if (item := next(self._source)) is _PAUSE:
+            raise StopIteration
+        return item
+
+    def __iter__(self) -> Iterator[Any]:
+        frame = looping_frame()
+        for item in self._source:
+            if item is _PAUSE:
+                return
+            try:
+                yield item
+            except GeneratorExit:
+                self._on_leave(leaves_loop(frame))
+                raise
+
+    def close(self) -> None:
+        self._on_leave(True)
+        self._source.close()
+
+
+class Loop:
+    def __init__(self, feed: Feed, epochs: int | None, max_steps: int | None) -> None:
+        self.feed, self._epochs, self._max_steps = feed, epochs, max_steps
+        self.position = Position(Seeds(0, 0, 0), Seeds(0, 0, 0))
+        self._is_nested = self._in_step = False
+        """The first says whether the script has code between epochs."""
+        self._most_batches: int | None = None
+        self._stepped = observe().take_stepped
+
+    def steps(self) -> Items:
+        return Items(self._all_steps(), self._leave)
+
+    def epochs(self) -> Items:
+        self._is_nested = True
+        return Items(self._all_epochs(), self._leave)
+
+    def _all_steps(self) -> Generator[Any, None, None]:
+        yield from self._begin()
+        while self._has_more():
+            self.feed.set_epoch(self.position.place.epoch)
+            if (yield from self._steps_of_epoch()):
+                self._end_epoch()
+        self._end()
+
+    def _all_epochs(self) -> Generator[Any, None, None]:
+        yield from self._begin()
+        while self._has_more():
+            self.feed.set_epoch(epoch := self.position.place.epoch)
+            self._begin_epoch()
+            steps: Any = self._steps_of_epoch()
+            yield epoch, Items(steps, self._leave_epoch)
+            self._go_on()
+            self._leave_epoch(False)
+            steps.close()
+            self._end_epoch()
+        self._end()
+
+    def _has_more(self) -> bool:
+        position = self.position
+        has_epochs = self._epochs is None or position.place.epoch < self._epochs
+        return has_epochs and (self._max_steps is None or position.step < self._max_steps)
+
+    def _steps_of_epoch(self) -> Generator[tuple[int, Any], None, bool]:
+        """Returns whether the epoch has come to its end."""
+        self._open_epoch()
+        position, feed, most = self.position, self.feed, self._most_batches
+        place, series = position.place, position.seeds.mixed("step")
+        # Seeding `random` and numpy again would be a third of all that a step costs here.
+        seed_host = series.seed_torch if feed.reader.seeds_this_process else series.seed_host
+        while (
+            is_wanted := self._max_steps is None or position.step < self._max_steps
+        ) and place.batches != most:
+            if (batch := feed.next()) is END:
+                break
+            self._begin_step(batch)
+            seed_host(position.step)
+            series.seed_gpus(position.step)
+            self._in_step = True
+            yield position.step, batch
+            self._go_on()
+            if self._in_step:
+                self._end_step(self._stepped(), is_whole=True)
+            self._between_steps()
+        if is_wanted and not place.batches and self._epochs is None:
+            raise RunError(
+                "InvalidConfig",
+                f"the loader has no batch in epoch {place.epoch}, so steps() cannot reach max_steps: "
+                "give it something that can be read again, such as a DataLoader, and not an iterator",
+            )
+        if is_wanted or self._is_nested:
+            after = position.seeds.mixed("after", place.epoch)
+            after.seed_host()
+            after.seed_gpus()
+            position.generators = as_left()
+            self._end_steps()
+        return is_wanted
+
+    def _end_step(self, stepped: list[Any], *, is_whole: bool) -> None:
+        """A step that the script has left counts if it got as far as its optimizer."""
+        position, reader = self.position, self.feed.reader
+        self._in_step = False
+        position.place.batches += 1
+        position.place.samples += reader.samples_in_batch * reader.replicas
+        position.step += is_whole or bool(stepped)
+
+    def _leave_epoch(self, _: bool) -> None:
+        if self._in_step:
+            self._end_step(self._stepped(), is_whole=False)
+
+    def _leave(self, by_break: bool) -> None:
+        self._leave_epoch(by_break)
+
+    def _begin(self) -> Iterator[Any]:
+        rank = int(number) if (number := os.environ.get("RANK", "")).isdecimal() else 0
+        self._take_seeds([(torch.initial_seed(), 0)] * (rank + 1), rank)
+        return iter(())
+
+    def _take_seeds(self, torch_states: list[tuple[int, int]], rank: int) -> None:
+        self.feed.begin_loop(has_epochs=self._epochs != 1)
+        self.position = Position(first_seeds(torch_states, rank), as_left())
+
+    def _as_left_before(self) -> Iterator[Any]:
+        """Ends one `for` statement at once, if the script had broken out of it."""
+        return iter([_PAUSE] if self.position.was_left else [])
+
+    def _open_epoch(self) -> None:
+        position = self.position
+        if not self.feed.is_open:
+            position.seeds = following(position.seeds, position.generators)
+            self.feed.begin_epoch(position.place, position.seeds)
+
+    def _end_epoch(self) -> None:
+        self.feed.end_epoch()
+        self.position.place = Place(self.position.place.epoch + 1)
+
+    def _end(self) -> None:
+        self.feed.end_epoch()
+
+    # Where a supervised loop has more to do
+
+    def _begin_epoch(self) -> None:
+        """Before the script's own code at the top of an epoch."""
+
+    def _begin_step(self, batch: Any) -> None:
+        """Before the script has the batch."""
+
+    def _go_on(self) -> None:
+        """The script has asked for the next item."""
+
+    def _between_steps(self) -> None:
+        """After each step, and before the next batch is read."""
+
+    def _end_steps(self) -> None:
+        """After an epoch's last step, and before the script's own code at its end."""

@@ -1,0 +1,134 @@
+"""The ranks' own group, through which they agree. A rank whose data has run out answers from a thread."""
+
+import atexit
+import contextlib
+import functools
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mnist_runtime.errors import RunError
+
+_T = TypeVar("_T")
+_NO_TIMEOUT = timedelta(days=20)  # hangs are the watchdog's to find
+_WIDTH = 16  # of every sum, so that one who is away can answer any
+
+
+class Peers:
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        if world_size > 1 and not dist.is_initialized():
+            raise RunError(
+                "InvalidConfig",
+                f"steps() runs on {world_size} ranks that have not met: "
+                "call torch.distributed.init_process_group() before it",
+            )
+        self._group = _own_group(dist.group.WORLD) if world_size > 1 else None
+        self._away: _Absence | None = None
+        self.all_were_present = True
+        """At the last sum."""
+
+    def total(self, numbers: Tensor) -> list[float]:
+        """The sums over the ranks that are not away."""
+        if self._group is None:
+            return numbers.tolist()
+        self.come_back()
+        present, *sums = _sum(self._group, [1.0, *numbers.tolist()])
+        self.all_were_present = present == self.world_size
+        return sums[: len(numbers)]
+
+    def gather(self, value: _T) -> list[_T]:
+        everyone = [value] * self.world_size
+        if self._group is not None:
+            self.come_back()
+            dist.all_gather_object(everyone, value, group=self._group)
+        return everyone
+
+    def decide(self, value: _T, answer: Callable[[list[_T]], list[Any]]) -> Any:
+        """Rank 0 sees every rank's value, and gives each an answer."""
+        if self._group is None:
+            return answer([value])[0]
+        values, own = [value] * self.world_size if self.rank == 0 else None, [None]
+        dist.gather_object(value, values, dst=0, group=self._group)
+        dist.scatter_object_list(own, values and answer(values), src=0, group=self._group)
+        return own[0]
+
+    def go_away(self) -> None:
+        """Until all have. Meanwhile it is free for the script's own collectives, as under join()."""
+        if self._group is not None and self._away is None:
+            self._away = _Absence(self._group)
+
+    def meet(self, seconds: float | None) -> bool:
+        """After `go_away`: whether all ranks waited here together. All get the same answer."""
+        return self._away is None or self._away.wait(seconds)
+
+    def come_back(self) -> None:
+        if away := self._away:
+            self._away = None
+            away.end()
+
+
+class _Absence:
+    def __init__(self, group: Any) -> None:
+        self._group, self._lock = group, threading.Lock()
+        self._waits = self._has_answered = self._met = False
+        self._decided = threading.Event()
+        self._thread = threading.Thread(target=self._answer, name="mnist-absence", daemon=True)
+        self._thread.start()
+        atexit.register(self._at_exit)
+
+    def wait(self, seconds: float | None) -> bool:
+        self._waits = True
+        self._decided.set()
+        self._thread.join(seconds)
+        with self._lock:
+            self._waits = self._has_answered
+        if self._waits:
+            self._thread.join()
+        return self._met
+
+    def end(self) -> None:
+        self._decided.set()
+        self._thread.join()
+        atexit.unregister(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if not hasattr(sys, "last_value"):
+            self.end()
+
+    def _answer(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a lost peer is for the script's own thread to find
+            while _sum(self._group, [])[0]:
+                pass
+            self._decided.wait()
+            with self._lock:
+                self._has_answered, waits = True, self._waits
+            self._met = _sum(self._group, [float(waits)])[0] == self._group.size()
+
+
+def _sum(group: Any, numbers: list[float]) -> list[float]:
+    padded = torch.tensor(numbers + [0.0] * (_WIDTH - len(numbers)), dtype=torch.float64, device="cpu")
+    group.allreduce([padded]).wait()
+    return padded.tolist()
+
+
+@functools.lru_cache(maxsize=1)
+def _own_group(_: object) -> Any:
+    """On the CPU, so that agreeing never waits for a GPU, nor comes between the script's collectives."""
+    return dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+
+
+def is_within_join(objects: list[Any]) -> bool:
+    """Whether the script is inside `with model.join()`, or another Join of `objects`."""
+    configs = (vars(each).get("_join_config") for each in objects if hasattr(each, "__dict__"))
+    if not any(config and config.enable for config in configs):  # which stays so after the block
+        return False
+    kind = sys.modules["torch.distributed.algorithms.join"].Join
+    return any(type(each) is kind for each in gc.get_objects())

@@ -1,0 +1,107 @@
+"""Notes on the steps after each save. After a resume they are taken again, and the supervisor compares them.
+
+A note samples. It can only accuse, and never decides what is stored.
+"""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mnist_runtime.digests import digest, leaves, local_part, sample
+from mnist_runtime.link import Json
+from mnist_runtime.sync import StepSync
+
+Weights = Mapping[str, Iterable[Tensor]]
+SHARE_OF_GRACE = 0.25
+"""Of the grace period: the most that a stop spends on steps that are only taken to be noted."""
+_EACH_OF_FIRST = 4  # steps after a save. Then ever fewer are noted, since a difference in the weights stays
+_SUMS, _MOST_TENSORS, _MOST_NAMES = 8, 128, 8
+_ROUNDING_ON_GPU, _ROUNDING_OF_THREADS = 0.05, 1e-4
+
+
+class Notes:
+    def __init__(
+        self, tell: Callable[..., None], shape: str, sync: StepSync, *, every_step: bool = False
+    ) -> None:
+        """`shape` says how the work is divided, such as "2 ranks". `sync` is charged for their time."""
+        self._sync = sync
+        self._tell, self._shape, self._every_step = functools.partial(tell, "noted"), shape, every_step
+        self._since, self._last = 0, dict[str, list[float]]()
+        self._follows_snapshot = False
+        self.next_step = -1
+        """The next that is to be noted, counted from 1."""
+
+    def begin(self, step: int, weights: Weights, *, snapshot: bool = False) -> None:
+        """After a save or a resume at `step`."""
+        self._since, self.next_step, self._follows_snapshot = step, step + 1, snapshot
+        self._last, devices = _sketches(weights)
+        setup = {"shape": self._shape, "machine": _machine(devices), "rounding": _rounding(devices)}
+        self._tell(since=step, step=step, snapshot=snapshot, note={"setup": setup})
+
+    def see_batch(self, batch: Any) -> None:
+        """Before the step, which may change it, or fail."""
+        began = time.monotonic()
+        floats = (each for each in leaves(batch) if isinstance(each, Tensor) and each.is_floating_point())
+        sums = _sums([sample(local_part(each)) for each in itertools.islice(floats, _MOST_TENSORS)])
+        self._send({"batch": digest(batch, whole=False), "batch_sums": sums}, began)
+
+    def see_step(self, weights: Weights, logged: Mapping[str, float], *, updated: bool = True) -> None:
+        """A step that has not `updated` the weights, as within an accumulation, says little."""
+        began, (sketches, _) = time.monotonic(), _sketches(weights)
+        moved = {name: math.dist(each, self._last.get(name, each)) for name, each in sketches.items()}
+        self._send({"weights": sketches, "moved": moved, "logged": dict(logged), "updated": updated}, began)
+        self._last, done = sketches, self.next_step - self._since
+        self.next_step += 1 if done < _EACH_OF_FIRST or self._every_step or not updated else done
+
+    def _send(self, note: Json, began: float) -> None:
+        self._tell(since=self._since, step=self.next_step, note=note)
+        if self._follows_snapshot:
+            self._sync.charge(time.monotonic() - began)
+
+
+def _sketches(weights: Weights) -> tuple[dict[str, list[float]], set[torch.device]]:
+    """A few sums over a sample of each model. Unlike a hash, they tell rounding from a real difference."""
+    sketches, devices = dict[str, list[float]](), set[torch.device]()
+    for name, tensors in weights.items():
+        if (every := list(tensors)) and len(sketches) < _MOST_NAMES:
+            parts = [sample(local_part(each)) for each in every[:: len(every) // _MOST_TENSORS + 1]]
+            sketches[name] = _sums(parts)
+            devices.update(each.device for each in parts)
+    return sketches, devices
+
+
+def _sums(parts: list[Tensor]) -> list[float]:
+    kinds: dict[Any, list[Tensor]] = {}
+    for part in parts:
+        kinds.setdefault((part.device, part.dtype), []).append(part)
+    total = torch.zeros(_SUMS, dtype=torch.float64, device="cpu")
+    for alike in kinds.values():
+        values = torch.cat(alike).cpu()
+        values = (torch.view_as_real(values).view(-1) if values.is_complex() else values).double()
+        padded = torch.nn.functional.pad(values.nan_to_num(0, 0, 0), (0, -len(values) % _SUMS))
+        total += padded.view(-1, _SUMS).sum(0)
+    return total.tolist()
+
+
+def _machine(devices: set[torch.device]) -> str:
+    gpus = sorted({torch.cuda.get_device_name(each) for each in devices if each.type == "cuda"})
+    cpu = f"{torch.get_num_threads()} threads with {torch.backends.cpu.get_cpu_capability()}"
+    return f"torch {torch.__version__} on {', '.join(gpus) or cpu}"
+
+
+def _rounding(devices: set[torch.device]) -> float:
+    """The share of a step's change that may differ, because kernels add in no fixed order."""
+    if (
+        torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled()
+    ):
+        return 0
+    if any(each.type != "cpu" for each in devices):
+        return _ROUNDING_ON_GPU
+    return _ROUNDING_OF_THREADS if torch.get_num_threads() > 1 else 0

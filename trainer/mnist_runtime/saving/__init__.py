@@ -1,0 +1,1 @@
+"""A script's state: finding it, writing it to files, and putting it back."""

@@ -1,0 +1,219 @@
+"""The files of one loop's state: for each rank a layout, which is a pickle, and the bytes of tensors.
+
+A tensor that several ranks hold is stored once, if all its bytes are the same. So a rank gets back exactly
+what it had, whether that was a replica, a shard, or a table of its own.
+"""
+
+import functools
+import hashlib
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mnist_runtime.digests import memory_of
+from mnist_runtime.saving import pickling, shards
+from mnist_runtime.saving.pickling import Refer
+
+Location = tuple[int, int]
+"""The rank whose file holds a tensor's bytes, and their offset in it."""
+Offer = list[tuple[str | None, int]]
+"""The digest and the size of each of a rank's tensors. One without a digest is that rank's alone."""
+
+
+class _Entry(NamedTuple):
+    """A tensor in a layout."""
+
+    blob: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: str
+    requires_grad: bool
+    sharding: tuple[Any, ...] | None
+
+
+class StateWriter:
+    """Holds the live tensors, so write them before the next step."""
+
+    def __init__(self, loop: int, rank: int) -> None:
+        self._loop, self._rank = loop, rank
+        self._sections: dict[str, tuple[bytes, list[tuple[Any, ...]]]] = {}
+        self._blobs: list[Tensor] = []
+        self._may_be_shared: list[bool] = []
+        self._by_memory: dict[tuple[Any, ...], int] = {}
+        self._locations: list[Location] = []
+
+    def add(self, name: str, values: Iterable[Any], refer: Refer) -> None:
+        entries: list[tuple[Any, ...]] = []
+        numbers: dict[int, tuple[int, Tensor]] = {}
+
+        def take(tensor: Tensor, on_host: bool) -> int:
+            if id(tensor) not in numbers:
+                numbers[id(tensor)] = len(entries), tensor
+                entries.append(tuple(self._entry(tensor, on_host)))
+            return numbers[id(tensor)][0]
+
+        self._sections[name] = pickling.dumps(values, refer, take), entries
+
+    def _entry(self, tensor: Tensor, on_host: bool) -> _Entry:
+        sharding = shards.describe(tensor) if pickling.is_sharded(tensor) else None
+        local = getattr(tensor, "_local_tensor", tensor).detach().resolve_conj().resolve_neg()
+        local = local.wait() if hasattr(local, "wait") else local  # a collective's result
+        stride = torch.empty_like(local, device="meta").stride()
+        memory = (local.device, local.data_ptr(), local.dtype, local.shape, local.stride())
+        if (blob := self._by_memory.setdefault(memory, len(self._blobs))) == len(self._blobs):
+            self._blobs.append(local)
+            self._may_be_shared.append(sharding is None or shards.has_copies(sharding))
+        device, needs_grad = "cpu" if on_host else str(local.device), tensor.requires_grad and tensor.is_leaf
+        return _Entry(
+            blob, tuple(local.shape), stride, local.dtype, device, needs_grad, sharding and (*sharding,)
+        )
+
+    @property
+    def size(self) -> int:
+        """At most this many bytes are this rank's to write."""
+        return sum(each.nbytes for each in self._blobs) + sum(
+            len(each[0]) for each in self._sections.values()
+        )
+
+    def offer(self, *, alone: bool) -> Offer:
+        for device in {each.device for each in self._blobs if each.is_cuda}:
+            torch.cuda.synchronize(device)  # the script may have work on streams of its own
+        return [
+            (_digest(blob) if shared and not alone else None, blob.nbytes)
+            for blob, shared in zip(self._blobs, self._may_be_shared, strict=True)
+        ]
+
+    def write_tensors(self, folder: Path, locations: list[Location]) -> None:
+        self._locations = locations
+        with (folder / _tensors_file(self._loop, self._rank)).open("wb") as file:
+            for blob, location in zip(self._blobs, locations, strict=True):
+                if location == (self._rank, file.tell()):
+                    file.write(memory_of(host := _on_host(blob)))
+                    del host
+        self._blobs = []
+
+    def write_layout(self, folder: Path, record: dict[str, Any]) -> None:
+        layout = {"record": record, "sections": self._sections, "locations": self._locations}
+        (folder / _layout_file(self._loop, self._rank)).write_bytes(pickle.dumps(layout, 5))
+
+
+def divide(offers: list[Offer], *, evenly: bool) -> list[list[Location]]:
+    """Where each rank's tensors go. What ranks have in common is shared out, or else left to the lowest."""
+    holders: dict[str, list[int]] = {}
+    for rank, offer in enumerate(offers):
+        for shared in {key for key, _ in offer if key}:
+            holders.setdefault(shared, []).append(rank)
+    loads, owners = [0] * len(offers), dict[str, int]()
+    for key, size in (each for offer in offers for each in offer):
+        if key and key not in owners:
+            owners[key] = owner = min(holders[key], key=loads.__getitem__) if evenly else holders[key][0]
+            loads[owner] += size
+    places: dict[Any, Location] = {}
+    for rank, offer in enumerate(offers):
+        end = 0
+        for at, (key, size) in enumerate(offer):
+            if (not key or owners[key] == rank) and (key or (rank, at)) not in places:
+                places[key or (rank, at)], end = (rank, end), end + size
+    return [
+        [places[key or (rank, at)] for at, (key, _) in enumerate(offer)] for rank, offer in enumerate(offers)
+    ]
+
+
+class StateReader:
+    def __init__(self, fetch: Callable[[str], Path], loop: int, rank: int, *, resized: bool) -> None:
+        """`fetch` brings one of the checkpoint's files to this machine. `rank` is whose state to take."""
+        self._fetch, self._loop, self._rank, self._resized = functools.cache(fetch), loop, rank, resized
+        self._layouts: dict[int, Any] = {}
+        self.record: dict[str, Any] = self._layout(rank)["record"]
+        self.live: list[Tensor] = []
+        """Tensors of the script, which tell its devices and its meshes."""
+
+    def has(self, name: str, rank: int | None = None) -> bool:
+        return name in self._layout(self._rank if rank is None else rank)["sections"]
+
+    def load(self, name: str, resolve: Callable[..., Any], rank: int | None = None) -> list[Any]:
+        rank = self._rank if rank is None else rank
+        meshes = list({id(mesh): mesh for each in self.live if (mesh := _mesh_of(each)) is not None}.values())
+        devices = {each.device for each in self.live}
+        tensor = functools.cache(functools.partial(self._tensor, name, rank, meshes, devices))
+        return pickling.loads(self._layout(rank)["sections"][name][0], resolve, tensor)
+
+    def _layout(self, rank: int) -> Any:
+        if rank not in self._layouts:
+            self._layouts[rank] = pickle.loads(self._fetch(_layout_file(self._loop, rank)).read_bytes())
+        return self._layouts[rank]
+
+    def _tensor(self, name: str, rank: int, meshes: list[Any], devices: set[torch.device], at: int) -> Tensor:
+        entry = _Entry(*self._layout(rank)["sections"][name][1][at])
+        if entry.sharding is None:
+            return (
+                self._read(rank, entry).to(_device(entry.device, devices)).requires_grad_(entry.requires_grad)
+            )
+        saved = shards.Sharding(*entry.sharding)
+        mesh = shards.find_mesh(saved, meshes)
+        if mesh is None and not self._resized:
+            meshes += shards.all_meshes()
+            mesh = shards.find_mesh(saved, meshes)
+        if mesh is not None and mesh.mesh.tolist() == saved.mesh and not self._resized:
+            return shards.wrap(self._read(rank, entry), saved, mesh)
+        return shards.gather(saved, mesh, entry.dtype, self._parts(name, at, saved))
+
+    def _parts(self, name: str, at: int, saved: shards.Sharding) -> Iterator[shards.Part]:
+        for rank in shards.ranks_of(saved):
+            entries = self._layout(rank)["sections"][name][1]
+            entry = _Entry(*entries[at]) if at < len(entries) else None
+            if not (entry and entry.sharding and entry.sharding[:5] == saved[:5]):
+                raise ValueError(f"the ranks have saved different tensors for {name}")
+            yield (
+                shards.Sharding(*entry.sharding).offset,
+                entry.shape,
+                functools.partial(self._read, rank, entry),
+            )
+
+    def _read(self, rank: int, entry: _Entry) -> Tensor:
+        owner, offset = self._layout(rank)["locations"][entry.blob]
+        tensor = torch.empty_strided(entry.shape, entry.stride, dtype=entry.dtype, device="cpu")
+        with self._fetch(_tensors_file(self._loop, owner)).open("rb") as file:
+            file.seek(offset)
+            file.readinto(memory_of(tensor))
+        return tensor
+
+
+def _layout_file(loop: int, rank: int) -> str:
+    return f"loop-{loop}.layout-{rank}"
+
+
+def _tensors_file(loop: int, rank: int) -> str:
+    return f"loop-{loop}.tensors-{rank}"
+
+
+def _mesh_of(tensor: Tensor) -> Any:
+    return getattr(tensor, "device_mesh", None)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """Without gaps, and in its own memory format. The copy waits for the tensor's own device."""
+    stride = torch.empty_like(tensor, device="meta").stride()
+    if tensor.is_cpu and tensor.stride() == stride:
+        return tensor
+    return torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def _digest(tensor: Tensor) -> str:
+    host = _on_host(tensor)
+    return hashlib.sha256(memory_of(host)).hexdigest()
+
+
+def _device(saved: str, live: set[torch.device]) -> torch.device:
+    """A rank may have another GPU than before, or none."""
+    device = torch.device(saved)
+    if device.type == "cpu" or device in live:
+        return device
+    if others := sorted((each for each in live if each.type == device.type), key=str):
+        return others[0]
+    return torch.device("cpu" if device.type == "cuda" and not torch.cuda.is_available() else device.type)

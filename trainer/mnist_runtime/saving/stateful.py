@@ -1,0 +1,168 @@
+"""What is saved of a module and of an optimizer beyond their `state_dict`, and how it is put back."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mnist_runtime.saving import shards
+from mnist_runtime.saving.pickling import OnHost
+
+
+def unwrapped(value: Any) -> Any:
+    """So that keys are the same with and without DDP and torch.compile."""
+    while isinstance(value, nn.Module):
+        if isinstance(value, nn.parallel.DistributedDataParallel):
+            value = value.module
+        elif "_orig_mod" in vars(value).get("_modules", ()):
+            value = value._orig_mod
+        else:
+            break
+    return value
+
+
+def save_module(module: nn.Module) -> dict[str, Any]:
+    state = copy.copy(module.state_dict())  # it has an attribute with its layers' versions
+    for name, each in state.items():
+        state[name] = OnHost(each) if isinstance(each, Tensor) and "_extra_state" not in name else each
+    buffers = {
+        (path, name): (OnHost(each.detach()), name not in layer._non_persistent_buffers_set)
+        for path, layer in module.named_modules()
+        for name, each in layer.named_buffers(recurse=False, remove_duplicate=False)
+    }
+    frozen = [name for name, each in module.named_parameters() if not each.requires_grad]
+    return {"state": state, "buffers": buffers, "frozen": frozen}
+
+
+def load_module(module: nn.Module, saved: dict[str, Any], *, strict: bool = True) -> None:
+    layers = dict(module.named_modules())
+    device = next((each.device for each in module.parameters()), None)
+    for (path, name), (value, persistent) in saved["buffers"].items():
+        if path in layers:
+            _set_buffer(layers[path], name, value, persistent, device)
+    state, live = saved["state"], dict(module.named_parameters(remove_duplicate=False))
+    for name, each in state.items():
+        state[name] = shards.fit(each, live.get(name))
+    module.load_state_dict(state) if strict else module.load_state_dict(state, strict=False)
+    frozen = set(saved["frozen"])
+    for name, each in module.named_parameters():
+        if each.requires_grad == (name in frozen):
+            each.requires_grad_(name not in frozen)
+
+
+def _set_buffer(layer: nn.Module, name: str, value: Tensor, persistent: bool, device: Any) -> None:
+    """A cache may have grown, or have been made in the first forward pass."""
+    live = getattr(layer, name, None)
+    fits = isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype)
+    if fits and persistent:
+        return
+    if fits and isinstance(live, Tensor) and not live.is_inference() and 0 not in live.stride():
+        live.detach().copy_(shards.fit(value, live))
+    else:
+        layer.register_buffer(name, value.to(device if live is None else live.device), persistent)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def is_partitioned(optimizer: Optimizer) -> bool:
+    """Whether each rank has the state of some parameters, as in a ZeroRedundancyOptimizer."""
+    return hasattr(optimizer, "consolidate_state_dict") and isinstance(
+        vars(optimizer).get("optim"), Optimizer
+    )
+
+
+def save_optimizer(optimizer: Any, saved_elsewhere: set[int], *, with_gradients: bool) -> dict[str, Any]:
+    """With the parameters that belong to no module, and with gradients that it has not yet applied."""
+    parameters = list(enumerate(parameters_of(optimizer)))
+    if is_partitioned(optimizer):
+        numbers = {id(each): at for at, each in parameters}
+        state = {
+            "state": {numbers[id(each)]: own for each, own in optimizer.optim.state.items()},
+            "param_groups": Optimizer.state_dict(optimizer)["param_groups"],
+        }
+    else:
+        state = optimizer.state_dict()
+    if is_partitioned(optimizer) or _is_torchs(optimizer):
+        state = state | {"state": {at: _on_host(own) for at, own in state["state"].items()}}
+    return {
+        "state": state,
+        "parameters": {
+            at: OnHost(each.detach()) for at, each in parameters if id(each) not in saved_elsewhere
+        },
+        "gradients": {
+            at: each.grad.detach() for at, each in parameters if with_gradients and each.grad is not None
+        },
+    }
+
+
+def load_optimizer(optimizer: Any, saved: dict[str, Any], *, with_gradients: bool) -> None:
+    parameters, state = parameters_of(optimizer), saved["state"]
+    if is_partitioned(optimizer):
+        _load_partition(optimizer, state)
+    elif _is_torchs(optimizer):
+        _load_in_place(optimizer, state)
+    else:
+        optimizer.load_state_dict(state)
+    with torch.no_grad():
+        for at, value in saved["parameters"].items():
+            parameters[at].copy_(shards.fit(value, parameters[at]))
+    for at, value in saved["gradients"].items() if with_gradients else ():
+        parameters[at].grad = value
+    vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it never stepped
+
+
+def _is_torchs(optimizer: Any) -> bool:
+    kind = type(optimizer)
+    return kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict
+
+
+def _on_host(state: Any) -> Any:
+    if not isinstance(state, dict):
+        return state
+    return {name: OnHost(each) if isinstance(each, Tensor) else each for name, each in state.items()}
+
+
+def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """torch replaces the groups, which the script may hold, and casts the state to its parameter's type."""
+    groups, parameters = optimizer.param_groups, parameters_of(optimizer)
+    own = [(parameters[at], each) for at, each in _by_number(state) if at < len(parameters)]
+    for parameter, values in own:
+        values.update({name: shards.fit(each, parameter) for name, each in values.items()})
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        _update_group(group, loaded)
+    optimizer.param_groups = groups
+    for parameter, values in own:
+        for name, each in values.items():
+            cast = optimizer.state[parameter][name]
+            if isinstance(each, Tensor) and name != "step" and cast.dtype != each.dtype:
+                optimizer.state[parameter][name] = each.to(cast.device)
+
+
+def _by_number(state: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+    return ((at, each) for at, each in state["state"].items() if type(at) is int and isinstance(each, dict))
+
+
+def _update_group(group: dict[str, Any], loaded: dict[str, Any]) -> None:
+    for name, value in loaded.items():
+        if isinstance(value, Tensor) and isinstance(group.get(name), Tensor):
+            group[name].copy_(value)  # a captured or compiled step reads this very tensor
+        elif name != "params":
+            group[name] = value
+
+
+def _load_partition(optimizer: Any, state: dict[str, Any]) -> None:
+    inner, numbers = optimizer.optim, {id(each): at for at, each in enumerate(parameters_of(optimizer))}
+    for group, inner_group, saved in zip(
+        optimizer.param_groups, inner.param_groups, state["param_groups"], strict=True
+    ):
+        _update_group(group, saved)
+        _update_group(inner_group, saved)
+    own = enumerate(numbers[id(each)] for each in parameters_of(inner))
+    part = {at: state["state"][number] for at, number in own if number in state["state"]}
+    _load_in_place(inner, {"state": part, "param_groups": inner.state_dict()["param_groups"]})

@@ -1,0 +1,70 @@
+"""The last state of each loop that has ended. It is stored once, and later checkpoints list its files."""
+
+from collections.abc import Callable
+
+from mnist_api.model import Json
+from mnist_store import Checkpoint, Folder
+from mnist_store.container import DamagedError
+from mnist_store.folder import StorageError
+from mnist_store.parts import FILES, read_pieces
+from mnist_store.starts import Start
+
+LOOPS = "earlierLoops"
+
+
+class EndedLoops:
+    """Worker 0's."""
+
+    def __init__(
+        self, folder: Folder, start: Start, resumed: Checkpoint | None, source: Folder | None
+    ) -> None:
+        """`resumed` lies in `source`, which is another run's folder under resumeFrom."""
+        self._folder, self._start, self._resumed, self._source = folder, start, resumed, source
+        self._loops: dict[str, Json] = {}
+        self._files: dict[str, Json] = {}
+        """For each of those loops."""
+        self._to_copy: set[str] = set()
+        """Files of `resumed` that this run's folder does not have yet."""
+        if resumed and "loop" in resumed.header:
+            self._inherit(resumed)
+
+    def _inherit(self, resumed: Checkpoint) -> None:
+        header, is_borrowed = resumed.header, self._source and self._source.location != self._folder.location
+        self._loops = dict(header.get(LOOPS, {}))
+        if header["ended"]:
+            self._loops[str(header["loop"])] = {"ranks": header["ranks"]}
+        for name, (size, digests, *elsewhere) in header[FILES].items():
+            if (loop := name.partition(".")[0].removeprefix("loop-")) in self._loops:
+                stem = self._start.stem(resumed.step) if is_borrowed else (*elsewhere, resumed.stem)[0]
+                self._files.setdefault(loop, {})[name] = [size, digests, stem]
+                self._to_copy.update([name] if is_borrowed else [])
+
+    def add_to(self, header: Json) -> tuple[Json, Callable[[], bytes]]:
+        """The header with the earlier loops, and a payload that first brings over what they lack here."""
+        own = str(header["loop"])
+        self._loops.pop(own, None)  # it has gone on, as with more epochs than before
+        self._to_copy -= self._files.pop(own, {}).keys()
+        shared = {name: file for files in self._files.values() for name, file in files.items()}
+        whole = header | {LOOPS: dict(self._loops), FILES: shared | header[FILES]}
+        if header["ended"]:
+            stem = self._start.stem(header["step"])
+            self._loops[own] = {"ranks": header["ranks"]}
+            self._files[own] = {name: [*file, stem] for name, file in header[FILES].items()}
+        return whole, self._copy_borrowed
+
+    def _copy_borrowed(self) -> bytes:
+        for name in sorted(self._to_copy):
+            assert self._resumed
+            assert self._source
+            stem, digests = self._start.stem(self._resumed.step), self._resumed.header[FILES][name][1]
+            try:
+                for digest, piece in zip(
+                    digests, read_pieces(self._source, self._resumed, name), strict=True
+                ):
+                    self._folder.write(f"{stem}.part-{digest}", piece)
+            except DamagedError as error:
+                raise StorageError(
+                    f"cannot copy from {self._source.location} ({error}): restore it"
+                ) from None
+            self._to_copy.discard(name)
+        return b""

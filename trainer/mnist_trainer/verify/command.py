@@ -1,0 +1,204 @@
+"""Trains a script for a short while, undisturbed and with kills, and compares every step."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from mnist_api.failure import TrainingError, invalid_config
+from mnist_api.reasons import PERMANENT, Reason
+from mnist_api.resume import remedy
+from mnist_api.worker import Report, exit_code
+from mnist_runtime.channel import TRIAL_VARIABLE
+from mnist_trainer.config import stated_manifest
+from mnist_trainer.flags import Parser, override, parse_flags
+from mnist_trainer.verify.project_copy import ProjectCopy
+from mnist_trainer.verify.trace import MISSING, Trace, first_difference
+
+_EPOCHS = 3
+_SHOWN_LINES = 25
+_DESCRIPTION = (
+    "Says whether a script with steps() resumes exactly. It trains a few short epochs undisturbed, and again "
+    "with kills, each time in a copy of this folder. It takes mnist-train's flags too, such as --workers."
+)
+
+
+class _Trial(NamedTuple):
+    trace: Trace
+    report: Report | None
+    log: str
+
+    @property
+    def failure(self) -> str | None:
+        if self.report is None:
+            return "mnist-train ended without a word"
+        return (
+            None if self.report.reason in (Reason.COMPLETED, Reason.ACCURACY_TOO_LOW) else self.report.message
+        )
+
+
+def main(arguments: list[str]) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the copy is removed
+    try:
+        batches, arguments = _parse(arguments)
+        with tempfile.TemporaryDirectory(prefix="mnist-verify-", ignore_cleanup_errors=True) as scratch:
+            is_exact, verdict = _Trials(arguments, Path(scratch), batches).judge()
+    except TrainingError as error:
+        print(f"error: {error.message}", file=sys.stderr)
+        return exit_code(error.reason)
+    except KeyboardInterrupt:
+        return exit_code(Reason.INTERRUPTED)
+    print(verdict)
+    return 0 if is_exact else 1
+
+
+def _parse(arguments: list[str]) -> tuple[int, list[str]]:
+    """The batches of an epoch, and the arguments for mnist-train."""
+    parser = Parser(
+        prog="mnist-train verify",
+        usage="%(prog)s [flags] -- COMMAND...",
+        description=_DESCRIPTION,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--batches", type=int, default=16, metavar="N", help="of each epoch, at most (default: 16)"
+    )
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    own, rest = parser.parse_known_args(arguments[:end])
+    if own.batches < 4:
+        parser.error("--batches must be 4 or more")
+    flags = parse_flags(arguments := [*rest, *arguments[end:]])
+    spec = override(stated_manifest(flags).spec, flags)
+    if not spec.script:
+        parser.error("verify needs a script's command after --, such as python train.py")
+    if flags.output or flags.overwrite or flags.report or spec.resume_from:
+        parser.error(
+            "verify starts afresh and keeps nothing, so it takes no --output, --report or resumeFrom"
+        )
+    if flags.file and not flags.file.resolve().is_relative_to(Path.cwd().resolve()):
+        raise invalid_config(
+            f"verify copies the current folder, and {flags.file} is not in it: run it beside that"
+        )
+    return own.batches, arguments
+
+
+class _Trials:
+    def __init__(self, arguments: list[str], scratch: Path, batches: int) -> None:
+        self._arguments, self._scratch, self._batches = arguments, scratch, batches
+        self._copy, self._count = ProjectCopy(Path.cwd(), scratch), 0
+
+    def judge(self) -> tuple[bool, str]:
+        calm = self._run_undisturbed("training undisturbed")
+        saves = _saves(calm.trace)
+        killed = self._run(f"training with {len(saves)} kills, within epochs and at their ends", saves)
+        kills = killed.trace.kills
+        found = first_difference(calm.trace, killed.trace)
+        if not (found or killed.failure):
+            if not kills:
+                raise invalid_config(
+                    f"no save was possible in {calm.trace.steps} steps, as gradients were accumulating: "
+                    "raise --batches"
+                )
+            return True, (
+                f"the script resumes exactly: all {calm.trace.steps} steps are the same "
+                f"after {len(kills)} kills, which followed steps {', '.join(map(str, kills))}"
+            )
+        again = self._run_undisturbed("training undisturbed again, to see whether that is repeatable")
+        if unsteady := first_difference(calm.trace, again.trace):
+            fix = (
+                "call torch.use_deterministic_algorithms(True)"
+                if unsteady[1].is_rounding
+                else "seed all that is random before making the model and the data, as with torch.manual_seed"
+            )
+            return (
+                False,
+                f"the script is not deterministic: two undisturbed runs differ in {unsteady[1]}: {fix}",
+            )
+        if killed.failure and not (found and found[1].what != MISSING):
+            _show(killed.log)
+            return (
+                False,
+                f"the script does not resume exactly: after {len(kills)} kills it failed: {killed.failure}",
+            )
+        assert found
+        start, difference = found
+        cause = f"the kill that followed step {kills[start - 1]}" if 0 < start <= len(kills) else "a save"
+        return False, (
+            f"the script does not resume exactly: after {cause}, the first difference is {difference}: "
+            f"{remedy(str(difference))}"
+        )
+
+    def _run_undisturbed(self, doing: str) -> _Trial:
+        trial = self._run(doing, [])
+        if trial.report and trial.report.reason in PERMANENT and trial.failure:
+            raise TrainingError(Reason(trial.report.reason), trial.failure)
+        if trial.failure:
+            _show(trial.log)
+            raise TrainingError(Reason.EXCEPTION, f"the script fails even when undisturbed: {trial.failure}")
+        if trial.trace.setup is None:
+            raise TrainingError(
+                Reason.EXCEPTION,
+                "the script trains without steps(), so a restart goes on only from what it saves itself: "
+                "put mnist_runtime.steps() around its loop",
+            )
+        if trial.trace.steps < 3 or not trial.trace.has_weights:
+            raise invalid_config(
+                f"the script's loop took {trial.trace.steps} steps, and verify needs at least 3 that change "
+                "the weights of a model: train for longer, or raise --batches"
+            )
+        return trial
+
+    def _run(self, doing: str, saves: list[int]) -> _Trial:
+        print(doing, flush=True)
+        self._copy.make()
+        self._count += 1
+        (folder := self._scratch / str(self._count)).mkdir()
+        plan = {
+            "batches": self._batches,
+            "steps": _EPOCHS * self._batches,
+            "saves": saves,
+            "folder": str(folder),
+        }
+        words = [self._copy.redirected(word) for word in self._arguments]
+        end = words.index("--") if "--" in words else len(words)
+        settings = {"recovery.maxRestarts": len(saves), "recovery.inPlace": "true", "tracking": "null"}
+        settings |= {"checkpoint.everySeconds": 0, "checkpoint.everySteps": 0}
+        own = [f"--set={name}={value}" for name, value in settings.items()]
+        own += [f"--output={self._copy.path.parent / 'run'}", f"--report={folder / 'report'}"]
+        variables = {
+            TRIAL_VARIABLE: json.dumps(plan),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PWD": str(self._copy.path),
+        }
+        if paths := os.environ.get("PYTHONPATH"):
+            variables["PYTHONPATH"] = os.pathsep.join(map(self._copy.redirected, paths.split(os.pathsep)))
+        with (folder / "log").open("wb") as log:
+            command = [sys.executable, "-P", "-m", "mnist_trainer", *words[:end], *own, *words[end:]]
+            subprocess.run(
+                command,
+                cwd=self._copy.path,
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        report = (
+            Report.model_validate_json(file.read_bytes()) if (file := folder / "report").exists() else None
+        )
+        return _Trial(Trace.read(folder), report, (folder / "log").read_text(errors="replace"))
+
+
+def _saves(calm: Trace) -> list[int]:
+    """The steps to save at. Each save is followed by one more step, and a kill."""
+    ends = [each for each in calm.epoch_ends if each < calm.steps]
+    first, second, *_ = [*ends, calm.steps, calm.steps]
+    wanted = {first // 2, first - 1, first, (first + second) // 2, second - 1}
+    return sorted(each for each in wanted if 0 < each < calm.steps)
+
+
+def _show(log: str) -> None:
+    print("\n".join(log.splitlines()[-_SHOWN_LINES:]), file=sys.stderr)
