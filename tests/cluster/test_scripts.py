@@ -125,9 +125,20 @@ def test_steps_script_under_python_3_10_is_killed_and_evicted_and_ends_with_the_
     weights = (user.work_of(run) / "weights.txt").read_text()
     assert run.status["restartsByCause"] == {"Killed": 1, "Evicted": 1}
     assert progress["step"] <= run.status["result"]["resumedFromStep"] < 150
+    assert run.status["resume"] == run.status["result"]["resume"]
+    assert run.status["resume"]["verdict"] in ("Exact", "Unchecked")  # the kill may follow a save at once
     undisturbed = user.script("resumable.py", name="undisturbed", **fields)
     assert weights == (user.work_of(undisturbed) / "weights.txt").read_text()
     assert weights.startswith("10 ")
+
+
+def test_resume_that_differs_is_in_the_status_and_an_event_and_the_run_goes_on(user):
+    run = user.script("forgetful.py", workers=1, checkpoint={"everySteps": 10, "everySeconds": 0})
+    run.succeeds()
+    first = "the weights of model after step 11 on rank 0"
+    assert run.status["resume"] == {"verdict": "Differs", "step": 10, "message": first}
+    [event] = until(lambda: [each for each in run.events() if each["reason"] == "ResumeDiffers"], "the Event")
+    assert (event["type"], first in event["message"]) == ("Warning", True)
 
 
 def test_unchanged_script_shows_its_steps_may_evaluate_at_length_and_is_found_when_it_hangs(user):

@@ -71,6 +71,22 @@ def test_ctrl_c_saves_and_only_the_same_recipe_resumes(trainers, undisturbed_toy
     for result in (borrowed, trainers.local({"workers": 2}, "--output", out).completes()):
         assert result.resumed_from_step == report.checkpoint.step
         assert result.weights_sha256 == undisturbed_toy.weights_sha256
+        assert (result.resume.verdict, result.resume.step) == ("Exact", report.checkpoint.step)
+    assert undisturbed_toy.resume is None
+
+
+def test_recipe_whose_model_forgets_its_state_says_so(trainers):
+    spec = toy(40)
+    spec["recipe"]["model"] = "toys:Forgetful"
+    first = trainers.local(spec, "--output", "out", PACE=0.2)
+    first.passes_step(2)
+    first.signal_all(signal.SIGINT)
+    step = first.ends("Interrupted", 143).checkpoint.step
+
+    second = trainers.local(spec, "--output", "out")
+    resume = second.completes().resume
+    assert (resume.verdict, resume.message) == ("Differs", f"the loss of step {step + 1} on rank 0")
+    assert "get_extra_state()" in second.log
 
 
 def test_second_ctrl_c_does_not_wait_for_a_hung_rank(trainers):
@@ -107,6 +123,7 @@ def test_resized_run_on_another_engine_keeps_its_loss(trainers, real_mnist):
         steps.append(newest_checkpoint(open_folder(str(out))).step)
     result = trainers.local(spec, "--output", out).completes()
     assert 0 < steps[0] < steps[1] == result.resumed_from_step
+    assert result.resume.verdict in ("Rounding", "Unchecked")  # the kill may come before any note is stored
 
     weights, losses = plain.train_lenet(
         real_mnist.train_images, real_mnist.train_labels, batch_size=65, steps=20

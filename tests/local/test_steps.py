@@ -80,7 +80,7 @@ def test_shards_and_the_rest_of_the_epoch_go_to_another_number_of_ranks(trainers
     second = trainers.local(spec, "--output", out)
     result = second.completes()
     assert f"resumed from step {step}, saved by 2 ranks\n" in second.log
-    assert result.steps == step + 2 * (48 - step)
+    assert (result.steps, result.resume.verdict) == (step + 2 * (48 - step), "Rounding")
     assert (
         Counter(line for file in out.glob("work/seen-*") for line in file.read_text().splitlines())
         == EVERY_SAMPLE_ONCE
@@ -122,7 +122,10 @@ def test_loop_resumes_after_whole_accumulations_and_only_into_the_same_model(tra
     resumed = trainers.local(spec, "--output", "out")
     result = resumed.completes()
     assert (result.resumed_from_step, result.steps, result.metrics) == (16, 24, undisturbed.metrics)
-    assert "the resume may not be exact: this loader has no state" in resumed.log
+    assert ("reading the epoch again up to its place" in resumed.log, result.resume.verdict) == (
+        True,
+        "Exact",
+    )
 
 
 UNSEEDED = """
@@ -135,8 +138,8 @@ for epoch, steps in run.epochs([torch.ones(2)] * 4, epochs=3, state={"model": mo
         if str(step) == os.environ.get("STOP_AT"):
             os.kill(os.getpid(), signal.SIGTERM)
     print("epoch", epoch, "had", seen, flush=True)
-if os.environ.get("AGAIN"):
-    run.steps([1])
+if os.environ.get("FAIL"):
+    raise SystemExit(3)
 """
 
 
@@ -145,9 +148,13 @@ def test_resume_meets_no_empty_epoch_and_repeats_no_finished_loop(trainers):
     first = trainers.local(spec, "--output", "out", STOP_AT=3)
     assert first.ends("Interrupted", 143).message.endswith("saved step 4")
 
-    second = trainers.local(spec | {"checkpoint": {}}, "--output", "out", AGAIN=1)
-    assert "use one loop over run.epochs()" in second.ends("InvalidConfig", 2).message
-    assert re.findall(r"epoch (\d) had (\d)", first.log + second.log) == [("0", "4"), ("1", "4"), ("2", "4")]
+    second = trainers.local(spec | {"checkpoint": {}}, "--output", "out", FAIL=1)
+    assert "exited with code 3" in second.ends("Exception", 1).message
+    assert re.findall(r"epoch (\d) had (\d)\n", first.log + second.log) == [
+        ("0", "4"),
+        ("1", "4"),
+        ("2", "4"),
+    ]
     assert "call torch.manual_seed first" in second.log
 
     third = trainers.local(spec, "--output", "out")

@@ -30,8 +30,7 @@ model = nn.parallel.DistributedDataParallel(
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 30, 0.5)
 loader = DataLoader(Noisy(), batch_size=4, sampler=DistributedSampler(Noisy()), num_workers=1)
-state = {"model": model, "optimizer": optimizer, "schedule": schedule}
-for _, inputs in run.steps(loader, epochs=3, state=state):
+for _, inputs in run.steps(loader, epochs=3):
     loss = nn.functional.mse_loss(model(inputs), inputs.sum(dim=1, keepdim=True))
     optimizer.zero_grad()
     loss.backward()

@@ -31,6 +31,13 @@ class Toy(nn.Sequential):
         return FAULTS[os.environ.get("FAULT", "none")](logits) if self.passes == 12 else logits
 
 
+class Forgetful(Toy):
+    """It warms up by a plain attribute, which no checkpoint of a recipe has."""
+
+    def forward(self, images):
+        return super().forward(images) * min(1, self.passes / 20)
+
+
 class Odd(nn.Module):
     def __init__(self, num_classes, input_shape):
         super().__init__()

@@ -123,6 +123,12 @@ def test_without_a_supervisor_it_counts_over_all_epochs_and_refuses_alike():
         mnist_runtime.log(loss=torch.ones(2))
 
 
+def test_torch_that_is_too_old_is_refused_before_the_first_step(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.2.2+cu121")
+    with pytest.raises(RunError, match=r"needs torch 2\.3 or newer, and this Python has 2\.2\.2"):
+        mnist_runtime.steps([1])
+
+
 def test_loaders_exception_names_the_users_line():
     class Broken(Noisy):
         def __getitem__(self, index):
