@@ -39,7 +39,7 @@ lint: setup ## Check style, types, layers and shell scripts
 bench: setup ## Run the benchmarks, and leave the throwaway node down
 	@hack/bench
 
-soak: setup ## Inject 1,000 faults into local runs and 100 on three nodes
+soak: setup ## Disturb 300 generated scripts, and inject 1,100 faults into runs
 	@hack/soak
 
 test-gpu: ## Test the CUDA path on one GPU, in ten minutes

@@ -44,8 +44,7 @@ def main():
     data = spirals()
     loader = DataLoader(data, batch_size=32, sampler=DistributedSampler(data))
 
-    state = {"model": model, "optimizer": optimizer}
-    for _, (points, arms) in run.steps(loader, epochs=flags.epochs, state=state):
+    for _, (points, arms) in run.steps(loader, epochs=flags.epochs):
         loss = nn.functional.cross_entropy(model(points.to(device)), arms.to(device))
         optimizer.zero_grad()
         loss.backward()
