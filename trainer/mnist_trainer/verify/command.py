@@ -201,4 +201,6 @@ def _saves(calm: Trace) -> list[int]:
 
 
 def _show(log: str) -> None:
-    print("\n".join(log.splitlines()[-_SHOWN_LINES:]), file=sys.stderr)
+    """Its end, without the advice to resume from a folder that is about to go."""
+    lines = [line for line in log.splitlines() if not line.startswith("to resume, ")]
+    print("\n".join(lines[-_SHOWN_LINES:]), file=sys.stderr)
