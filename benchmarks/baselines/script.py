@@ -37,7 +37,7 @@ def main() -> None:
     if uses_runtime:
         import mnist_runtime as run
 
-        steps = run.steps(loader, state={"model": model, "optimizer": optimizer})
+        steps = run.steps(loader)
     for step, (x, y) in steps:
         loss = nn.functional.cross_entropy(model(x), y)
         optimizer.zero_grad()

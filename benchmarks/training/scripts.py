@@ -13,6 +13,7 @@ from benchmarks.training.turns import Entrant, race
 _SCRIPT = (sys.executable, str(ROOT / "benchmarks/baselines/script.py"))
 _TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--master-port=29399", _SCRIPT[1])
 _STEP_SECONDS, _BATCH = 0.005, 64
+_STEPS_BETWEEN_SAVES = 300
 # Without the first, torchrun's store would wait for DNS to name the loopback address.
 _VARIABLES = {"RES_OPTIONS": "attempts:0", "PYTHONSAFEPATH": "1"}
 
@@ -43,7 +44,9 @@ def _fit_width() -> str:
 
 def rows(bench: Bench) -> Iterator[Row]:
     def ours(*flags: str) -> list[str]:
-        command, _ = bench.trainer_command("--gpus-per-worker=0", "--checkpoint-every-seconds=0")
+        """It saves by steps, as the clock of snapshots would run on in the others' turns."""
+        saving = "--checkpoint-every-seconds=0", f"--checkpoint-every-steps={_STEPS_BETWEEN_SAVES}"
+        command, _ = bench.trainer_command("--gpus-per-worker=0", *saving)
         return [*command, "--", *_SCRIPT, *flags]
 
     width = _fit_width()
@@ -51,13 +54,12 @@ def rows(bench: Bench) -> Iterator[Row]:
         [_race([*_TORCHRUN, width], ours(width), ours(width, "--steps")) for _ in range(bench.brief_repeats)]
     )
     (their_starts, their_steps), *others = races.transpose(1, 2, 0)
-    for what, (starts, steps) in zip(
-        ("an unchanged script", "a script with `steps()` and `log()`"), others, strict=True
-    ):
+    targets = {"an unchanged script": 1.02, "a script with `steps()`, `log()`, saves and checks": 1.03}
+    for (what, target), (starts, steps) in zip(targets.items(), others, strict=True):
         yield Row.of_repeats(
             steps / their_steps,
             what=f"A step of {what}, against torchrun",
-            at_most=1.02,
+            at_most=target,
             detail=f"{1000 * np.median(steps):.2f} against {1000 * np.median(their_steps):.2f} ms",
         )
         yield Row.of_repeats(

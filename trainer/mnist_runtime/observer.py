@@ -97,14 +97,21 @@ class OptimizerObserver:
         self._untaken[id(optimizer)] = weakref.ref(optimizer)
         if not (session := attach()):
             return
-        if self._is_first and session.counts_optimizer_steps:
+        if session.counts_optimizer_steps:
+            is_first_of_step = self._count_call(session, optimizer)
+        else:  # a loop counts, and has taken those of the step before
+            is_first_of_step = len(self._untaken) == 1
+        if is_first_of_step and (rate := _learning_rate(optimizer)) is not None:
+            session.shared.learning_rate = rate
+
+    def _count_call(self, session: Session, optimizer: Optimizer) -> bool:
+        """Returns whether it begins a step."""
+        if self._is_first:
             self._is_first, self._steps_loaded = False, _steps_in_state(optimizer)
         if _is_inner_call(sys._getframe()) or not self._round.begins_with(optimizer):
-            return
-        if (rate := _learning_rate(optimizer)) is not None:
-            session.shared.learning_rate = rate
-        if session.counts_optimizer_steps:
-            self._count_step(session)
+            return False
+        self._count_step(session)
+        return True
 
     def _count_step(self, session: Session) -> None:
         shared, earlier = session.shared, 0

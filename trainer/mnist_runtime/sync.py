@@ -9,9 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from mnist_runtime.state import SharedRankState
 
 _SECONDS_BETWEEN = 0.25
@@ -34,13 +31,12 @@ class StepSync:
         shared: SharedRankState,
         *,
         rank: int,
-        total: Callable[[Tensor], list[float]],
         every_steps: int,
         every_seconds: int,
         most_steps: int = MOST_STEPS,
     ) -> None:
-        """`total` sums over all ranks. The next two say when to save, and are 0 for never."""
-        self._shared, self._rank, self._total = shared, rank, total
+        """`every_steps` and `every_seconds` say when to save, and are 0 for never."""
+        self._shared, self._rank = shared, rank
         self._every_steps, self._every_seconds = every_steps, every_seconds
         self._length = self._proposal = 1
         self._first_step, self._most_steps = 0, most_steps
@@ -54,14 +50,12 @@ class StepSync:
             return min(step + self._length, step - step % period + period)
         return step + self._length
 
-    def sync(self, step: int, numbers: Tensor) -> Agreement:
+    def sync(self, step: int, total: Callable[[list[float]], list[float]]) -> Agreement:
+        """`total` sums the wishes over all ranks, followed by any numbers of the caller's own."""
         leads = self._rank == 0
         snapshot_is_due = self._every_seconds > 0 and time.monotonic() >= self._next_snapshot
         wishes = [self._shared.stop_requested, leads and self._save_is_due(step), leads and snapshot_is_due]
-        wishes.append(leads * self._proposal)
-        # In float64, because the order of a sum depends on its place in the vector, and so on timing.
-        told = torch.tensor(wishes, dtype=torch.float64, device="cpu").to(numbers.device, non_blocking=True)
-        stops, saves, snapshots, length, *sums = self._total(torch.cat([told, numbers.double()]))
+        stops, saves, snapshots, length, *sums = total([*wishes, leads * self._proposal])
         seconds = max(time.monotonic() - self._began, 1e-9)
         fitting = int(_SECONDS_BETWEEN * (step - self._first_step) / seconds)
         self._length, self._proposal = (

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from mnist_runtime.errors import refused
 from mnist_runtime.link import Json
 from mnist_runtime.loops.peers import Peers
@@ -58,7 +56,6 @@ class Checkpoints:
         self._sync = StepSync(
             self._shared,
             rank=self.rank,
-            total=lambda numbers: self.peers.total(numbers),
             every_steps=1 if self.trial else orders["every_steps"],
             every_seconds=orders["every_seconds"],
         )
@@ -94,7 +91,7 @@ class Checkpoints:
             wishes.has_handler,
             wishes.steps_per_update * (self.rank == 0),
         ]
-        agreed = self._sync.sync(self.step, torch.tensor(own, dtype=torch.float64, device="cpu"))
+        agreed = self._sync.sync(self.step, lambda common: self.peers.total([*common, *own]))
         waits, behind, owed, all_repeat, handlers, steps_per_update = agreed.sums
         self.next_sync = self._sync.plan(self.step)
         self._save_is_owed = self.trial.wants_save(self.step) if self.trial else bool(owed or agreed.save)

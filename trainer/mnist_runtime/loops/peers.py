@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from mnist_runtime.errors import RunError
 
@@ -35,12 +34,12 @@ class Peers:
         self.all_were_present = True
         """At the last sum."""
 
-    def total(self, numbers: Tensor) -> list[float]:
+    def total(self, numbers: list[float]) -> list[float]:
         """The sums over the ranks that are not away."""
         if self._group is None:
-            return numbers.tolist()
+            return numbers
         self.come_back()
-        present, *sums = _sum(self._group, [1.0, *numbers.tolist()])
+        present, *sums = _sum(self._group, [1.0, *numbers])
         self.all_were_present = present == self.world_size
         return sums[: len(numbers)]
 

@@ -30,7 +30,6 @@ class Pacing:
         self.step_sync = StepSync(
             shared,
             rank=group.rank,
-            total=group.sum,
             every_steps=policy.every_steps if policy else 0,
             every_seconds=policy.every_seconds if policy else 0,
             most_steps=_MOST_STEPS_ON_GPU if group.device.type == "cuda" else MOST_STEPS,
@@ -43,7 +42,13 @@ class Pacing:
         )
 
     def sync(self, losses: list[Tensor]) -> Agreement:
-        agreed = self.step_sync.sync(self._recorder.counters.step + len(losses), torch.stack(losses))
+        def total(wishes: list[float]) -> list[float]:
+            # In float64, because the order of a sum depends on its place in the vector, and so on timing.
+            own = torch.stack(losses).double()
+            told = torch.tensor(wishes, dtype=torch.float64, device="cpu").to(own.device, non_blocking=True)
+            return self._group.sum(torch.cat([told, own]))
+
+        agreed = self.step_sync.sync(self._recorder.counters.step + len(losses), total)
         self._recorder.record_steps(agreed.sums, *self._group.stopwatch.read())
         return agreed
 
