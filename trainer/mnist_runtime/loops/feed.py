@@ -4,12 +4,16 @@ A save notes what the loader's objects held when the epoch began and what they h
 next batch. A resume tries ever slower ways to the place, until one of them gives that batch.
 """
 
+import gc
+import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from types import CellType, FrameType
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from mnist_runtime.digests import digest
 from mnist_runtime.loops.readers import END, OfIndexedData, Place, reader_of
@@ -17,6 +21,7 @@ from mnist_runtime.saving import pickling
 from mnist_runtime.saving.plain import Changes, Objects
 from mnist_runtime.seeds import Seeds
 
+_MOST_PARTS = 64  # that are looked at in one iterator or tuple
 _Memory = tuple[bytes, dict[str, set[str] | None]]
 """What the loader's objects held at one time: the pickled changes, and those that were left out."""
 
@@ -56,19 +61,41 @@ class Feed:
         self._at_top: _Memory | None = None
         self._read: Callable[[], Any] | None = None
         self._ahead: list[Any] = []
-        self._is_behind = self._workers_remembered = False
+        self._workers_remembered = self._holds_iterator = self._shares_iterator = False
+        self._caught_up = 0
+        """How many of the passes this process has read again."""
+        self._last_read: Callable[[], Any] | None = None
+        """Goes on with the last of those."""
         self._first_epochs: list[tuple[Any, int]] = []
         self.on_batch: Callable[[], None] = lambda: None
         """Called for each batch that is read again."""
         self.say: Callable[[str], None] = lambda _: None
 
-    def watch(self, generators: Mapping[str, Any]) -> None:
-        """Makes it able to save. Any iterable may draw from the script's `generators`."""
+    def watch(self, generators: Mapping[str, Any], is_named: Callable[[Any], bool] = lambda _: False) -> None:
+        """Makes it able to save. Any iterable may draw from the script's `generators`.
+
+        `is_named` says whether the script holds an object, which may therefore outlive this loop.
+        """
         if self._objects is None:
             self._objects, seen = Objects(self.package), set[int]()
             self._objects.add("loader", self.reader.loader, seen, watch=True, in_data=True)
             for path, generator in generators.items():
                 self._objects.add(path, generator, seen, watch=True)
+            self._holds_iterator = any(map(_is_lasting_iterator, self._parts_read_here()))
+            self._shares_iterator = any(
+                _has_lasting_workers(each) or (_is_lasting_iterator(each) and is_named(each))
+                for each in _inside(self.reader.loader)
+            )
+
+    def _parts_read_here(self) -> Iterator[Any]:
+        """Of a loader that can skip, only its samplers' parts."""
+        assert self._objects
+        loader = self.reader.loader
+        for path, node in self._objects.nodes.items():
+            if node.found.value is not loader and (not self.reader.can_skip or "sampler" in path):
+                yield node.found.value
+        if isinstance(loader, DataLoader):
+            yield from (each for name, each in vars(loader).items() if name != "_iterator")
 
     @property
     def outlives_loop(self) -> bool:
@@ -77,7 +104,8 @@ class Feed:
 
     @property
     def _is_used_once(self) -> bool:
-        return isinstance(self.reader.loader, Iterator)
+        """Whether reading moves it on for good."""
+        return self._holds_iterator or isinstance(self.reader.loader, Iterator)
 
     def _persistent_loaders(self) -> list[Any]:
         found = [node.found.value for node in self._objects.nodes.values()] if self._objects else []
@@ -102,9 +130,6 @@ class Feed:
         if self._objects:
             self._at_top = self._memory()
             self._at_first = self._at_first or self._at_top
-            if self._is_behind:
-                self._catch_up(Way.READ_ALL, self._passes)
-                self._recall(self._at_top)
             set_to = [_epoch_of(part, first + place.epoch) for part, first in self._first_epochs]
             self._passes.append(_Pass(place, seeds, set_to))
         self._ahead, self._read = [], self.reader.open(place, seeds)
@@ -138,16 +163,22 @@ class Feed:
         remember = self._workers_remembered or (isinstance(reader, OfIndexedData) and reader.workers_remember)
         # A stream's own iterator holds on to its lists, and reading again fills them as they were.
         now = self._memory(only_numbers=within_epoch and not (ended or reader.can_skip))
-        own = reader.stateful.state_dict() if within_epoch and reader.stateful is not None else None
         return {
             "passes": [each.as_tuple() for each in self._passes],
             "memories": (self._at_first, self._at_top, now),
             "numbers": reader.numbers.states if within_epoch and reader.numbers else None,
-            "own": None
-            if own is None or pickling.obstacle(own, _nothing)
-            else pickling.dumps([own], _nothing),
+            "own": self._own_state(within_epoch=within_epoch),
             "workers_remember": remember,
+            "ended": ended,
         }
+
+    def _own_state(self, *, within_epoch: bool) -> bytes | None:
+        """Between epochs, torch's kind of loader would start the next for it, or take it for a place."""
+        stateful = self.reader.stateful
+        if stateful is None or (not within_epoch and isinstance(stateful, DataLoader | Dataset)):
+            return None
+        own = stateful.state_dict()
+        return None if own is None or pickling.obstacle(own, _nothing) else pickling.dumps([own], _nothing)
 
     def peek(self) -> str | None:
         """The digest of the next batch, which it reads ahead. A loader that is used once has only one way."""
@@ -172,30 +203,63 @@ class Feed:
 
     # Resuming
 
-    def resume_between_epochs(self, record: Mapping[str, Any]) -> None:
+    def resume_between_epochs(
+        self, record: Mapping[str, Any], restore: Callable[[], None], rewind: Callable[[], None]
+    ) -> None:
         self._load(record)
         now = record["memories"][2]
-        has_lost = any(each is None for each in now[1].values())
-        is_stream = not self.reader.can_skip
-        lives_on = bool(self._persistent_loaders()) and (is_stream or self._workers_remembered)
-        self._is_behind = bool(self._passes) and (self._is_used_once or lives_on)
-        if not self._is_behind:
+        if self._passes and self._is_behind(ended=record.get("ended", False)):
+            rewind()
+            self._catch_up(self._whole_way(), self._passes)
+            self._caught_up = len(self._passes)
+            restore()
+        else:
             self._start_lasting_workers()
-            if has_lost and not is_stream:
+            if self.reader.can_skip and any(each is None for each in now[1].values()):
                 self._catch_up(Way.DRAW_ALL, self._passes)
         self._recall(now)
+        if record["own"] and (current := self._own_state(within_epoch=False)):
+            saved, own = (pickling.loads(each, _nothing)[0] for each in (record["own"], current))
+            if digest(saved, whole=True) != digest(own, whole=True):  # its attributes do not hold it
+                self.reader.stateful.load_state_dict(saved)
+
+    def _is_behind(self, *, ended: bool) -> bool:
+        """Whether the epochs so far have left their mark on something that cannot be saved."""
+        is_stream = not self.reader.can_skip
+        if self._persistent_loaders() and (is_stream or self._workers_remembered):
+            return True
+        is_used_up = ended and self._passes[-1].exhausted
+        return self._holds_iterator or self._shares_iterator or (self._is_used_once and not is_used_up)
+
+    def _whole_way(self) -> Way:
+        return Way.DRAW_ALL if self.reader.can_skip and not self._workers_remembered else Way.READ_ALL
 
     def resume_within_epoch(
-        self, record: Mapping[str, Any], place: Place, expected: str | None, restore: Callable[[], None]
+        self,
+        record: Mapping[str, Any],
+        place: Place,
+        expected: str | None,
+        restore: Callable[[], None],
+        rewind: Callable[[], None] = lambda: None,
     ) -> bool:
-        """Whether the next batch is the `expected` one. `restore` puts back what reading may have changed."""
+        """Whether the next batch is the `expected` one.
+
+        Reading may change the script's objects: `rewind` puts them back to the loop's beginning, and
+        `restore` to the checkpoint.
+        """
         self._load(record)
         self._passes[-1].place = place
+        if self._caught_up == len(self._passes):  # the script had left the loop, and now goes on with it
+            self._read = self._last_read
+            return True
         ways = self._ways(record)
         for way in ways:
+            if way is Way.READ_ALL:
+                rewind()
             if self._go(way, record, restore, checks=len(ways) > 1) and expected in (None, self.peek()):
                 return True
         if len(ways) > 1:
+            restore()
             self._go(ways[0], record, restore, checks=False)
         return False
 
@@ -213,14 +277,16 @@ class Feed:
             _Pass(Place(*place), Seeds(*seeds), *rest) for place, seeds, *rest in record["passes"]
         ]
         self._at_first, self._at_top, _ = record["memories"]
-        self._workers_remembered, self._is_behind = record["workers_remember"], False
+        self._workers_remembered = record["workers_remember"]
 
     def _ways(self, record: Mapping[str, Any]) -> list[Way]:
         reader, is_first = self.reader, len(self._passes) == 1
-        if self._is_used_once:
-            return [Way.OWN_STATE] if record["own"] else [Way.READ_EPOCH if is_first else Way.READ_ALL]
+        if self._is_used_once and record["own"]:
+            return [Way.OWN_STATE]
+        if self._is_used_once or self._caught_up:
+            return [self._whole_way()]
         if not reader.can_skip:
-            return [Way.OWN_STATE] * bool(record["own"]) + [Way.READ_EPOCH] + [Way.READ_ALL] * (not is_first)
+            return [Way.OWN_STATE] * bool(record["own"]) + [Way.READ_EPOCH, Way.READ_ALL]
         lives_on = bool(self._persistent_loaders()) and not is_first
         if self._workers_remembered:
             return [Way.READ_ALL if lives_on else Way.READ_EPOCH]
@@ -233,8 +299,8 @@ class Feed:
         """False as soon as an epoch begins with another batch than it did, if it `checks`."""
         *earlier, reading = self._passes
         self._ahead, self._read = [], None
-        if way is Way.READ_EPOCH:
-            self.say(way.value)
+        if way is Way.READ_EPOCH or (way is Way.READ_ALL and not earlier):
+            self.say(Way.READ_EPOCH.value)
         if way in (Way.DRAW_ALL, Way.READ_ALL):
             if not self._catch_up(way, earlier, checks=checks):
                 return False
@@ -255,12 +321,12 @@ class Feed:
         return True
 
     def _catch_up(self, way: Way, passes: list[_Pass], *, checks: bool = False) -> bool:
-        """Goes through `passes` from the loader's first state."""
-        self.say(way.value)
-        self._is_behind = False
-        self._end_workers()
-        self._recall(self._at_first)
-        for reading in passes:
+        """Goes through `passes` from the loader's first state, but for those that an earlier loop has."""
+        if not self._caught_up:
+            self._end_workers()
+            self._recall(self._at_first)
+        for reading in passes[self._caught_up :]:
+            self.say(way.value)
             for (part, _), epoch in zip(self._first_epochs, reading.set_to, strict=False):
                 part.set_epoch(epoch)
             is_drawn = way is Way.DRAW_ALL
@@ -271,7 +337,7 @@ class Feed:
                 return False
             if reading.exhausted:
                 self._read()
-        self._read = None
+        self._last_read, self._read = self._read, None
         return True
 
     def _skim(self, reading: _Pass, *, checks: bool) -> bool:
@@ -295,6 +361,25 @@ class Feed:
         if self._passes and self._persistent_loaders() and isinstance(self.reader, OfIndexedData):
             self._recall(self._at_first)
             self.reader.start_workers(self._passes[0].place.epoch, self._passes[0].seeds)
+
+
+def _inside(iterator: Any, depth: int = 6) -> Iterator[Any]:
+    """What an iterator such as `zip` or a generator is made of."""
+    if depth and issubclass(type(iterator), (Iterator, tuple, FrameType, CellType)):
+        for part in gc.get_referents(iterator)[:_MOST_PARTS]:
+            yield part
+            yield from _inside(part, depth - 1)
+
+
+def _is_lasting_iterator(value: Any) -> bool:
+    """A file is left out, as whoever holds one seeks in it."""
+    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+
+
+def _has_lasting_workers(value: Any) -> bool:
+    if issubclass(type(value), _BaseDataLoaderIter):
+        return bool(value._persistent_workers)
+    return issubclass(type(value), DataLoader) and value.persistent_workers
 
 
 def _epoch_of(part: Any, otherwise: int) -> int:

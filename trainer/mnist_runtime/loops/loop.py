@@ -1,13 +1,18 @@
 """The batches of `steps()` and `epochs()`. By itself it keeps nothing, as under plain `python`."""
 
+import dis
 import os
+import sys
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
 
 from mnist_runtime.errors import RunError
+from mnist_runtime.loops import counters
 from mnist_runtime.loops.feed import Feed
 from mnist_runtime.loops.readers import END, Place
 from mnist_runtime.observer import observe
@@ -28,30 +33,61 @@ class Position:
     place: Place = field(default_factory=Place)
     was_left: bool = False
     """Whether the script has left the loop before its end."""
+    first_step: int = 0
+    """Of the `for` statement that takes the steps, as a script may take them in several."""
 
 
 class Items(Iterator[Any]):
     """Gives each `for` statement a generator of its own, whose end shows when the script leaves the loop."""
 
-    def __init__(self, source: Generator[Any, None, None], on_leave: Callable[[bool], None]) -> None:
-        """`on_leave` is told whether it was by `break`. A later `for` goes on from there."""
-        self._source, self._on_leave = source, on_leave
+    def __init__(
+        self,
+        source: Generator[Any, None, None],
+        on_enter: Callable[[bool], None],
+        on_leave: Callable[[bool], None],
+    ) -> None:
+        """`on_enter` is called with a statement's first item, and told whether the statement is the first.
+
+        `on_leave` is told whether it was by `break`. A later `for` goes on from there.
+        """
+        self._source, self._on_enter, self._on_leave = source, on_enter, on_leave
+        self._was_taken = False
+        self._taker: tuple[FrameType, int] | None = None
+        """The call that runs the `for` statement, and where that stands in its code."""
 
     def __next__(self) -> Any:
+        self._was_taken = True
         if (item := next(self._source)) is _PAUSE:
             raise StopIteration
         return item
 
     def __iter__(self) -> Iterator[Any]:
-        frame = looping_frame()
-        for item in self._source:
-            if item is _PAUSE:
-                return
-            try:
+        frame, is_first, has_entered = looping_frame(), not self._was_taken, False
+        self._was_taken = True
+        self._taker = frame and (frame, frame.f_lasti)
+        try:
+            for item in self._source:
+                if item is _PAUSE:
+                    return
+                if not has_entered:
+                    has_entered = True
+                    self._on_enter(is_first)
                 yield item
-            except GeneratorExit:
-                self._on_leave(leaves_loop(frame))
-                raise
+        except GeneratorExit:
+            self._on_leave(leaves_loop(frame))
+            raise
+        finally:
+            self._taker = None
+
+    def is_abandoned(self) -> bool:
+        """Whether the script is past its `for` statement, whose generator something else keeps open."""
+        if not self._taker:
+            return False
+        (taker, offset), frame = self._taker, sys._getframe().f_back
+        while frame and frame is not taker:
+            frame = frame.f_back
+        statement = [each for each in dis.get_instructions(taker.f_code) if each.offset <= offset][-1]
+        return statement.opname == "FOR_ITER" and not (frame and offset <= frame.f_lasti < statement.argval)
 
     def close(self) -> None:
         self._on_leave(True)
@@ -68,11 +104,38 @@ class Loop:
         self._stepped = observe().take_stepped
 
     def steps(self) -> Items:
-        return Items(self._all_steps(), self._leave)
+        return self._give(Items(self._all_steps(), self._enter_steps, self._leave))
 
     def epochs(self) -> Items:
         self._is_nested = True
-        return Items(self._all_epochs(), self._leave)
+        return self._give(Items(self._all_epochs(), self._enter_epochs, self._leave))
+
+    def _give(self, items: Items) -> Items:
+        self._items = weakref.ref(items)
+        return items
+
+    def _is_abandoned(self) -> bool:
+        items = self._items()
+        return items is not None and items.is_abandoned()
+
+    def _enter_steps(self, is_first: bool) -> None:
+        position = self.position
+        position.first_step = position.first_step if is_first else position.step
+        self._count_on(position.step - position.first_step)
+
+    def _enter_epochs(self, is_first: bool) -> None:
+        self._count_on(self.position.place.epoch if is_first else 0)
+
+    def _enter_epoch(self, is_first: bool) -> None:
+        self._count_on(self.position.place.batches if is_first else 0)
+
+    def _count_on(self, items: int) -> None:
+        """Tells what counts the loop's items of those that came before a resume."""
+        for name in counters.advance(items) if items else ():
+            self.feed.say(
+                f"the resume may not be exact: the {name}() around the loop starts anew: "
+                "count with the loop's own step, and give all loaders to steps(), as in steps(zip(a, b))"
+            )
 
     def _all_steps(self) -> Generator[Any, None, None]:
         yield from self._begin()
@@ -88,7 +151,7 @@ class Loop:
             self.feed.set_epoch(epoch := self.position.place.epoch)
             self._begin_epoch()
             steps: Any = self._steps_of_epoch()
-            yield epoch, Items(steps, self._leave_epoch)
+            yield epoch, Items(steps, self._enter_epoch, self._leave_epoch)
             self._go_on()
             self._leave_epoch(False)
             steps.close()

@@ -14,6 +14,7 @@ from mnist_runtime.loops.loop import Position
 from mnist_runtime.loops.readers import Place
 from mnist_runtime.saving import buckets, generators
 from mnist_runtime.saving.files import StateReader
+from mnist_runtime.saving.plain import Changes
 from mnist_runtime.saving.script_state import ScriptState
 from mnist_runtime.seeds import Seeds, mix
 
@@ -37,6 +38,7 @@ def record_of(position: Position, feed: Feed) -> Json:
         "left": feed.reader.left(position.place),
         "within_epoch": feed.is_open,
         "was_left": position.was_left,
+        "first_step": position.first_step,
         "seeds": tuple(position.seeds),
         "as_left": tuple(position.generators),
         "generators": {
@@ -82,7 +84,8 @@ class Resume:
             self._doubt(_UNSEEDED)
         has_states = self._is_own and record["generators"]
         left_as = Seeds(*record["as_left"]) if has_states else fresh.generators
-        return Position(seeds, left_as, record["step"], Place(**record["place"]), record["was_left"])
+        place, first_step = Place(**record["place"]), record.get("first_step", 0)
+        return Position(seeds, left_as, record["step"], place, record["was_left"], first_step)
 
     def restore(self, *, at_top: bool = False) -> None:
         """All but the loader. `at_top` is before the script runs the top of the epoch again."""
@@ -100,15 +103,19 @@ class Resume:
 
     def restore_loader_between_epochs(self) -> None:
         if not self._resized:
-            self._feed.resume_between_epochs(self.record["feed"])
+            self._feed.resume_between_epochs(self.record["feed"], self._restore_plain, self._rewind)
         self._set_generators()
+
+    def _rewind(self) -> None:
+        """Puts the script's plain objects back to the loop's beginning, as reading may change them again."""
+        self._state.objects.apply(Changes([], self.record["state"]["left_out"]))
 
     def restore_loader_within_epoch(self, position: Position) -> None:
         feed, record = self._feed, self.record
         if self._resized:
             self._divide_anew(position)
         elif not feed.resume_within_epoch(
-            record["feed"], position.place, record["next"], self._restore_plain
+            record["feed"], position.place, record["next"], self._restore_plain, self._rewind
         ):
             self._doubt(_OTHER_BATCH)
 

@@ -90,7 +90,8 @@ class SupervisedLoop(Loop):
             package, own_frames(package), self._asked, feed.reader.loader, checkpoints.say
         )
         feed.say, feed.on_batch = checkpoints.say, lambda: setattr(shared, "activity", shared.activity + 1)
-        feed.watch({} if feed.reader.can_skip else self._state.objects.of_kind(Kind.GENERATOR))
+        objects = self._state.objects
+        feed.watch({} if feed.reader.can_skip else objects.of_kind(Kind.GENERATOR), objects.holds)
         _lasting_feed = feed if feed.outlives_loop else None
         if checkpoints.keeps:
             kept = "".join(f"{title}, " for title in self._state.titles())
@@ -182,6 +183,7 @@ class SupervisedLoop(Loop):
             checkpoints.trial.begin_epoch(checkpoints.step, checkpoints.peers)
         position.was_left = False
         super()._open_epoch()
+        self._is_joined = self._is_joined or self._runs_on()
         left = self._left(position.place)
         self._last_batch = None if left is None else position.place.batches + left
         if self._is_nested and not self._is_joined and self._steps_before_exit is None:
@@ -190,6 +192,13 @@ class SupervisedLoop(Loop):
             self._early_sync = checkpoints.step + fewest - 1 if fewest > 1 else -1
         self._show_plan()
         self._session.begin_timing()
+
+    def _runs_on(self) -> bool:
+        """Whether ranks take each step together up to max_steps, so one may be an epoch ahead of another."""
+        wrappers = self._state.wrappers
+        if not self._is_nested or self._are_even or self._max_steps is None:
+            return False
+        return bool(wrappers) and not is_within_join(wrappers)
 
     def _end_steps(self) -> None:
         if self._is_nested and self._steps_before_exit is not None:
@@ -366,6 +375,8 @@ class SupervisedLoop(Loop):
 
     def _save_late(self) -> None:
         """When the next loop begins, if the ranks did not come to this one's end together."""
+        if not self._is_paused and self._is_abandoned():
+            self._leave(False)
         if not self._is_paused:
             raise RunError(
                 "InvalidConfig",

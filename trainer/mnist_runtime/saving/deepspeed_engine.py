@@ -28,7 +28,7 @@ def save(engine: Any) -> dict[str, Any]:
             saved["module"]["state"].pop(name, None)
     if isinstance(engine.optimizer, torch.optim.Optimizer):
         own = set(map(id, engine.module.parameters()))
-        saved["optimizer"] = stateful.save_optimizer(engine.optimizer, own, with_gradients=False)
+        saved["optimizer"] = stateful.save_optimizer(engine.optimizer, own, spent=own)
     elif _has_optimizer(engine):
         saved["optimizer"] = engine.optimizer.state_dict()
     saved["schedule"] = engine.lr_scheduler and engine.lr_scheduler.state_dict()

@@ -136,12 +136,14 @@ class StateReader:
     def has(self, name: str, rank: int | None = None) -> bool:
         return name in self._layout(self._rank if rank is None else rank)["sections"]
 
-    def load(self, name: str, resolve: Callable[..., Any], rank: int | None = None) -> list[Any]:
+    def load(
+        self, name: str, resolve: Callable[..., Any], rank: int | None = None, lists: list[Any] | None = None
+    ) -> list[Any]:
         rank = self._rank if rank is None else rank
         meshes = list({id(mesh): mesh for each in self.live if (mesh := _mesh_of(each)) is not None}.values())
         devices = {each.device for each in self.live}
         tensor = functools.cache(functools.partial(self._tensor, name, rank, meshes, devices))
-        return pickling.loads(self._layout(rank)["sections"][name][0], resolve, tensor)
+        return pickling.loads(self._layout(rank)["sections"][name][0], resolve, tensor, lists)
 
     def _layout(self, rank: int) -> Any:
         if rank not in self._layouts:

@@ -1,12 +1,20 @@
 """Pickles values with their tensors and their references to a script's lasting objects set aside."""
 
+import contextlib
+import importlib
 import io
+import marshal
 import pickle
+import sys
 from collections.abc import Callable, Iterable
+from importlib.util import MAGIC_NUMBER
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from mnist_runtime.saving.variables import shares_variables
 
 Refer = Callable[[object], tuple[Any, ...] | None]
 """Gives the place of an object that the next start has too."""
@@ -43,6 +51,8 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind is int or kind is str or kind is float:
             return None
+        if kind is CodeType:
+            return ("code", MAGIC_NUMBER, marshal.dumps(value))
         if place := self._refer(value):
             return ("object", *place)
         tensor = value.tensor if kind is OnHost else value
@@ -55,7 +65,27 @@ class _Pickler(pickle.Pickler):
             return _same, (value.tensor,)
         if type(value) is torch.Generator:  # older versions of torch cannot pickle one
             return _generator, (str(value.device), bytes(value.get_state().tolist()))
+        if type(value) is FunctionType and _can_copy(value):
+            cells = [each.cell_contents for each in value.__closure__ or ()]
+            defaults = value.__defaults__, value.__kwdefaults__
+            return _function, (value.__code__, value.__globals__["__name__"], cells, *defaults)
         return NotImplemented
+
+
+def _can_copy(function: FunctionType) -> bool:
+    """Whether it has no name to be pickled by, as a scheduler's lambda, and a copy would do the same."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    is_in_module = getattr(module, "__dict__", None) is function.__globals__
+    return "<" in function.__qualname__ and is_in_module and not shares_variables(function)
+
+
+def _function(code: CodeType | None, module: str, cells: list[Any], defaults: Any, keywords: Any) -> Any:
+    if code is None:
+        return _same  # `loads` drops what holds it
+    names = vars(importlib.import_module(module))
+    function = FunctionType(code, names, None, defaults, tuple(map(CellType, cells)))
+    function.__kwdefaults__, function.__qualname__ = keywords, f"<copy>.{code.co_name}"
+    return function
 
 
 def _same(value: Any) -> Any:
@@ -75,20 +105,28 @@ def dumps(values: Iterable[Any], refer: Refer, take: Callable[[Tensor, bool], An
 
 
 def loads(
-    packed: bytes, resolve: Callable[..., Any], tensor: Callable[[Any], Any] | None = None
+    packed: bytes,
+    resolve: Callable[..., Any],
+    tensor: Callable[[Any], Any] | None = None,
+    lists: list[Any] | None = None,
 ) -> list[Any]:
-    """Without the values that refer to an object for which `resolve` raises LookupError."""
+    """Without the values that hold another Python's code, or an object that `resolve` cannot look up.
+
+    It adds the lists that it makes to `lists`. Given those again, it refills them and makes no new ones.
+    """
     missed: list[Any] = []
 
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(pickle.Unpickler if lists is None else _refilling(lists)):  # type: ignore[misc]
         def persistent_load(self, place: Any) -> Any:
             if tensor and place[0] == "tensor":
                 return tensor(place[1])
-            try:
-                return resolve(*place[1:])
-            except LookupError:
-                missed.append(place)
-                return None
+            if place[:2] == ("code", MAGIC_NUMBER):
+                return marshal.loads(place[2])
+            if place[0] == "object":
+                with contextlib.suppress(LookupError):
+                    return resolve(*place[1:])
+            missed.append(place)
+            return None
 
     unpickler, values = Unpickler(stream := io.BytesIO(packed)), []
     while stream.tell() < len(packed):
@@ -96,6 +134,20 @@ def loads(
         values += [] if missed else [value]
         missed.clear()
     return values
+
+
+def _refilling(lists: list[Any]) -> type:
+    """Only the unpickler that is written in Python lets a subclass say where a list comes from."""
+    known = iter(lists.copy())
+
+    def load_empty_list(unpickler: Any) -> None:
+        if (target := next(known, None)) is None:
+            lists.append(target := [])
+        target.clear()
+        unpickler.append(target)
+
+    dispatch = pickle._Unpickler.dispatch | {pickle.EMPTY_LIST[0]: load_empty_list}
+    return type("Refilling", (pickle._Unpickler,), {"dispatch": dispatch})
 
 
 class _Scale:

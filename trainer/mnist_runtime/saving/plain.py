@@ -8,7 +8,7 @@ import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,11 @@ from mnist_runtime.digests import digest
 from mnist_runtime.errors import RunError
 from mnist_runtime.saving import generators, pickling
 from mnist_runtime.saving.variables import Scope
-from mnist_runtime.saving.walk import SCALARS, Found, Kind, attributes, kind_of, walk
+from mnist_runtime.saving.walk import SCALARS, WITH_STATE_DICT, Found, Kind, attributes, kind_of, walk
 
 _MOST_BYTES_OF_A_PART = 64 << 20  # of a data set or a module: what grows larger than this is a cache
 _COPIED_BYTES_OF_ONE, _COPIED_BYTES_OF_ALL = 4 << 20, 64 << 20
-_WITH_ATTRIBUTES = (Kind.OBJECT, Kind.MODULE)
+_DIGESTED_BYTES = 512 << 20  # at every save. Of the arrays beyond these a sample must show a change
 
 
 @dataclass
@@ -34,12 +34,21 @@ class Node:
     """What it held when the loop began."""
 
 
+class _ArrayBefore(NamedTuple):
+    signature: tuple[Any, ...]
+    is_whole: bool
+    """Whether the signature is of all its bytes."""
+    copy: Any
+
+
 @dataclass
 class Changes:
     entries: list[tuple[str, Any]] = field(default_factory=list)
     """A path, and its object's content, or some of its attributes."""
     left_out: dict[str, set[str] | None] = field(default_factory=dict)
     """What has changed and is not saved: some attributes of an object, or with None all of it."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """Why a module, an optimizer or the like that the loop has made is among those."""
 
 
 class Objects:
@@ -49,7 +58,9 @@ class Objects:
         self._aliases: dict[str, Node] = {}
         self._items: dict[int, tuple[str, int]] = {}
         self._paths: dict[int, str] = {}
-        self._room = _COPIED_BYTES_OF_ALL
+        self._room, self._room_to_digest = _COPIED_BYTES_OF_ALL, _DIGESTED_BYTES
+        self._asked: dict[int, Any] = {}
+        """What is in `state`. If it cannot be restored in place, the names that hold it are given a copy."""
         self.ignored: set[str] = set()
         """Variables, and attributes of `self`, that the script has asked to leave out."""
 
@@ -57,18 +68,22 @@ class Objects:
         """A copy to which more can be added."""
         other = Objects(self.package)
         other.nodes, other._aliases = dict(self.nodes), dict(self._aliases)
-        other._paths, other.ignored = dict(self._paths), self.ignored
+        other._paths, other._asked, other.ignored = dict(self._paths), self._asked, self.ignored
         return other
 
     def add(
         self, name: str, root: Any, seen: set[int], *, watch: bool, whole: bool = False, **how: bool
     ) -> None:
         """Takes note of `root` and what it holds. Modules are always watched."""
+        if whole and type(root) not in SCALARS:
+            self._asked[id(root)] = root
         for found in walk(name, root, self.package, seen, trusted=whole, **how):
-            is_setting = found.in_module or found.in_data
+            is_setting = found.in_module or found.in_data or found.in_stateful
             if whole and found.kind is Kind.OPAQUE and not is_setting and not isinstance(found.value, Tensor):
                 seen.discard(id(found.value))  # it is saved as a part of what holds it
-            elif not self.holds(found.value):
+                if found.value is root:
+                    self._require_picklable(name, root)
+            elif not (self.holds(found.value) or (id(found.value) in self._asked and not whole)):
                 node = Node(found, whole=whole and not is_setting and found.kind is not Kind.MODULE)
                 self._register(node)
                 if watch or found.in_module or found.kind in (Kind.MODULE, Kind.GENERATOR):
@@ -109,12 +124,13 @@ class Objects:
         if found.kind is not Kind.ARRAY:
             return _content(found)
         array, copy = found.value, None
-        if type(array) is not Tensor and not isinstance(array, Tensor):
-            copy = array.copy() if array.nbytes <= min(_COPIED_BYTES_OF_ONE, self._room) else None
-        elif pickling.is_dense(array) and array.nbytes <= min(_COPIED_BYTES_OF_ONE, self._room):
-            copy = array.detach().clone()
-        self._room -= 0 if copy is None else copy.nbytes
-        return _signature(found, whole=copy is not None), copy
+        is_tensor = isinstance(array, Tensor)
+        size = array.nbytes if not is_tensor or pickling.is_dense(array) else sys.maxsize
+        if size <= min(_COPIED_BYTES_OF_ONE, self._room):
+            copy, self._room = array.detach().clone() if is_tensor else array.copy(), self._room - size
+        is_whole = (copy is not None and not is_tensor) if found.in_data else size <= self._room_to_digest
+        self._room_to_digest -= size if is_whole else 0
+        return _ArrayBefore(_signature(array, whole=is_whole), is_whole, copy)
 
     # Saving
 
@@ -123,15 +139,15 @@ class Objects:
         changes, self._items = Changes(), {}
         for path, node in self.nodes.items():
             kind, value = node.found.kind, node.found.value
-            if not node.watched or kind in (Kind.OPAQUE, Kind.STATEFUL, Kind.OPTIMIZER):
+            if not node.watched:
                 continue
             if kind is Kind.GENERATOR:
                 changes.entries.append((path, generators.get_state(value)))
-            elif kind in _WITH_ATTRIBUTES:
+            elif node.found.has_attributes:
                 self._add_attributes(changes, path, node, only_numbers)
-            elif node.whole or _has_changed(node):
+            elif kind in (Kind.ARRAY, Kind.CONTAINER) and (node.whole or _has_changed(node)):
                 content = None if only_numbers else self._prepared(path, node)
-                if content is not None and self._can_keep(path, node, content):
+                if content is not None and not self._obstacle(path, node, content):
                     changes.entries.append((path, content))
                 else:
                     changes.left_out[path] = None
@@ -149,28 +165,41 @@ class Objects:
     def _add_attributes(self, changes: Changes, path: str, node: Node, only_numbers: bool) -> None:
         now = _content(node.found)
         changed = now if node.whole else _differing(now, node.before)
-        kept = {
-            name: value
-            for name, value in self._wanted(node, changed)
-            if type(value) in SCALARS or (not only_numbers and self._can_keep(f"{path}.{name}", node, value))
-        }
+        changed |= {name: each for name, each in now.items() if self._is_copied(each)}
+        kept = {}
+        for name, value in self._wanted(node, changed):
+            if type(value) in SCALARS:
+                kept[name] = value
+            elif only_numbers:
+                continue
+            elif not (problem := self._obstacle(f"{path}.{name}", node, value)):
+                kept[name] = value
+            elif kind_of(value, self.package, node.found.in_data) in WITH_STATE_DICT:
+                changes.problems[name] = problem
         if left_out := changed.keys() - kept.keys():
             # Half of a data set's state, such as its note that a file is open, is worse than none.
             is_torn = node.found.in_data and not only_numbers
             changes.left_out[path], kept = (None, {}) if is_torn else (left_out, kept)
         changes.entries += [(path, {name: value}) for name, value in kept.items()]
 
+    def _is_copied(self, value: Any) -> bool:
+        return id(value) in self._asked and not (self.holds(value) or isinstance(value, tuple))
+
     def _wanted(self, node: Node, changed: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         scope = node.found.value
         usage = scope.usage() if changed and isinstance(scope, Scope) else None
         for name, value in changed.items():
             kind = kind_of(value, self.package, node.found.in_data)
-            if usage is None:
+            if id(node.before.get(name)) in self._asked:
+                wanted = True
+            elif usage is None:
                 is_recomputed = node.found.kind is Kind.MODULE and name == "weight"  # as by weight_norm
                 wanted = node.whole or (self._is_value(value, kind) and not is_recomputed)
+            elif type(value) is float or (name in node.before and _is_score(value)):
+                wanted = True  # such as a best score that a function keeps in a global
             elif type(value) in SCALARS:
-                wanted = name in usage.assigned or name in usage.live or type(value) is float
-            elif kind in (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL, Kind.GENERATOR):
+                wanted = name in usage.assigned or name in usage.live
+            elif kind in (*WITH_STATE_DICT, Kind.GENERATOR):
                 wanted = True
             else:
                 wanted = name in usage.live and self._is_value(value, kind)
@@ -183,16 +212,20 @@ class Objects:
         is_plain = type(value) in SCALARS or isinstance(value, (tuple, frozenset, range, numbers))
         return kind is not Kind.OPAQUE or is_plain or self.holds(value)
 
-    def _can_keep(self, path: str, node: Node, content: Any) -> bool:
+    def _obstacle(self, path: str, node: Node, content: Any) -> str | None:
         is_part = (
             node.found.in_data or node.found.in_module or node.found.kind is Kind.MODULE
         ) and not node.whole
         problem = pickling.obstacle(content, self.refer, _MOST_BYTES_OF_A_PART if is_part else None)
-        if problem and node.whole:
+        if problem and node.whole:  # unless the object does without this part when it is pickled
+            self._require_picklable(path, node.found.value)
+        return problem
+
+    def _require_picklable(self, path: str, value: Any) -> None:
+        if problem := pickling.obstacle(value, lambda each: None if each is value else self.refer(each)):
             raise RunError(
                 "InvalidConfig", f"steps() cannot save {path} ({problem}): leave out what torch.save refuses"
             )
-        return not problem
 
     def refer(self, value: object) -> tuple[str, int | None] | None:
         """Where the next start finds an object that was there when the loop began."""
@@ -211,11 +244,14 @@ class Objects:
             return _values(node.before)[index]
         raise KeyError(path)
 
-    def apply(self, changes: Changes, *, with_generators: bool = True) -> None:
-        """Gives every object the content that it had, also one that has changed only in this process."""
+    def apply(self, changes: Changes, *, with_generators: bool = True, in_stateful: bool = False) -> None:
+        """Gives every object the content that it had, also one that has changed only in this process.
+
+        Those `in_stateful` have a call of their own, after `load_state_dict`. It undoes nothing of that.
+        """
         contents: dict[int, Any] = {}
         for path, content in changes.entries:
-            if (node := self.get(path)) and node.found.kind in _WITH_ATTRIBUTES and isinstance(content, dict):
+            if (node := self.get(path)) and node.found.has_attributes and isinstance(content, dict):
                 contents.setdefault(id(node), {}).update(content)
             elif node:
                 contents[id(node)] = content
@@ -225,14 +261,16 @@ class Objects:
                 contents.get(id(node)),
                 changes.left_out.get(path, set()),
             )
-            if not node.watched or left_out is None:
+            if not node.watched or left_out is None or node.found.in_stateful != in_stateful:
+                continue
+            if in_stateful and content is None:
                 continue
             if kind is Kind.GENERATOR and content is not None and with_generators:
                 generators.set_state(node.found.value, content)
-            elif kind in _WITH_ATTRIBUTES:
+            elif node.found.has_attributes:
                 _set_attributes(node, content or {}, left_out)
             elif kind in (Kind.ARRAY, Kind.CONTAINER) and (content is not None or _has_changed(node)):
-                before = node.before[1] if kind is Kind.ARRAY else node.before
+                before = node.before.copy if kind is Kind.ARRAY else node.before
                 _fill(node.found.value, before if content is None else content)
 
 
@@ -241,7 +279,7 @@ def _content(found: Found) -> Any:
     value = found.value
     if isinstance(value, Scope):
         return value.values()
-    if found.kind in _WITH_ATTRIBUTES:
+    if found.has_attributes:
         return attributes(value)
     if found.kind is Kind.CONTAINER:
         return dict(value) if isinstance(value, dict) else list(value)
@@ -250,6 +288,13 @@ def _content(found: Found) -> Any:
 
 def _values(content: dict[Any, Any] | list[Any]) -> list[Any]:
     return list(content.values()) if isinstance(content, dict) else content
+
+
+def _is_score(value: Any) -> bool:
+    """A single float of numpy's or of torch's."""
+    if pickling.is_dense(value):
+        return bool(value.numel() == 1 and value.is_floating_point())
+    return issubclass(type(value), getattr(sys.modules.get("numpy"), "floating", ()))
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -262,19 +307,18 @@ def _differing(now: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, A
     }
 
 
-def _signature(found: Found, *, whole: bool) -> tuple[Any, ...]:
+def _signature(array: Any, *, whole: bool) -> tuple[Any, ...]:
     """torch counts changes in place, but not those through `.data`, and numpy counts none."""
-    array = found.value
     if not isinstance(array, Tensor):
         return (digest(array, whole=whole),)
     version = 0 if array.is_inference() else array._version
-    return version, digest(array, whole=whole and not found.in_data)
+    return version, digest(array, whole=whole)
 
 
 def _has_changed(node: Node) -> bool:
     value, before = node.found.value, node.before
     if node.found.kind is Kind.ARRAY:
-        return bool(_signature(node.found, whole=before[1] is not None) != before[0])
+        return bool(_signature(value, whole=before.is_whole) != before.signature)
     if len(value) != len(before):
         return True
     pairs: Iterable[tuple[Any, Any]] = [(value, before)]
@@ -285,7 +329,8 @@ def _has_changed(node: Node) -> bool:
 
 def _set_attributes(node: Node, saved: dict[str, Any], left_out: set[str]) -> None:
     value, now = node.found.value, _content(node.found)
-    wanted = {name: each for name, each in node.before.items() if name not in left_out} | saved
+    unchanged = now if node.found.in_stateful else node.before
+    wanted = {name: each for name, each in unchanged.items() if name not in left_out} | saved
     if isinstance(value, Scope):
         value.assign(_differing(wanted, now))
         return
@@ -302,11 +347,7 @@ def _fill(target: Any, content: Any) -> None:
     if content is None:
         return
     if isinstance(target, Tensor):
-        with torch.no_grad():
-            if target.shape == content.shape:
-                target.copy_(content)
-            else:
-                target.data = content.to(target.device)
+        _fill_tensor(target, content)
     elif isinstance(target, dict | set):
         target.clear()
         for each in content:  # not with update, which a Counter takes for adding
@@ -316,3 +357,14 @@ def _fill(target: Any, content: Any) -> None:
         target.extend(content)
     else:
         target[...] = content
+
+
+@torch.no_grad()
+def _fill_tensor(target: Tensor, content: Tensor) -> None:
+    if target.layout is not torch.strided and not target.is_sparse:
+        target.resize_as_sparse_(content)
+    is_expanded = pickling.is_dense(target) and 0 in target.stride()
+    if (target.shape, target.dtype) == (content.shape, content.dtype) and not is_expanded:
+        target.copy_(content)
+    else:
+        target.data = content.to(target.device)

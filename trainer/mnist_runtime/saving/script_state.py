@@ -1,5 +1,6 @@
 """All that a loop keeps of its script, other than its loader."""
 
+import functools
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
@@ -12,10 +13,10 @@ from mnist_runtime.errors import RunError, refused
 from mnist_runtime.saving import deepspeed_engine, names, pickling, stateful
 from mnist_runtime.saving.files import StateReader, StateWriter
 from mnist_runtime.saving.plain import Changes, Objects
-from mnist_runtime.saving.walk import Kind
+from mnist_runtime.saving.walk import WITH_STATE_DICT, Kind
 
 _PLAIN = "<plain>"  # the section of all that has no state_dict
-_WITH_STATE = (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL)
+_GROUPS = "<groups>"  # after an optimizer's path, for the parameters of its groups
 
 
 class ScriptState:
@@ -43,6 +44,9 @@ class ScriptState:
         """The modules, the optimizers, and whatever else has a state_dict, by their paths."""
         self._first_sizes = self._group_sizes()
         self._sizes_at_top = self._first_sizes
+        self._lists: list[list[Any]] | None = None
+        """Those restored at an epoch's top. By the next restore the script may have one in hand, as in
+        `history["loss"].append(train(steps))`."""
 
     def titles(self) -> list[str]:
         nodes = self.objects.nodes
@@ -85,7 +89,7 @@ class ScriptState:
     def _choose(self) -> dict[str, Any]:
         """Without what is a part of something else that is kept."""
         found = {
-            path: stateful.unwrapped(value) for path, value in self.objects.of_kind(*_WITH_STATE).items()
+            path: stateful.unwrapped(value) for path, value in self.objects.of_kind(*WITH_STATE_DICT).items()
         }
         inside: set[int] = set()
         for value in found.values():
@@ -119,15 +123,20 @@ class ScriptState:
         """Within a state_dict all is stored as torch.save would, but for a link to something kept."""
         place = self.objects.refer(value)
         node = place and place[1] is None and self.objects.get(place[0])
-        return place if node and node.found.kind in _WITH_STATE else None
+        return place if node and node.found.kind in WITH_STATE_DICT else None
 
     # Saving
 
     def save(self, writer: StateWriter, stepped: list[Optimizer]) -> dict[str, Any]:
-        """Returns a record for `restore`. An optimizer that has not `stepped` may have gradients to apply."""
+        """Returns a record for `restore`. Gradients may yet be used, but for the last that `stepped`."""
         changes = self.objects.changes()
+        for name, problem in changes.problems.items():
+            self._say(
+                f"steps() leaves out {name}, which cannot be saved ({problem}): make it before the loop"
+            )
+        spent = {id(each) for own in stepped[-1:] for each in stateful.parameters_of(own)}
         groups = [
-            (path, [list(group["params"]) for group in each.param_groups])
+            (path + _GROUPS, [list(group["params"]) for group in each.param_groups])
             for path, each in self.optimizers.items()
             if _sizes(each) != self._first_sizes.get(path, _sizes(each))
         ]
@@ -136,7 +145,7 @@ class ScriptState:
         kinds = {}
         for path, value in self.kept.items():
             try:
-                writer.add(path, [_state_of(value, held, stepped)], self._refer)
+                writer.add(path, [_state_of(value, held, spent)], self._refer)
                 kinds[path] = isinstance(value, nn.Module | Optimizer)
             except Exception as error:
                 if isinstance(value, nn.Module | Optimizer) or path in self._asked:
@@ -161,15 +170,15 @@ class ScriptState:
         """
         record = reader.record["state"]
         reader.live = self._live_tensors()
-        changes = Changes(reader.load(_PLAIN, self.objects.resolve), record["left_out"])
+        lists = [] if at_top else self._lists
+        changes = Changes(reader.load(_PLAIN, self.objects.resolve, lists=lists), record["left_out"])
+        self._lists = lists if at_top else None
         if resized:
             changes.left_out = changes.left_out | {
                 path: None for path, node in self.objects.nodes.items() if node.found.in_data
             }
 
-        def apply() -> None:
-            self.objects.apply(changes, with_generators=is_own)
-
+        apply = functools.partial(self.objects.apply, changes, with_generators=is_own)
         apply()
         saved = {id(self.find(path)): path for path in record["kept"]}
         if not at_top:
@@ -178,13 +187,19 @@ class ScriptState:
             if (path := saved.get(id(value))) is None:
                 continue
             if isinstance(value, Optimizer):
-                groups = next((content for own, content in changes.entries if own == path), None)
+                groups = next((content for own, content in changes.entries if own == path + _GROUPS), None)
                 most = len(record["at_top"].get(path, ())) if at_top else None
                 if groups and not _add_groups(value, groups, most):
                     continue
             _load(value, self._read(reader, path, value, resized), resized=resized)
+        apply(in_stateful=True)
         self._sizes_at_top = record["at_top"]
-        return apply
+
+        def apply_again() -> None:
+            apply()
+            apply(in_stateful=True)
+
+        return apply_again
 
     def find(self, path: str) -> Any:
         node = self.objects.get(path)
@@ -233,18 +248,18 @@ def _add_groups(optimizer: Optimizer, groups: list[list[Tensor]], most: int | No
     for at, parameters in enumerate(groups[:most]):
         if at >= len(optimizer.param_groups):
             optimizer.add_param_group({"params": parameters})
-        elif len(optimizer.param_groups[at]["params"]) != len(parameters):
+        else:
             optimizer.param_groups[at]["params"][:] = parameters
     return len(optimizer.param_groups) == len(groups)
 
 
-def _state_of(value: Any, held: set[int], stepped: list[Optimizer]) -> Any:
+def _state_of(value: Any, held: set[int], spent: set[int]) -> Any:
     if deepspeed_engine.is_engine(value):
         return deepspeed_engine.save(value)
     if isinstance(value, nn.Module):
         return stateful.save_module(value)
     if isinstance(value, Optimizer):
-        return stateful.save_optimizer(value, held, with_gradients=not any(each is value for each in stepped))
+        return stateful.save_optimizer(value, held, spent)
     return value.state_dict()
 
 
@@ -254,6 +269,8 @@ def _load(value: Any, saved: Any, *, resized: bool) -> None:
     elif isinstance(value, nn.Module):
         stateful.load_module(value, saved)
     elif isinstance(value, Optimizer):
+        if resized and stateful.is_flattened(value):
+            raise ValueError("FullyShardedDataParallel needs the number of ranks that saved it")
         stateful.load_optimizer(value, saved, with_gradients=not resized)
     else:
         value.load_state_dict(saved)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 from torch.optim import Optimizer
 
 from mnist_runtime.saving import shards
@@ -42,6 +43,7 @@ def load_module(module: nn.Module, saved: dict[str, Any], *, strict: bool = True
     device = next((each.device for each in module.parameters()), None)
     for (path, name), (value, persistent) in saved["buffers"].items():
         if path in layers:
+            _prune_like(layers[path], name, f"{path}.{name}".lstrip("."), saved["state"])
             _set_buffer(layers[path], name, value, persistent, device)
     state, live = saved["state"], dict(module.named_parameters(remove_duplicate=False))
     for name, each in state.items():
@@ -53,9 +55,20 @@ def load_module(module: nn.Module, saved: dict[str, Any], *, strict: bool = True
             each.requires_grad_(name not in frozen)
 
 
+def _prune_like(layer: nn.Module, buffer: str, key: str, state: dict[str, Any]) -> None:
+    """Makes room for a mask, if the loop has pruned the layer with torch's `prune`."""
+    name = buffer.removesuffix("_mask")
+    if buffer not in layer._buffers and name != buffer and f"{key.removesuffix('_mask')}_orig" in state:
+        if f"{name}_orig" in layer._parameters:
+            layer._parameters[name] = layer._parameters.pop(f"{name}_orig")
+        prune.identity(layer, name)
+
+
 def _set_buffer(layer: nn.Module, name: str, value: Tensor, persistent: bool, device: Any) -> None:
     """A cache may have grown, or have been made in the first forward pass."""
     live = getattr(layer, name, None)
+    if isinstance(live, nn.UninitializedBuffer):
+        live.materialize(value.shape)
     fits = isinstance(live, Tensor) and (live.shape, live.dtype) == (value.shape, value.dtype)
     if fits and persistent:
         return
@@ -76,8 +89,17 @@ def is_partitioned(optimizer: Optimizer) -> bool:
     )
 
 
-def save_optimizer(optimizer: Any, saved_elsewhere: set[int], *, with_gradients: bool) -> dict[str, Any]:
-    """With the parameters that belong to no module, and with gradients that it has not yet applied."""
+def is_flattened(optimizer: Optimizer) -> bool:
+    """Whether its parameters are slices that FullyShardedDataParallel has cut for one number of ranks."""
+    marks = ("_is_flat_param", "_fsdp_flattened")
+    return any(getattr(each, mark, False) for each in parameters_of(optimizer) for mark in marks)
+
+
+def save_optimizer(optimizer: Any, saved_elsewhere: set[int], spent: set[int]) -> dict[str, Any]:
+    """With the parameters that belong to no module, and the gradients of those that are not `spent`.
+
+    A spent gradient comes back as zeros, since optimizers skip a parameter that has none.
+    """
     parameters = list(enumerate(parameters_of(optimizer)))
     if is_partitioned(optimizer):
         numbers = {id(each): at for at, each in parameters}
@@ -95,7 +117,9 @@ def save_optimizer(optimizer: Any, saved_elsewhere: set[int], *, with_gradients:
             at: OnHost(each.detach()) for at, each in parameters if id(each) not in saved_elsewhere
         },
         "gradients": {
-            at: each.grad.detach() for at, each in parameters if with_gradients and each.grad is not None
+            at: None if id(each) in spent else each.grad.detach()
+            for at, each in parameters
+            if each.grad is not None and not (id(each) in spent and each.grad.is_sparse)
         },
     }
 
@@ -112,8 +136,16 @@ def load_optimizer(optimizer: Any, saved: dict[str, Any], *, with_gradients: boo
         for at, value in saved["parameters"].items():
             parameters[at].copy_(shards.fit(value, parameters[at]))
     for at, value in saved["gradients"].items() if with_gradients else ():
-        parameters[at].grad = value
+        _set_gradient(parameters[at], value)
     vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it never stepped
+
+
+def _set_gradient(parameter: Tensor, saved: Tensor | None) -> None:
+    gradient = torch.zeros_like(parameter) if saved is None else saved
+    if parameter.grad is None or parameter.grad.is_sparse or gradient.is_sparse:
+        parameter.grad = gradient
+    else:
+        parameter.grad.detach().copy_(gradient)  # a captured step writes to this very tensor
 
 
 def _is_torchs(optimizer: Any) -> bool:

@@ -10,7 +10,7 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
@@ -106,6 +106,15 @@ def leaves_loop(frame: FrameType | None) -> bool:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER")
 
 
+def shares_variables(function: FunctionType) -> bool:
+    """Whether it has a variable in common with a call under way that is going to assign it."""
+    code = function.__code__
+    return any(
+        code in frame.f_code.co_consts and _usage(frame.f_code, frame.f_lasti).assigned & {*code.co_freevars}
+        for frame in _stack()
+    )
+
+
 def _stack() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -118,6 +127,7 @@ def _usage(code: CodeType, start: int) -> Usage:
     instructions = list(dis.get_instructions(code))
     at_offset = {each.offset: at for at, each in enumerate(instructions)}
     effects = [list(_effects(each)) for each in instructions]
+    handlers = getattr(dis.Bytecode(code), "exception_entries", ())  # before Python 3.11 they were jumps
     # For each instruction that can be reached, the names that are assigned on every way to it.
     first = max(at for offset, at in at_offset.items() if offset <= max(start, 0))
     settled: dict[int, frozenset[str]] = {first: frozenset()}
@@ -132,6 +142,9 @@ def _usage(code: CodeType, start: int) -> Usage:
                 live.add(name)
         following = [] if instruction.opname.startswith(_NO_NEXT) else [at + 1]
         following += [at_offset[instruction.argval]] if instruction.opcode in _JUMPS else []
+        following += [
+            at_offset[each.target] for each in handlers if each.start <= instruction.offset < each.end
+        ]
         for each in following:
             if each < len(instructions) and (each not in settled or not settled[each] <= known):
                 settled[each] = settled.get(each, known) & known

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import functools
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 from types import MemberDescriptorType, SimpleNamespace
@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from mnist_runtime.saving.generators import is_generator
+from mnist_runtime.saving.pickling import is_dense
 from mnist_runtime.saving.variables import is_own
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -43,6 +45,9 @@ class Kind(Enum):
     """A library's object, or a parameter. It is only referred to."""
 
 
+WITH_STATE_DICT = (Kind.MODULE, Kind.OPTIMIZER, Kind.STATEFUL)
+
+
 class Found(NamedTuple):
     path: str
     value: Any
@@ -50,6 +55,13 @@ class Found(NamedTuple):
     in_data: bool = False
     """Whether it is part of a loader, a data set or a sampler."""
     in_module: bool = False
+    in_stateful: bool = False
+    """Whether it is, or is part of, an object whose hand-written `state_dict` may lack some of its state."""
+
+    @property
+    def has_attributes(self) -> bool:
+        """Whether they are part of its state."""
+        return self.kind in (Kind.OBJECT, Kind.MODULE) or (self.in_stateful and self.kind in WITH_STATE_DICT)
 
 
 def walk(
@@ -61,7 +73,7 @@ def walk(
     """
     waiting, left = deque([Found(name, root, Kind.OPAQUE, in_data)]), _MOST_OBJECTS
     while waiting:
-        path, value, hint, in_data, in_module = waiting.popleft()
+        path, value, hint, in_data, in_module, in_stateful = waiting.popleft()
         if type(value) in SCALARS or id(value) in seen:
             continue
         in_data = in_data or issubclass(type(value), (DataLoader, Dataset, Sampler))
@@ -69,7 +81,9 @@ def walk(
         kind = Kind.OPAQUE if is_parameter else kind_of(value, package, in_data, trusted and value is root)
         if not (is_parameter or kind is Kind.MODULE) and (left := left - 1) < 0:
             continue
-        found = Found(path, value, kind, in_data and kind is not Kind.MODULE, in_module)
+        if kind in WITH_STATE_DICT:
+            in_stateful = not in_data and _may_lack_state(value, kind, package)
+        found = Found(path, value, kind, in_data and kind is not Kind.MODULE, in_module, in_stateful)
         if not issubclass(type(value), tuple):
             seen.add(id(value))
             yield found
@@ -80,11 +94,12 @@ def kind_of(value: Any, package: str, in_data: bool = False, trusted: bool = Fal
     kind: Any = type(value)
     if issubclass(kind, nn.Module):
         return Kind.MODULE
-    if issubclass(kind, torch.optim.Optimizer):
+    if issubclass(kind, Optimizer):
         return Kind.OPTIMIZER
     if is_generator(value):
         return Kind.GENERATOR
-    if issubclass(kind, Tensor) or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+    array = getattr(sys.modules.get("numpy"), "ndarray", ())  # a subclass may be a file of any size
+    if issubclass(kind, Tensor) or kind is array or (trusted and issubclass(kind, array)):
         return Kind.ARRAY
     if has_state(value if trusted else kind) and (trusted or not in_data):
         return Kind.STATEFUL
@@ -93,10 +108,29 @@ def kind_of(value: Any, package: str, in_data: bool = False, trusted: bool = Fal
         return Kind.OBJECT if issubclass(kind, DataLoader) and is_own_class else Kind.OPAQUE
     if issubclass(kind, _CONTAINERS):
         return Kind.CONTAINER
+    if issubclass(kind, (Enum, tuple)):
+        return Kind.OPAQUE
+    if issubclass(kind, _RECORDS) or is_own_class:
+        return Kind.OBJECT
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
-    if issubclass(kind, _RECORDS) or is_own_class or ((in_data or trusted) and not is_standard):
-        return Kind.OPAQUE if issubclass(kind, (Enum, tuple)) else Kind.OBJECT
-    return Kind.OPAQUE
+    return (
+        Kind.OBJECT if not is_standard and (in_data or trusted or _only_holds_values(value)) else Kind.OPAQUE
+    )
+
+
+def _only_holds_values(value: Any) -> bool:
+    """As a library's meter or moving average does, and unlike its progress bar or log writer."""
+    numpy = sys.modules.get("numpy")
+    kinds = (*SCALARS, Tensor, nn.Module, torch.device, *((numpy.ndarray, numpy.generic) if numpy else ()))
+    found = attributes(value).values()
+    return bool(found) and all(issubclass(type(each), kinds) for each in found)
+
+
+def _may_lack_state(value: Any, kind: Kind, package: str) -> bool:
+    own_class: Any = type(value)
+    if kind is Kind.OPTIMIZER:
+        return not (own_class.__module__.startswith("torch.") or hasattr(value, "consolidate_state_dict"))
+    return kind is Kind.STATEFUL and _is_own(own_class, package)
 
 
 def has_state(value: object) -> bool:
@@ -104,7 +138,7 @@ def has_state(value: object) -> bool:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Without those in which torch keeps the workings of a module or a loader."""
+    """Without those in which torch keeps the workings of a module, an optimizer or a loader."""
     found: dict[str, Any] = {}
     kind: Any = type(value)
     for name, slot in _slots(kind):
@@ -119,11 +153,31 @@ def attributes(value: Any) -> dict[str, Any]:
         return {
             name: each
             for name, each in found.items()
-            if name not in _MODULE_INTERNALS and not name.startswith("ds_")
+            if name not in _MODULE_INTERNALS and not name.startswith("ds_") and not _is_freed(each)
         }
     if issubclass(type(value), DataLoader):
         found.pop("_iterator", None)
-    return found
+    return _without_state_dict(value, found) if issubclass(kind, Optimizer) else found
+
+
+def _is_freed(value: Any) -> bool:
+    """FSDP leaves views of memory that it has given back, and reading one ends the process."""
+    return is_dense(value) and value.numel() > 0 and not value.untyped_storage().nbytes()
+
+
+def _without_state_dict(optimizer: Any, found: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper often hands out its inner optimizer's `state_dict`, and has a `state` of its own besides."""
+    inner = [each for each in found.values() if issubclass(type(each), Optimizer)]
+    has_own = inner and type(optimizer).state_dict is not Optimizer.state_dict
+    owners = inner if has_own else [optimizer, *inner]
+    saved = {id(getattr(each, name, None)) for each in owners for name in ("state", "param_groups")} - {
+        id(None)
+    }
+    return {
+        name: each
+        for name, each in found.items()
+        if id(each) not in saved and not name.startswith(("param_groups", "_optimizer_"))
+    }
 
 
 @functools.cache
@@ -145,25 +199,24 @@ def _is_own(kind: Any, package: str) -> bool:
 
 
 def _parts(found: Found, in_data: bool) -> Iterator[Found]:
-    path, value, kind, _, in_module = found
+    path, value, kind, _, in_module, in_stateful = found
     in_module = in_module or kind is Kind.MODULE
-    for suffix, part in _named_parts(value, kind, in_data):
-        if type(part) not in SCALARS:
-            yield Found(path + suffix, part, Kind.OPAQUE, in_data, in_module)
     for suffix, tensor in _tensors(value, kind):
         yield Found(path + suffix, tensor, Kind.ARRAY)
+    for suffix, part in _named_parts(found, in_data):
+        if type(part) not in SCALARS:
+            yield Found(path + suffix, part, Kind.OPAQUE, in_data, in_module, in_stateful)
 
 
-def _named_parts(value: Any, kind: Kind, in_data: bool) -> Iterable[tuple[str, Any]]:
+def _named_parts(found: Found, in_data: bool) -> Iterable[tuple[str, Any]]:
+    value, kind = found.value, found.kind
     parts: Mapping[str, Any] = {}
     if kind is Kind.MODULE:
-        layers = vars(value).get("_modules")
-        parts = {**attributes(value), **dict(value.named_children())}
-        parts |= {"_modules": layers} if isinstance(layers, dict) else {}
-    elif kind is Kind.OPTIMIZER and not hasattr(value, "consolidate_state_dict"):  # that saves its inner one
-        parts = {name: each for name, each in vars(value).items() if isinstance(each, torch.optim.Optimizer)}
-    elif kind is Kind.OBJECT:
+        parts = {**attributes(value), **dict(value.named_children()), **_registries(value)}
+    elif found.has_attributes:
         parts = attributes(value)
+    elif kind is Kind.OPTIMIZER and not hasattr(value, "consolidate_state_dict"):  # that saves its inner one
+        parts = {name: each for name, each in vars(value).items() if isinstance(each, Optimizer)}
     elif issubclass(type(value), DataLoader):
         parts = {name: getattr(value, name, None) for name in _LOADER_PARTS}
     elif issubclass(type(value), functools.partial) and in_data:
@@ -171,6 +224,16 @@ def _named_parts(value: Any, kind: Kind, in_data: bool) -> Iterable[tuple[str, A
     elif issubclass(type(value), (dict, list, tuple, deque)) and kind is not Kind.STATEFUL:
         return _items(value) if len(value) <= (_MOST_ITEMS_OF_DATA if in_data else _MOST_OBJECTS) else ()
     return ((f".{name}", part) for name, part in parts.items())
+
+
+def _registries(module: nn.Module) -> dict[str, Any]:
+    """Those that show when the loop replaces a layer or a parameter. FSDP swaps parameters all the time."""
+    own = vars(module)
+    found = {"_modules": own["_modules"]} if isinstance(own.get("_modules"), dict) else {}
+    parameters = own.get("_parameters")
+    if type(parameters) in (dict, OrderedDict) and parameters and not own.get("_is_fsdp_managed_module"):
+        found["_parameters"] = parameters
+    return found
 
 
 def _items(container: Any) -> Iterator[tuple[str, Any]]:
