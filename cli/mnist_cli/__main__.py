@@ -16,9 +16,9 @@ from mnist_cli.fetch.command import fetch
 from mnist_cli.logs import logs
 from mnist_cli.options import cluster_options
 from mnist_cli.submit.command import submit
-from mnist_cli.text import tell
 from mnist_cli.track import track
 from mnist_cli.watch import watch
+from mnist_client.messages import tell
 
 _NAME = "kubectl mnist"
 _FILES, _NO_FILES = 0, 4  # cobra's directives for the shell

@@ -12,8 +12,6 @@ from mnist_cli.text import say, say_json, table
 from mnist_client import Client
 from mnist_client.comparison import LOGGED, Entry, differing_paths, is_high_good
 
-__all__ = ["Entry", "compare"]
-
 # The field of the result, its column, and its format.
 _RESULTS = (
     ("validationAccuracy", "VALIDATION", "{:.2%}"),

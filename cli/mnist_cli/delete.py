@@ -14,8 +14,9 @@ from mnist_cli.options import (
     stated_storage,
     storage_options,
 )
-from mnist_cli.text import count, say, say_json, table, tell
+from mnist_cli.text import say, say_json, table
 from mnist_client import Client, Deletion, MnistError
+from mnist_client.messages import count, tell
 
 
 def _asking(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,9 +7,6 @@ import click
 from mnist_cli.options import cluster_options, complete_runs, output_option, pass_client
 from mnist_cli.text import say
 from mnist_client import Client
-from mnist_client.cluster.run_log import Line, PodLog
-
-__all__ = ["Line", "PodLog", "logs"]
 
 
 @click.command()

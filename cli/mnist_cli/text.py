@@ -8,9 +8,7 @@ from rich.cells import cell_len
 
 from mnist_api.model import Json
 from mnist_api.worker import one_line
-from mnist_client.messages import count, printable, tell, warn
-
-__all__ = ["as_one_document", "count", "printable", "say", "say_json", "table", "tell", "warn"]
+from mnist_client.messages import printable
 
 
 def say(line: str) -> None:

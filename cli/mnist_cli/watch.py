@@ -5,11 +5,10 @@ import sys
 import click
 
 from mnist_cli.options import cluster_options, complete_runs, output_option, pass_client
-from mnist_cli.text import as_one_document, say_json, tell
+from mnist_cli.text import as_one_document, say_json
 from mnist_client import Client, Run, Sweep
-from mnist_client.cluster.backend import ClusterBackend
-from mnist_client.cluster.connection import Cluster
-from mnist_client.trainings import OUTAGE_SECONDS, Training
+from mnist_client.messages import tell
+from mnist_client.trainings import OUTAGE_SECONDS
 
 
 @click.command()
@@ -42,8 +41,3 @@ def watch_to_the_end(watched: Run | Sweep, *, output: str | None) -> int:
     elif runs[0].status.storage:
         tell(f"To get {'its files' if 'script' in runs[0].spec else 'the model'}: {hint('fetch', name)}")
     return 0 if all(run.status.phase == "Succeeded" for run in runs) else 1
-
-
-def follow(kubectl: Cluster, run: Training, *, output: str | None) -> int:
-    """The earlier form of `watch_to_the_end`."""
-    return watch_to_the_end(Run(ClusterBackend(kubectl), run), output=output)

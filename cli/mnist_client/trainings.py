@@ -8,7 +8,6 @@ from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from urllib.parse import urlencode
 
 from mnist_api.errors import MnistError
@@ -69,11 +68,6 @@ class Training:
         return f"{UID_LABEL}={self.uid},!{SPARE_LABEL}"
 
     @property
-    def selector(self) -> str:
-        """The same as kubectl's option."""
-        return f"--selector={self.pod_selector}"
-
-    @property
     def storage(self) -> Json:
         """Its spec's, else the chart's default."""
         return self.spec.get("storage") or (self.status.defaults or {}).get("storage") or {}
@@ -130,12 +124,6 @@ def name_taken(name: str) -> MnistError:
 
 def run_names(cluster: Cluster) -> list[str]:
     return cluster.names(RESOURCE)
-
-
-def versions(cluster: Cluster, run: Training) -> Generator[Training]:
-    """This version and every later one, through broken connections, until the run is deleted."""
-    for (newest,) in takewhile(bool, changes(cluster, [run])):
-        yield newest
 
 
 def changes(

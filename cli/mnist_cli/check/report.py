@@ -2,8 +2,9 @@
 
 from mnist_api.check import Link
 from mnist_api.worker import one_line
-from mnist_cli.text import count, table
+from mnist_cli.text import table
 from mnist_client.check.verdict import Verdict, device_label
+from mnist_client.messages import count
 
 
 def report(verdict: Verdict) -> list[str]:

@@ -5,10 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from mnist_api.flags import FLAGS, apply_flags
-from mnist_api.labels import parse_labels
-
-__all__ = ["apply_flags", "field_options", "parse_labels"]
+from mnist_api.flags import FLAGS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -31,18 +31,18 @@ class Kubectl(Cluster):
         return json.loads(text) if text.strip() else None
 
     def items(
-        self, kind: str, *options: str, selector: str = "", fields: str = "", everywhere: bool = False
+        self, kind: str, *, selector: str = "", fields: str = "", everywhere: bool = False
     ) -> list[Json]:
         chosen = as_options(
             {"all_namespaces": everywhere or "", "selector": selector, "field_selector": fields}
         )
-        return list(json.loads(self.run("get", kind, "--output=json", *options, *chosen))["items"])
+        return list(json.loads(self.run("get", kind, "--output=json", *chosen))["items"])
 
     def names(self, kind: str) -> list[str]:
         return self.run("get", kind, "--output=jsonpath={.items[*].metadata.name}").split()
 
-    def create(self, resource: Json, *options: str, dry_run: bool = False) -> Json:
-        options += ("--dry-run=server",) * dry_run
+    def create(self, resource: Json, *, dry_run: bool = False) -> Json:
+        options = ["--dry-run=server"] if dry_run else []
         return dict(json.loads(self.run("create", "--filename=-", "--output=json", *options, given=resource)))
 
     def patch(self, kind: str, name: str, changes: Json) -> Json:

@@ -15,8 +15,6 @@ from mnist_client.fetch.manifest import reader_pod
 from mnist_client.fetch.source import Source
 from mnist_client.messages import tell
 
-__all__ = ["reader", "reader_pod"]
-
 _HOPELESS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
 _DOWN_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 # The scheduler's words for a volume that is elsewhere, in newer and older releases.
