@@ -9,13 +9,13 @@ import click
 from click.shell_completion import ShellComplete
 
 from mnist_api.errors import MnistError
-from mnist_cli.check.command import check
+from mnist_cli.check import check
 from mnist_cli.compare import compare
 from mnist_cli.delete import delete, prune
-from mnist_cli.fetch.command import fetch
+from mnist_cli.fetch import fetch
 from mnist_cli.logs import logs
 from mnist_cli.options import cluster_options
-from mnist_cli.submit.command import submit
+from mnist_cli.submit import submit
 from mnist_cli.track import track
 from mnist_cli.watch import watch
 from mnist_client.messages import tell

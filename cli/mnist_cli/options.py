@@ -9,8 +9,8 @@ import click
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_client import Client
-from mnist_client.cluster.kubectl import Kubectl
-from mnist_client.trainings import run_names
+from mnist_client.kube.kubectl import Kubectl
+from mnist_client.kube.runs import run_names
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

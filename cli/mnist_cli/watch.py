@@ -7,8 +7,8 @@ import click
 from mnist_cli.options import cluster_options, complete_runs, output_option, pass_client
 from mnist_cli.text import as_one_document, say_json
 from mnist_client import Client, Run, Sweep
+from mnist_client.kube.runs import OUTAGE_SECONDS
 from mnist_client.messages import tell
-from mnist_client.trainings import OUTAGE_SECONDS
 
 
 @click.command()

@@ -5,7 +5,7 @@ from mnist_api.result import Result
 from mnist_api.status import Status
 from mnist_client.check.request import Check
 from mnist_client.client import Client
-from mnist_client.deletion import Deletion, Item
+from mnist_client.delete.deletion import Deletion, Item
 from mnist_client.run import Run, RunFailedError
 from mnist_client.sweep import Sweep
 from mnist_client.waiting import WaitTimeoutError

@@ -10,16 +10,16 @@ from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.names import SWEEP_LABEL
 from mnist_client import comparison
-from mnist_client.backend import Backend, Fetch
+from mnist_client.backends.base import Backend, FetchRequest
+from mnist_client.backends.cluster import ClusterBackend, connect
+from mnist_client.check.assessment import PoolReport
 from mnist_client.check.request import Check
-from mnist_client.check.verdict import Verdict
-from mnist_client.cluster.backend import ClusterBackend, connect
-from mnist_client.deletion import Deletion
+from mnist_client.delete.deletion import Deletion
+from mnist_client.kube.runs import RunResource, name_taken
 from mnist_client.run import FETCH_SECONDS, Run, fetch
 from mnist_client.submit.draft import Draft, draft
 from mnist_client.submit.options import Options, PathArgument
 from mnist_client.sweep import Sweep, members
-from mnist_client.trainings import Training, name_taken
 
 Grid = Mapping[str, Iterable[Any]]
 Named = str | Run | Sweep
@@ -43,7 +43,7 @@ class Client:
     @classmethod
     def local(cls, folder: PathArgument = "runs") -> Self:
         """Trains on this machine, and keeps each run in `folder`/NAME."""
-        from mnist_client.local.backend import LocalBackend  # it needs Linux or macOS
+        from mnist_client.backends.local import LocalBackend  # it needs Linux or macOS
 
         client = cls.__new__(cls)
         client.backend = LocalBackend(Path(folder).expanduser().absolute())
@@ -136,7 +136,7 @@ class Client:
         timeout: float = FETCH_SECONDS,
     ) -> builtins.list[str]:
         """As `Run.fetch`, also for a deleted run, whose `storage` may have to be given. Returns the files."""
-        request = Fetch(
+        request = FetchRequest(
             name=name,
             everything=everything,
             storage=_checked(storage),
@@ -156,11 +156,11 @@ class Client:
         """The claims, uploads and ConfigMaps that no run uses. Its `delete()` removes them."""
         return self.backend.unused(_checked(storage))
 
-    def check(self, request: Check) -> Verdict:
+    def check(self, request: Check) -> PoolReport:
         """Trains on every GPU of a node pool, and names what is wrong."""
         return self.backend.check(request)
 
-    def _trainings(self, name: Named) -> builtins.list[Training]:
+    def _trainings(self, name: Named) -> builtins.list[RunResource]:
         found = self.find(name) if isinstance(name, str) else name
         return [run.last_seen for run in (found if isinstance(found, Sweep) else [found])]
 

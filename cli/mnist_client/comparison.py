@@ -15,7 +15,7 @@ from mnist_api.model import Json
 from mnist_api.names import MANIFEST_FILE, RESULT_FILE, SWEEP_LABEL
 from mnist_api.result import Result
 from mnist_api.urls import without_secrets
-from mnist_client.trainings import Training
+from mnist_client.kube.runs import RunResource
 
 LOGGED = "metrics."
 _DATA_URL = "recipe.data.url"
@@ -63,7 +63,7 @@ class Entry:
         return own | {path: self.value(path) for path in paths} | figures | self.logged | own
 
 
-def of_run(run: Training) -> Entry:
+def of_run(run: RunResource) -> Entry:
     try:
         spec = parse_spec(run.spec).to_json()  # so that DDP and ddp are the same
     except ManifestError:  # the cluster is newer than this client

@@ -11,8 +11,8 @@ from rich.text import Text
 from mnist_api.reasons import BLOCKING, Reason
 from mnist_api.status import Display, Status
 from mnist_api.worker import Progress, one_line
+from mnist_client.kube.runs import NO_OPERATOR, RunResource
 from mnist_client.messages import count
-from mnist_client.trainings import NO_OPERATOR, Training
 
 _WIDEST = 100
 _SILENCE_SECONDS = 10
@@ -22,11 +22,11 @@ _COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Restartin
 class Dashboard:
     """Everything goes in as Text, which rich does not read as markup."""
 
-    def __init__(self, run: Training) -> None:
+    def __init__(self, run: RunResource) -> None:
         self._run, self._losses = run, dict[int, float]()
         self._moved = time.monotonic()
 
-    def update(self, run: Training) -> None:
+    def update(self, run: RunResource) -> None:
         if _position(run.status) != _position(self._run.status):
             self._moved = time.monotonic()
         if (progress := run.status.progress) and progress.loss is not None:
@@ -61,7 +61,7 @@ class Dashboard:
             yield Text(message, style="default" if status.reason == Reason.COMPLETED else colour)
 
 
-def plain_line(run: Training) -> str:
+def plain_line(run: RunResource) -> str:
     status = run.status
     display, progress, facts = status.display or Display(), status.progress, []
     if progress and status.phase == "Running":

@@ -9,11 +9,11 @@ from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_api.result import Result
 from mnist_api.status import Status
-from mnist_client.backend import Backend, Fetch
-from mnist_client.cluster.run_log import Line, NoLogError
+from mnist_client.backends.base import Backend, FetchRequest
 from mnist_client.fetch.destination import staged
+from mnist_client.kube.runs import RunResource
+from mnist_client.logs import LogLine, NoLogError
 from mnist_client.submit.options import PathArgument, plain
-from mnist_client.trainings import Training
 from mnist_client.waiting import wait_for
 
 FETCH_SECONDS = 300
@@ -26,7 +26,7 @@ class RunFailedError(MnistError):
 
 
 class Run:
-    def __init__(self, backend: Backend, training: Training) -> None:
+    def __init__(self, backend: Backend, training: RunResource) -> None:
         self.backend = backend
         self.last_seen = training
         """As it was at the last request. `last_seen.resource` is the whole MnistTraining."""
@@ -100,14 +100,16 @@ class Run:
                 self.backend.ask_storage(run, "logs") if run.status.start_time and run.status.storage else {}
             )
             lines = [
-                Line("", 0, int(number), text)
+                LogLine("", 0, int(number), text)
                 for number, log in stored.items()
                 if worker in (None, int(number))
                 for text in log.splitlines()[0 if tail is None else -tail or len(log) :]
             ]
         return "".join(f"{line}\n" for line in lines)
 
-    def lines(self, *, workers: Sequence[int] = (), tail: int = -1, follow: bool = False) -> Iterator[Line]:
+    def lines(
+        self, *, workers: Sequence[int] = (), tail: int = -1, follow: bool = False
+    ) -> Iterator[LogLine]:
         """The pods' output, merged by time. With `follow` it goes on through restarts, until the run ends."""
         return self.backend.lines(self._refresh(), tuple(workers), tail, follow)
 
@@ -116,7 +118,7 @@ class Run:
     ) -> Path:
         """Copies its files to `to`, or ./NAME. `everything` adds checkpoints, and needs no result."""
         self._refresh()
-        request = Fetch(
+        request = FetchRequest(
             name=self.name,
             everything=everything,
             storage=None,
@@ -154,7 +156,7 @@ class Run:
         self.last_seen = self.backend.edit(self._refresh(), changes)
         return self
 
-    def _refresh(self) -> Training:
+    def _refresh(self) -> RunResource:
         if (now := self.backend.get(self.name)).uid != self.last_seen.uid:
             raise MnistError(f"the run {self.name} was deleted, and another has its name: get that one")
         self.last_seen = now
@@ -162,7 +164,7 @@ class Run:
 
 
 def fetch(
-    backend: Backend, request: Fetch, to: PathArgument | None, *, overwrite: bool
+    backend: Backend, request: FetchRequest, to: PathArgument | None, *, overwrite: bool
 ) -> tuple[Path, list[str]]:
     """Returns the folder, and the files that have come."""
     with staged(

@@ -9,15 +9,15 @@ from typing import Any, Self, TextIO
 from mnist_api.errors import MnistError
 from mnist_api.names import SWEEP_LABEL
 from mnist_client import comparison
-from mnist_client.backend import Backend
+from mnist_client.backends.base import Backend
+from mnist_client.kube.runs import RunResource
 from mnist_client.messages import count, warn
 from mnist_client.run import Run, RunFailedError
-from mnist_client.trainings import Training
 from mnist_client.waiting import wait_for
 
 
 class Sweep:
-    def __init__(self, backend: Backend, name: str, trainings: list[Training]) -> None:
+    def __init__(self, backend: Backend, name: str, trainings: list[RunResource]) -> None:
         self.backend, self.name = backend, name
         self.runs = [Run(backend, each) for each in trainings]
 
@@ -93,7 +93,7 @@ class Sweep:
         self._take(members(self.backend, self.name))
         return [comparison.of_run(run.last_seen) for run in self]
 
-    def _take(self, trainings: list[Training]) -> bool:
+    def _take(self, trainings: list[RunResource]) -> bool:
         """Their newest versions. Runs that are gone leave the sweep."""
         newest = {each.uid: each for each in trainings}
         self.runs = [run for run in self if run.last_seen.uid in newest]
@@ -102,7 +102,7 @@ class Sweep:
         return bool(self.runs)
 
 
-def members(backend: Backend, name: str) -> list[Training]:
+def members(backend: Backend, name: str) -> list[RunResource]:
     """In the order of their numbers."""
     if len(name) > 63 or not re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", name):
         return []

@@ -13,12 +13,12 @@ from rich.live import Live
 from rich.text import Text
 
 from mnist_api.errors import MnistError
-from mnist_client.backend import Backend
+from mnist_client.backends.base import Backend
 from mnist_client.dashboard import Dashboard, plain_line
+from mnist_client.kube.runs import RunResource
 from mnist_client.messages import printable
-from mnist_client.trainings import Training
 
-Show = Callable[[list[Training]], None]
+Show = Callable[[list[RunResource]], None]
 _MOST_DASHBOARDS = 4
 _NOTEBOOK_SECONDS = 0.5
 
@@ -28,8 +28,13 @@ class WaitTimeoutError(MnistError, TimeoutError):
 
 
 def wait_for(
-    backend: Backend, runs: list[Training], *, timeout: float | None, outage: float, progress: bool | TextIO
-) -> list[Training]:
+    backend: Backend,
+    runs: list[RunResource],
+    *,
+    timeout: float | None,
+    outage: float,
+    progress: bool | TextIO,
+) -> list[RunResource]:
     """Returns those that have not been deleted meanwhile."""
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
 
@@ -51,10 +56,10 @@ class _Board(JupyterMixin):
     """A dashboard for each of a few runs, and a line for each of many."""
 
     def __init__(self) -> None:
-        self._runs: list[Training] = []
+        self._runs: list[RunResource] = []
         self._dashboards: dict[str, Dashboard] = {}
 
-    def update(self, runs: list[Training]) -> None:
+    def update(self, runs: list[RunResource]) -> None:
         for run in runs:
             self._dashboards.setdefault(run.uid, Dashboard(run)).update(run)
         self._runs = runs
@@ -92,7 +97,7 @@ def _in_notebook() -> Iterator[Show]:
     board, shown = _Board(), -math.inf
     output = display(board, display_id=True)
 
-    def show(runs: list[Training]) -> None:
+    def show(runs: list[RunResource]) -> None:
         nonlocal shown
         board.update(runs)
         if time.monotonic() > shown + _NOTEBOOK_SECONDS or any(run.status.phase != "Running" for run in runs):
@@ -106,7 +111,7 @@ def _in_notebook() -> Iterator[Show]:
 def _line_by_line(stream: TextIO) -> Show:
     last: dict[str, str] = {}
 
-    def show(runs: list[Training]) -> None:
+    def show(runs: list[RunResource]) -> None:
         for run in runs:
             if run.status.phase and (line := plain_line(run)) != last.get(run.uid):
                 last[run.uid] = line

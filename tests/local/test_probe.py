@@ -10,7 +10,7 @@ from mnist_api.check import NODE_VARIABLE, PROBE_MODULE, Message
 from mnist_api.manifest import parse_spec
 from mnist_api.names import ASSIGNMENT_VARIABLE
 from mnist_api.worker import Assignment, Report
-from mnist_client.check.verdict import Limits, judge
+from mnist_client.check.assessment import Limits, judge
 from mnist_trainer.probe.hardware import transports_in
 from tests.programs import free_ports
 

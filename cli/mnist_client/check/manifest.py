@@ -9,7 +9,7 @@ from mnist_api.check import NODE_VARIABLE, PROBE_MODULE
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import CONTAINER, GROUP
-from mnist_client.trainings import manifest
+from mnist_client.kube.runs import manifest
 
 CHECK_LABEL = f"{GROUP}/check"
 # For the start, the measurements of the network and the evaluation.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_client.check.finding import Finding
-from mnist_client.cluster.connection import Cluster, ClusterError
-from mnist_client.cluster.nodes import readiness
-from mnist_client.cluster.pods import Pod
+from mnist_client.kube.connection import ClusterError, Connection
+from mnist_client.kube.nodes import readiness
+from mnist_client.kube.pods import Pod
 from mnist_client.messages import count, warn
 
 
@@ -19,7 +19,7 @@ class Pool:
     findings: list[Finding]
 
 
-def find_pool(cluster: Cluster, selector: str | None, *, gpu: str | None, include_cordoned: bool) -> Pool:
+def find_pool(cluster: Connection, selector: str | None, *, gpu: str | None, include_cordoned: bool) -> Pool:
     nodes = cluster.items("nodes", selector=selector or "")
     if gpu and not selector:  # with a selector, a node without GPUs is a broken one
         nodes = [node for node in nodes if gpu in node["status"].get("capacity", {})]
@@ -63,7 +63,7 @@ def survey(nodes: list[Json], pods: list[Pod], *, gpu: str | None, include_cordo
     return Pool(gpus, findings)
 
 
-def _live_pods(cluster: Cluster) -> list[Pod]:
+def _live_pods(cluster: Connection) -> list[Pod]:
     live = "status.phase!=Succeeded,status.phase!=Failed"
     try:
         return [Pod(each) for each in cluster.items("pods", fields=live, everywhere=True)]

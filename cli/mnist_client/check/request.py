@@ -11,12 +11,12 @@ from mnist_api.fields import assign
 from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.names import GPU_RESOURCE
+from mnist_client.check.assessment import Limits, PoolReport, judge
 from mnist_client.check.manifest import Orders
 from mnist_client.check.pool import find_pool
 from mnist_client.check.rounds import check_pool
-from mnist_client.check.verdict import Limits, Verdict, judge
-from mnist_client.cluster.connection import Cluster
-from mnist_client.submit.code import Code
+from mnist_client.kube.connection import Connection
+from mnist_client.project.modules import Code
 
 SETTABLE = ("recipe", "resources", "env", "tolerations", "image", "podTemplate")
 # The model, and the images in a step of one device. A GPU needs a heavy load to show a fault.
@@ -45,7 +45,7 @@ class Check:
     batch_size: int | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
 
-    def run(self, cluster: Cluster) -> Verdict:
+    def run(self, cluster: Connection) -> PoolReport:
         code = Code.read([Path(each) for each in self.code]) if self.code else None
         usual_model, usual_batch = CPU_LOAD if self.cpu else GPU_LOAD
         spec = self._spec(code.model(self.model) if code else self.model or usual_model, code)

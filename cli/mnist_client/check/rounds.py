@@ -13,14 +13,14 @@ from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_api.names import CONTAINER
 from mnist_api.reasons import Reason
-from mnist_client.check import blame
+from mnist_client.check import faulty_nodes
 from mnist_client.check.finding import Finding
 from mnist_client.check.manifest import CHECK_LABEL, Orders, round_manifest
-from mnist_client.cluster.connection import Cluster, ClusterError
-from mnist_client.cluster.nodes import NodeDownError, Nodes
-from mnist_client.cluster.pods import Pod
+from mnist_client.kube.connection import ClusterError, Connection
+from mnist_client.kube.nodes import Kubelets, NodeDownError
+from mnist_client.kube.pods import Pod
+from mnist_client.kube.runs import NO_OPERATOR, OPERATOR_PATIENCE_SECONDS, RESOURCE, RunResource, get_run
 from mnist_client.messages import count, tell, warn
-from mnist_client.trainings import NO_OPERATOR, OPERATOR_PATIENCE_SECONDS, RESOURCE, Training, get_run
 
 # The fault of the request or of the cluster, and of no node.
 _UNUSABLE = (
@@ -46,7 +46,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
 
 
-def check_pool(cluster: Cluster, gpus: Mapping[str, int], orders: Orders) -> Outcome:
+def check_pool(cluster: Connection, gpus: Mapping[str, int], orders: Orders) -> Outcome:
     """A run has as many GPUs on each node. So all nodes first train together with the fewest that one has,
     and then those that have more train with their equals.
     """
@@ -61,7 +61,7 @@ def check_pool(cluster: Cluster, gpus: Mapping[str, int], orders: Orders) -> Out
     return outcome
 
 
-def _measure(cluster: Cluster, nodes: list[str], gpus: int, orders: Orders, outcome: Outcome) -> None:
+def _measure(cluster: Connection, nodes: list[str], gpus: int, orders: Orders, outcome: Outcome) -> None:
     if not nodes:
         return
     readings, findings = _round(cluster, nodes, gpus, orders)
@@ -86,19 +86,19 @@ def _measure(cluster: Cluster, nodes: list[str], gpus: int, orders: Orders, outc
 
 
 def _round(
-    cluster: Cluster, nodes: Sequence[str], gpus: int, orders: Orders
+    cluster: Connection, nodes: Sequence[str], gpus: int, orders: Orders
 ) -> tuple[list[Reading], list[Finding]]:
     name = f"check-{secrets.token_hex(3)}"
     each = count(gpus, "GPU") if gpus else count(orders.workers_per_node, "CPU worker")
     tell(f"Training for {orders.duration:g} s on {count(len(nodes), 'node')} with {each} each, as run {name}")
-    kubelets = Nodes(cluster)
+    kubelets = Kubelets(cluster)
     with _passing_run(cluster, kubelets, name, round_manifest(name, nodes, gpus, orders)) as run:
         try:
             if findings := _wait(cluster, kubelets, run, nodes, orders):
                 return [], findings
             readings = [message.reading for message in _messages(cluster, kubelets, run) if message.reading]
         except NodeDownError as outage:
-            return [], blame.down([outage], [])
+            return [], faulty_nodes.down([outage], [])
         if len(readings) != len(nodes) * (gpus or orders.workers_per_node):
             raise MnistError(
                 "worker 0's log lacks some readings: use a trainer image of this plugin's version"
@@ -107,7 +107,7 @@ def _round(
 
 
 @contextmanager
-def _passing_run(cluster: Cluster, kubelets: Nodes, name: str, manifest: Json) -> Iterator[Training]:
+def _passing_run(cluster: Connection, kubelets: Kubelets, name: str, manifest: Json) -> Iterator[RunResource]:
     """A create that failed may have made the run, even with AlreadyExists, as kubectl tries again itself."""
     refused = False
     try:
@@ -116,14 +116,14 @@ def _passing_run(cluster: Cluster, kubelets: Nodes, name: str, manifest: Json) -
         except ClusterError as error:
             refused = error.unknown_kind or error.forbidden
             raise
-        yield Training(created)
+        yield RunResource(created)
     finally:
         if not refused:
             _remove(cluster, kubelets, name)
 
 
 def _wait(
-    cluster: Cluster, kubelets: Nodes, run: Training, nodes: Sequence[str], orders: Orders
+    cluster: Connection, kubelets: Kubelets, run: RunResource, nodes: Sequence[str], orders: Orders
 ) -> list[Finding]:
     """Empty once the run has succeeded."""
     begun, size = time.monotonic(), run.spec["workers"]
@@ -143,9 +143,9 @@ def _wait(
         if (status.last_failure or now > begun + _USUAL_START_SECONDS) and (
             outages := kubelets.outages(doubtful)
         ):
-            return blame.down(outages, pods)
+            return faulty_nodes.down(outages, pods)
         if status.last_failure:
-            return blame.failed(node_of, status.last_failure)
+            return faulty_nodes.failed(node_of, status.last_failure)
         if all_started is None and sum(pod.started for pod in pods) == size:
             all_started = now
         if all_started is None:
@@ -154,14 +154,14 @@ def _wait(
                 tell(f"Waiting up to --join-timeout for {', '.join(slow)}: {status.message}")
                 told = news
             late = now > begun + orders.join_timeout
-            if late and (findings := blame.unstarted(pods, orders.join_timeout)):
+            if late and (findings := faulty_nodes.unstarted(pods, orders.join_timeout)):
                 return findings
             if late and len(pods) < size:
                 raise MnistError(
                     f"the workers were not created ({status.message}): mend that, or raise --join-timeout"
                 )
             if late or now > placeable + _UNSCHEDULABLE_SECONDS:
-                return blame.unplaced(nodes, pods)
+                return faulty_nodes.unplaced(nodes, pods)
         elif not met and now > max(begun + orders.join_timeout, all_started + _LEAST_MEETING_SECONDS):
             calls = [
                 each.missing_workers
@@ -169,7 +169,7 @@ def _wait(
                 if each.missing_workers is not None
             ]
             if missing := calls[-1] if calls else [0]:
-                return blame.unmet(node_of, missing)
+                return faulty_nodes.unmet(node_of, missing)
             met = True
         elif now > all_started + orders.longest_seconds + _CLEANUP_SECONDS:
             raise MnistError("the run has outlived its deadline: check that the operator is running")
@@ -177,7 +177,7 @@ def _wait(
     return []
 
 
-def _messages(cluster: Cluster, kubelets: Nodes, run: Training) -> list[Message]:
+def _messages(cluster: Connection, kubelets: Kubelets, run: RunResource) -> list[Message]:
     first = [
         pod
         for pod in map(Pod, cluster.items("pods", selector=run.pod_selector))
@@ -192,7 +192,7 @@ def _messages(cluster: Cluster, kubelets: Nodes, run: Training) -> list[Message]
         raise MnistError("the readings make no sense: use a trainer image of this plugin's version") from None
 
 
-def _remove(cluster: Cluster, kubelets: Nodes, name: str) -> None:
+def _remove(cluster: Connection, kubelets: Kubelets, name: str) -> None:
     """Waits for the pods to go, because the next round or the user's run needs their GPUs."""
     begun = time.monotonic()
     try:

@@ -1,1 +1,1 @@
-"""A run's files, streamed from a short-lived pod, so the client needs no S3 library or keys."""
+"""Copies a run's files from its storage to this machine."""

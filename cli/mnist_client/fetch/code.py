@@ -13,14 +13,14 @@ from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_ENTRIES, ARCHIVE_KEY, UNPACKED
 from mnist_api.errors import MnistError
 from mnist_api.manifest import read_manifest
 from mnist_api.names import MANIFEST_FILE
-from mnist_client.cluster.connection import Cluster
 from mnist_client.fetch.archive import is_safe
+from mnist_client.kube.connection import Connection
 from mnist_client.messages import warn
 
 FromStorage = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 
-def add_code(cluster: Cluster | None, folder: Path, from_storage: FromStorage) -> None:
+def add_code(cluster: Connection | None, folder: Path, from_storage: FromStorage) -> None:
     """The run's own files win over those of the code. Without the code the run is still worth having."""
     taken = {path.name for path in folder.iterdir()}
     try:
@@ -33,7 +33,7 @@ def add_code(cluster: Cluster | None, folder: Path, from_storage: FromStorage) -
         warn(f"if the model has code of its own, copy it into the folder: {error}")
 
 
-def _files(cluster: Cluster | None, code: Code, from_storage: FromStorage) -> Iterator[tuple[str, bytes]]:
+def _files(cluster: Connection | None, code: Code, from_storage: FromStorage) -> Iterator[tuple[str, bytes]]:
     if code.path:
         with from_storage(code.path) as stream:
             archive = stream.read(ARCHIVE_BYTES + 1)

@@ -8,20 +8,20 @@ from typing import IO
 
 from mnist_api.errors import MnistError
 from mnist_api.export import ARCHIVES_MODULE
-from mnist_client.cluster.connection import Cluster
-from mnist_client.cluster.nodes import NodeDownError, Nodes
-from mnist_client.cluster.pods import Pod
 from mnist_client.fetch.archive import unpack
 from mnist_client.fetch.code import add_code
-from mnist_client.fetch.reader import reader
-from mnist_client.fetch.source import Source
+from mnist_client.kube.connection import Connection
+from mnist_client.kube.nodes import Kubelets, NodeDownError
+from mnist_client.kube.pods import Pod
 from mnist_client.messages import warn
+from mnist_client.storage_pod.access import StorageAccess
+from mnist_client.storage_pod.pod import reader
 
 _MOST_NODES = 5
 
 
 def copy_run(
-    cluster: Cluster, source: Source, name: str, folder: Path, *, everything: bool, timeout: float
+    cluster: Connection, source: StorageAccess, name: str, folder: Path, *, everything: bool, timeout: float
 ) -> None:
     """Begins again on another node if that of the reading pod is down."""
     down: list[NodeDownError] = []
@@ -30,7 +30,7 @@ def copy_run(
             with reader(cluster, source, timeout=timeout, down=down) as pod:
                 run = f"{pod.resource['metadata']['namespace']}/{name}" if not source.folder else None
                 which = f"--run={run}" if run else f"--folder={source.folder}"
-                with Nodes(cluster).reaching(pod) as there:
+                with Kubelets(cluster).reaching(pod) as there:
                     python = partial(_python, there, pod, source)
                     with python(source.export_module, which, *["--all"] * everything) as stream:
                         unpack(stream, folder)
@@ -45,6 +45,6 @@ def copy_run(
 
 
 def _python(
-    cluster: Cluster, pod: Pod, source: Source, module: str, *arguments: str
+    cluster: Connection, pod: Pod, source: StorageAccess, module: str, *arguments: str
 ) -> AbstractContextManager[IO[bytes]]:
     return cluster.execute_reading(pod.name, "python", "-m", module, f"--root={source.root}", *arguments)

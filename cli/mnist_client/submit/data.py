@@ -12,10 +12,10 @@ from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.recipe import DataName
 from mnist_api.urls import without_secrets
-from mnist_client.cluster.connection import Cluster
+from mnist_client.kube.connection import Connection
+from mnist_client.kube.runs import RESOURCE, RunResource, chart_defaults, deletes_claim
 from mnist_client.messages import tell
 from mnist_client.submit.dataset import Dataset
-from mnist_client.trainings import RESOURCE, Training, chart_defaults, deletes_claim
 
 _ROOM_FOR_THE_RUN = 4 << 30  # its checkpoints and its model
 _BLOCK_BYTES = 4096
@@ -57,7 +57,7 @@ def _names_pictures(table: Path) -> bool:
     return False
 
 
-def choose_storage(cluster: Cluster, spec: Json, uploads: list[Dataset]) -> None:
+def choose_storage(cluster: Connection, spec: Json, uploads: list[Dataset]) -> None:
     """A new claim from a template is empty and small. One that has the files is better, else a larger one."""
     if not (paths := parse_spec(spec).recipe.uploads):
         return
@@ -85,9 +85,9 @@ def choose_storage(cluster: Cluster, spec: Json, uploads: list[Dataset]) -> None
         spec["storage"] = {"claimTemplate": template | {"size": f"{math.ceil(roomy / 2**30)}Gi"}}
 
 
-def _holder(cluster: Cluster, paths: set[str]) -> tuple[str, str] | None:
+def _holder(cluster: Connection, paths: set[str]) -> tuple[str, str] | None:
     """A run that has started with these uploads, and its claim, unless that goes with the run."""
-    for run in map(Training, cluster.items(RESOURCE)):
+    for run in map(RunResource, cluster.items(RESOURCE)):
         recipe, status = run.spec.get("recipe") or {}, run.status
         goes = deletes_claim(run.storage)
         has = paths <= {(recipe.get("data") or {}).get("path"), str(recipe.get("pretrained"))}

@@ -39,7 +39,9 @@ class Dataset:
             paths = dict(_walk(origin, hidden)) if origin.is_dir() else {origin.name: origin}
             if hidden:
                 warn(f"leaving out {len(hidden)} hidden in {origin}, such as {', '.join(hidden[:10])}")
-            progress = Progress(f"Reading {origin}", sum(path.stat().st_size for path in paths.values()))
+            progress = TransferProgress(
+                f"Reading {origin}", sum(path.stat().st_size for path in paths.values())
+            )
             with ThreadPoolExecutor(4) as pool:
                 files = dict(zip(paths, map(progress.of, pool.map(_describe, paths.values())), strict=True))
         except OSError as error:
@@ -65,7 +67,7 @@ class Dataset:
         return f"{count(len(sizes), 'file')} ({sum(sizes) / 1e6:,.1f} MB) of {self.origin}"
 
     def pack(self, stream: IO[bytes], names: list[str]) -> None:
-        progress = Progress(f"Sending {self.origin}", sum(self.files[name].size for name in names))
+        progress = TransferProgress(f"Sending {self.origin}", sum(self.files[name].size for name in names))
         with tarfile.open(fileobj=stream, mode="w|", format=tarfile.PAX_FORMAT, bufsize=1 << 16) as archive:
             for name in names:
                 file, member = self.files[name], tarfile.TarInfo(name)
@@ -81,7 +83,7 @@ class Dataset:
                     ) from None
 
 
-class Progress:
+class TransferProgress:
     def __init__(self, doing: str, total: int) -> None:
         self._doing, self._total, self._done = doing, total, 0
         self._due = time.monotonic() + _PROGRESS_SECONDS
@@ -99,7 +101,7 @@ class Progress:
 
 class _Counted(NamedTuple):
     content: IO[bytes]
-    progress: Progress
+    progress: TransferProgress
 
     def read(self, most: int = -1, /) -> bytes:
         self.progress.add(len(piece := self.content.read(most)))

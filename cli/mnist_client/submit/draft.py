@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from mnist_api.errors import MnistError
 from mnist_api.fields import assign, within_spec
@@ -17,18 +17,15 @@ from mnist_api.manifest import parse_spec
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
+from mnist_client.kube.runs import RunResource, manifest
 from mnist_client.messages import warn
-from mnist_client.submit.code import Code
+from mnist_client.project.archive import Project
+from mnist_client.project.modules import Code
+from mnist_client.submit.base_spec import code_beside, from_file, from_run
 from mnist_client.submit.dataset import Dataset
 from mnist_client.submit.grid import combinations, vary
 from mnist_client.submit.options import Options, plain_options
-from mnist_client.submit.project import Project
 from mnist_client.submit.script import check_command
-from mnist_client.submit.source import code_beside, from_file, from_run
-from mnist_client.trainings import Training, manifest
-
-if TYPE_CHECKING:
-    from mnist_client.backend import Backend
 
 _OF_THE_MODEL = ("model", "modelArgs", "code", "requirements")
 _LONGEST_SWEEP_NAME = 63  # it is a label's value
@@ -41,33 +38,47 @@ class Draft:
     code: Code | Project | None
     code_paths: Sequence[Path]
     datasets: list[Dataset]
-    earlier: Training | None
+    earlier: RunResource | None
     """The run that they vary."""
     folder: Path
     """Where the manifest's relative paths begin on this machine."""
 
 
+class Target(Protocol):
+    """What a draft needs to know of the place where the runs will train."""
+
+    needs_code: bool
+    """Whether a script finds only the files that are sent with it."""
+
+    def find(self, name: str) -> RunResource | None: ...
+
+    def get(self, name: str) -> RunResource: ...
+
+    def locate_files(self, flags: Json) -> list[Dataset]:
+        """Rewrites the flags that name files to where the run will find them. Returns what to upload."""
+
+
 def draft(
-    backend: "Backend", name: str | None, options: Options, grid: Mapping[str, Iterable[Any]] | None
+    target: Target, name: str | None, options: Options, grid: Mapping[str, Iterable[Any]] | None
 ) -> Draft:
     given = plain_options(options)
     variations = [{}] if grid is None else combinations(grid)
     file = Path(given["file"]).expanduser() if "file" in given else None
     if file and "from_run" in given:
         raise MnistError("a run starts from a file or from another run: give only one")
-    earlier = None if file else _earlier(backend, given)
+    earlier = None if file else _earlier(target, given)
     metadata, spec = from_file(file) if file else from_run(earlier) if earlier else ({}, {})
     metadata = _named(metadata, name)
     if labels := checked_labels(given.get("labels", {})):
         metadata["labels"] = (metadata.get("labels") or {}) | labels
-    datasets = _apply(backend, spec, given)
+    datasets = _apply(target, spec, given)
     code_paths = given["code"] or code_beside(file, spec)
     code = _read_code(spec, code_paths)
     resources = []
     for number, values in enumerate(variations):
         understood = vary(own := copy.deepcopy(spec), values)
         parse_spec(own)
-        _attach_code(own, code, warns=not number, must_bring=backend.needs_code)
+        _attach_code(own, code, warns=not number, must_bring=target.needs_code)
         resources.append(manifest(metadata if grid is None else _of_sweep(metadata, number, understood), own))
     if len({json.dumps(each["spec"], sort_keys=True) for each in resources}) < len(resources):
         raise MnistError("two runs of the sweep would be the same: vary each field or argument only once")
@@ -82,20 +93,18 @@ def draft(
     )
 
 
-def _earlier(backend: "Backend", given: Json) -> Training | None:
+def _earlier(target: Target, given: Json) -> RunResource | None:
     if "from_run" in given:
-        return backend.get(given["from_run"])
+        return target.get(given["from_run"])
     is_stated = given["command"] or {"recipe", "script"} & given.get("spec", {}).keys()
-    return (
-        None if is_stated else _named_run(backend, given.get("resume_from"))
-    )  # it must have the same recipe
+    return None if is_stated else _named_run(target, given.get("resume_from"))  # it must have the same recipe
 
 
-def _named_run(backend: "Backend", text: str | None) -> Training | None:
-    return backend.find(text) if text and _is_name(text) else None
+def _named_run(target: Target, text: str | None) -> RunResource | None:
+    return target.find(text) if text and _is_name(text) else None
 
 
-def _apply(backend: "Backend", spec: Json, given: Json) -> list[Dataset]:
+def _apply(target: Target, spec: Json, given: Json) -> list[Dataset]:
     """Returns what the options name on this machine, and the run cannot read there."""
     stated = given.get("spec", {})
     if "storage" in stated:  # two kinds cannot be merged
@@ -108,13 +117,13 @@ def _apply(backend: "Backend", spec: Json, given: Json) -> list[Dataset]:
     flags = {flag.keyword: given.get(flag.keyword) for flag in FLAGS}
     if spec.get("script"):
         refuse_recipe_flags(flags)
-    datasets = backend.locate_files(flags)
+    datasets = target.locate_files(flags)
     apply_flags(spec, flags)
     for path, value in given.get("fields", {}).items():
         assign(spec, within_spec(path), value)
     parse_spec(spec)
     recipe = spec.get("recipe") or {}
-    if "model" not in recipe and not given["code"] and (first := _named_run(backend, recipe.get("initFrom"))):
+    if "model" not in recipe and not given["code"] and (first := _named_run(target, recipe.get("initFrom"))):
         recipe |= {
             key: value for key, value in first.spec.get("recipe", {}).items() if key in _OF_THE_MODEL
         } | recipe

@@ -8,10 +8,10 @@ from mnist_api.export import UID_PATTERN
 from mnist_api.fields import assign, flatten
 from mnist_api.model import Json
 from mnist_api.names import UID_LABEL
-from mnist_client.cluster.connection import Cluster
-from mnist_client.fetch.source import own_claims
+from mnist_client.kube.connection import Connection
+from mnist_client.kube.runs import RunResource, find_run, get_run
 from mnist_client.messages import tell
-from mnist_client.trainings import Training, find_run, get_run
+from mnist_client.storage_pod.access import own_claims
 
 ORIGIN_FIELDS = ("resumeFrom", "recipe.initFrom")
 _FOLDER = re.compile(rf"[^/]+/([^/]+)-({UID_PATTERN})/?")
@@ -24,7 +24,7 @@ class _Origin:
     storage: Json
 
 
-def find_origins(cluster: Cluster, spec: Json) -> None:
+def find_origins(cluster: Connection, spec: Json) -> None:
     """Replaces a run's name by its folder. A path that is no run's stays as it is."""
     for field in ORIGIN_FIELDS:
         text = flatten(spec).get(field)
@@ -32,7 +32,7 @@ def find_origins(cluster: Cluster, spec: Json) -> None:
             assign(spec, field, _reach(spec, origin))
 
 
-def _find(cluster: Cluster, field: str, text: str, storage: Json) -> _Origin | None:
+def _find(cluster: Connection, field: str, text: str, storage: Json) -> _Origin | None:
     is_shared = bool({"claimName", "s3"} & storage.keys())
     name, uid = text, None
     if "/" in text:
@@ -54,7 +54,7 @@ def _find(cluster: Cluster, field: str, text: str, storage: Json) -> _Origin | N
     return None if uid or is_shared else _of_run(get_run(cluster, name), field)
 
 
-def _of_run(run: Training, field: str) -> _Origin:
+def _of_run(run: RunResource, field: str) -> _Origin:
     if run.status.start_time is None:
         raise MnistError(f"{run.name} has not started, so it has no files: watch it first")
     if run.status.storage is None:

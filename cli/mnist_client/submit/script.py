@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
-from mnist_client.submit.project import Project
+from mnist_client.project.archive import Project
 
 _PYTHON = re.compile(r"python[\d.]*")
 _LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")

@@ -6,29 +6,29 @@ from mnist_api.errors import MnistError
 from mnist_api.fields import assign, flatten
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, KIND
-from mnist_client.cluster.connection import Cluster, ClusterError
-from mnist_client.messages import tell, warn
-from mnist_client.submit.config_map import store_config_map
-from mnist_client.submit.data import choose_storage
-from mnist_client.submit.draft import Draft
-from mnist_client.submit.origin import ORIGIN_FIELDS, find_origins
-from mnist_client.submit.project import Project
-from mnist_client.submit.source import require_its_code
-from mnist_client.submit.upload import no_storage, upload
-from mnist_client.trainings import (
+from mnist_client.kube.connection import ClusterError, Connection
+from mnist_client.kube.runs import (
     NO_OPERATOR,
     RESOURCE,
-    Training,
+    RunResource,
     deletes_claim,
     get_run,
     name_taken,
     once_seen,
 )
+from mnist_client.messages import tell, warn
+from mnist_client.project.archive import Project
+from mnist_client.project.config_map import store_config_map
+from mnist_client.submit.base_spec import require_its_code
+from mnist_client.submit.data import choose_storage
+from mnist_client.submit.draft import Draft
+from mnist_client.submit.origin import ORIGIN_FIELDS, find_origins
+from mnist_client.submit.upload import no_storage, upload
 
 _FIRST_STATUS_SECONDS = 5
 
 
-def start(cluster: Cluster, draft: Draft) -> list[Training]:
+def start(cluster: Connection, draft: Draft) -> list[RunResource]:
     """All of them, or none."""
     large = _settle(cluster, draft, is_real=True)
     if draft.code and not large:
@@ -62,7 +62,7 @@ def start(cluster: Cluster, draft: Draft) -> list[Training]:
     return runs
 
 
-def preview(cluster: Cluster, draft: Draft, *, on_server: bool) -> list[Json]:
+def preview(cluster: Connection, draft: Draft, *, on_server: bool) -> list[Json]:
     """What `start` would create."""
     large = _settle(cluster, draft, is_real=False)
     for resource in draft.resources if on_server else ():
@@ -75,7 +75,7 @@ def preview(cluster: Cluster, draft: Draft, *, on_server: bool) -> list[Json]:
     return [*config_maps, *draft.resources]
 
 
-def _settle(cluster: Cluster, draft: Draft, *, is_real: bool) -> Project | None:
+def _settle(cluster: Connection, draft: Draft, *, is_real: bool) -> Project | None:
     """Their namespace and their storage. Returns the code if it has to go into that."""
     specs = [each["spec"] for each in draft.resources]
     for resource in draft.resources if "namespace" in cluster.flags else ():
@@ -105,9 +105,9 @@ def _settle(cluster: Cluster, draft: Draft, *, is_real: bool) -> Project | None:
     return large
 
 
-def _create(cluster: Cluster, resource: Json, *, dry_run: bool = False) -> Training:
+def _create(cluster: Connection, resource: Json, *, dry_run: bool = False) -> RunResource:
     try:
-        return Training(cluster.create(resource, dry_run=dry_run))
+        return RunResource(cluster.create(resource, dry_run=dry_run))
     except ClusterError as error:
         if not error.already_exists:
             raise
@@ -115,7 +115,7 @@ def _create(cluster: Cluster, resource: Json, *, dry_run: bool = False) -> Train
         raise name_taken(name) from None
 
 
-def _claim_with_uploads(cluster: Cluster, first: Training) -> Json | None:
+def _claim_with_uploads(cluster: Connection, first: RunResource) -> Json | None:
     first = get_run(cluster, first.name)
     if "claimTemplate" not in first.storage or not (
         claim := cluster.get("persistentvolumeclaim", str(first.claim))
@@ -129,7 +129,7 @@ def _claim_with_uploads(cluster: Cluster, first: Training) -> Json | None:
     return claim
 
 
-def _keep_until_all_are_deleted(cluster: Cluster, claim: Json, runs: list[Training]) -> None:
+def _keep_until_all_are_deleted(cluster: Connection, claim: Json, runs: list[RunResource]) -> None:
     """A claim that goes with one run now holds the files of these too."""
     owners = claim["metadata"].get("ownerReferences") or []
     if not any(each["kind"] == KIND for each in owners):
@@ -150,7 +150,7 @@ def _warn_if_not_kept(storage: Json | None) -> None:
         warn("the run's claim is deleted with the run, and the model with it: fetch the model before that")
 
 
-def _warn_of_defaults(cluster: Cluster, run: Training) -> None:
+def _warn_of_defaults(cluster: Connection, run: RunResource) -> None:
     """Only the operator knows the chart's default storage."""
     if seen := once_seen(cluster, run, _FIRST_STATUS_SECONDS):
         _warn_if_not_kept((seen.status.defaults or {}).get("storage"))

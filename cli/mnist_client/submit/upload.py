@@ -12,21 +12,21 @@ from functools import partial
 from mnist_api.errors import MnistError
 from mnist_api.export import ARCHIVES_MODULE, UPLOADS_MODULE
 from mnist_api.reasons import Reason
-from mnist_client.cluster.connection import Cluster, ClusterError
-from mnist_client.cluster.nodes import Nodes
-from mnist_client.fetch.reader import reader
-from mnist_client.fetch.source import Source, source_of
-from mnist_client.messages import tell
-from mnist_client.submit.dataset import Dataset
-from mnist_client.submit.project import Project
-from mnist_client.trainings import (
+from mnist_client.kube.connection import ClusterError, Connection
+from mnist_client.kube.nodes import Kubelets
+from mnist_client.kube.runs import (
     NO_OPERATOR,
     OPERATOR_PATIENCE_SECONDS,
     RESOURCE,
-    Training,
+    RunResource,
     get_run,
     once_seen,
 )
+from mnist_client.messages import tell
+from mnist_client.project.archive import Project
+from mnist_client.storage_pod.access import StorageAccess, source_of
+from mnist_client.storage_pod.pod import reader
+from mnist_client.submit.dataset import Dataset
 
 _POD_SECONDS = 600
 
@@ -39,13 +39,13 @@ def no_storage(project: Project) -> MnistError:
 
 
 def upload(
-    cluster: Cluster,
-    run: Training,
+    cluster: Connection,
+    run: RunResource,
     project: Project | None,
     *,
     then_start: bool,
     datasets: Sequence[Dataset] = (),
-) -> Training:
+) -> RunResource:
     """If this fails, the run is deleted, as it could never start."""
     try:
         run = _once_storage_is_known(cluster, run, project)
@@ -56,7 +56,7 @@ def upload(
             _send(cluster, source_of(run, writable=True), dataset)
         if not then_start:
             return run
-        return Training(cluster.patch(RESOURCE, run.name, {"spec": {"suspend": False}}))
+        return RunResource(cluster.patch(RESOURCE, run.name, {"spec": {"suspend": False}}))
     except BaseException:
         with suppress(MnistError):
             cluster.delete(RESOURCE, run.name)
@@ -64,7 +64,7 @@ def upload(
         raise
 
 
-def _once_storage_is_known(cluster: Cluster, run: Training, project: Project | None) -> Training:
+def _once_storage_is_known(cluster: Connection, run: RunResource, project: Project | None) -> RunResource:
     if (seen := once_seen(cluster, run, OPERATOR_PATIENCE_SECONDS)) is None:
         raise MnistError(NO_OPERATOR)
     if seen.status.reason == Reason.INVALID_SPEC:
@@ -81,13 +81,13 @@ def _once_storage_is_known(cluster: Cluster, run: Training, project: Project | N
     return seen
 
 
-def _send(cluster: Cluster, source: Source, dataset: Dataset) -> None:
+def _send(cluster: Connection, source: StorageAccess, dataset: Dataset) -> None:
     """A new pod goes on where one has ended, as it does after an hour, for as long as that gets further."""
     left = len(dataset.files) + 1
     failure = MnistError(f"{dataset.origin} did not arrive whole: submit again")
     command = "python", "-m", UPLOADS_MODULE, f"--root={source.root}"
     while True:
-        with reader(cluster, source, timeout=_POD_SECONDS) as pod, Nodes(cluster).reaching(pod) as there:
+        with reader(cluster, source, timeout=_POD_SECONDS) as pod, Kubelets(cluster).reaching(pod) as there:
             within = pod.name, *command
             if not (names := _missing(there, within, dataset)):
                 return tell(f"The storage has {dataset.origin} already, as {dataset.path}.")
@@ -103,12 +103,12 @@ def _send(cluster: Cluster, source: Source, dataset: Dataset) -> None:
                 failure = error
 
 
-def _missing(cluster: Cluster, within: Sequence[str], dataset: Dataset) -> list[str]:
+def _missing(cluster: Connection, within: Sequence[str], dataset: Dataset) -> list[str]:
     stored = set(json.loads(cluster.execute(*within, "list", dataset.digest)))
     return [name for name in dataset.files if name not in stored]
 
 
-def _write(cluster: Cluster, source: Source, project: Project) -> None:
+def _write(cluster: Connection, source: StorageAccess, project: Project) -> None:
     command = "python", "-m", ARCHIVES_MODULE, f"--root={source.root}", "put", project.digest
-    with reader(cluster, source, timeout=_POD_SECONDS) as pod, Nodes(cluster).reaching(pod) as there:
+    with reader(cluster, source, timeout=_POD_SECONDS) as pod, Kubelets(cluster).reaching(pod) as there:
         there.execute(pod.name, *command, given=project.archive)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from mnist_cli.__main__ import run
-from mnist_client.cluster.kubectl import Kubectl
+from mnist_client.kube.kubectl import Kubectl
 
 
 class Cluster:

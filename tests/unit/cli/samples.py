@@ -1,7 +1,7 @@
 """Objects as the API server and the probe give them."""
 
 from mnist_api.check import Link, Reading
-from mnist_client.trainings import manifest
+from mnist_client.kube.runs import manifest
 from tests.unit.samples import RESULT
 
 GPU = "nvidia.com/gpu"

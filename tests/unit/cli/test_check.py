@@ -8,10 +8,10 @@ import pytest
 
 from mnist_api.check import Message
 from mnist_api.manifest import parse_spec
-from mnist_cli.check.report import report
+from mnist_cli.pool_report import report
+from mnist_client.check.assessment import Limits, judge
 from mnist_client.check.finding import Kind
-from mnist_client.check.verdict import Limits, judge
-from mnist_client.cluster.connection import ClusterError
+from mnist_client.kube.connection import ClusterError
 from tests.unit.cli.samples import link, node, pod, reading, run
 
 

@@ -7,7 +7,7 @@ import pytest
 from mnist_api.documents import parse_documents
 from mnist_api.failure import TrainingError
 from mnist_client import MnistError
-from mnist_client.cluster.kubectl import Kubectl
+from mnist_client.kube.kubectl import Kubectl
 from mnist_client.submit.data import choose_storage
 from mnist_client.submit.dataset import Dataset
 from mnist_store.uploads import put, stored_names

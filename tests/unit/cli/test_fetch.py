@@ -10,9 +10,9 @@ import pytest
 from mnist_api.failure import TrainingError
 from mnist_api.names import UID_LABEL
 from mnist_client import MnistError
-from mnist_client.cluster.kubectl import Kubectl
 from mnist_client.fetch.archive import unpack
-from mnist_client.trainings import manifest
+from mnist_client.kube.kubectl import Kubectl
+from mnist_client.kube.runs import manifest
 from mnist_store.export import export, find_folder
 from tests.unit.cli.samples import pod, run
 

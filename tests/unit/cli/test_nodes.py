@@ -9,13 +9,13 @@ from contextlib import contextmanager
 import pytest
 
 from mnist_api.export import INVENTORY
-from mnist_client.cluster import connection
-from mnist_client.cluster import nodes as nodes_module
-from mnist_client.cluster.connection import ClusterError, ClusterTimeoutError
-from mnist_client.cluster.kubectl import Kubectl
-from mnist_client.cluster.nodes import NodeDownError, Nodes
-from mnist_client.cluster.pods import Pod
 from mnist_client.fetch.archive import unpack
+from mnist_client.kube import connection
+from mnist_client.kube import nodes as nodes_module
+from mnist_client.kube.connection import ClusterError, ClusterTimeoutError
+from mnist_client.kube.kubectl import Kubectl
+from mnist_client.kube.nodes import Kubelets, NodeDownError
+from mnist_client.kube.pods import Pod
 from tests.unit.cli.samples import node, pod, run
 from tests.unit.cli.test_check import Pool, checked
 
@@ -39,7 +39,7 @@ SILENCE = ClusterTimeoutError("no answer")
 )
 def test_node_is_down_only_if_its_kubelet_is_silent(cluster, kubelet, api, expected):
     cluster.answers = {"logs": kubelet, "get node": api}
-    assert str(Nodes(Kubectl()).outage(Pod(pod(0, "a")))) == expected
+    assert str(Kubelets(Kubectl()).outage(Pod(pod(0, "a")))) == expected
 
 
 def test_slow_way_to_the_api_server_is_not_held_against_a_node(cluster, clock):
@@ -49,7 +49,7 @@ def test_slow_way_to_the_api_server_is_not_held_against_a_node(cluster, clock):
 
     answers = iter([SILENCE, "x"])
     cluster.answers = {"logs": lambda _: next(answers), "get node": slowly}
-    assert Nodes(Kubectl()).outage(Pod(pod(0, "a"))) is None
+    assert Kubelets(Kubectl()).outage(Pod(pod(0, "a"))) is None
 
 
 def test_requests_that_hang_are_ended(tmp_path, monkeypatch):
@@ -58,7 +58,7 @@ def test_requests_that_hang_are_ended(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(connection, "_CHECK_SECONDS", 0.05)
     monkeypatch.setattr(nodes_module, "_ANSWER_SECONDS", 0.2)
-    nodes, worker = Nodes(Kubectl()), Pod(pod(0, "a"))
+    nodes, worker = Kubelets(Kubectl()), Pod(pod(0, "a"))
     with pytest.raises(NodeDownError, match="node a does not answer"), nodes.reaching(worker) as there:
         there.run("logs", "pod-0")
     with pytest.raises(NodeDownError), nodes.reaching(worker) as there, there.stream("exec") as stream:

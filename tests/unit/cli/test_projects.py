@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from mnist_api.documents import parse_documents
-from mnist_client.cluster.connection import ClusterError
-from mnist_client.submit import project
+from mnist_client.kube.connection import ClusterError
+from mnist_client.project import archive as project
 from tests.unit.cli.samples import run
 
 TRAIN = ("--", "python", "train.py")

@@ -11,8 +11,8 @@ from mnist_api.documents import parse_documents
 from mnist_api.flags import FLAGS
 from mnist_api.manifest import parse_spec
 from mnist_cli.__main__ import complete
-from mnist_client.cluster.connection import ClusterError
-from mnist_client.trainings import manifest
+from mnist_client.kube.connection import ClusterError
+from mnist_client.kube.runs import manifest
 from mnist_trainer import flags as trainer_flags
 from tests.unit.cli.samples import run
 

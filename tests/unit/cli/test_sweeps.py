@@ -9,7 +9,7 @@ import pytest
 from mnist_api.documents import parse_documents
 from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL, UID_LABEL
 from mnist_client import Client, MnistError, RunFailedError, WaitTimeoutError
-from mnist_client.cluster.connection import ClusterError
+from mnist_client.kube.connection import ClusterError
 from tests.unit.cli.samples import result, run
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from mnist_client.cluster.connection import ClusterError
-from mnist_client.cluster.kubectl import Kubectl
 from mnist_client.dashboard import Dashboard, sparkline
-from mnist_client.trainings import Training
+from mnist_client.kube.connection import ClusterError
+from mnist_client.kube.kubectl import Kubectl
+from mnist_client.kube.runs import RunResource
 from tests.unit.cli.samples import pod, result, run
 
 
@@ -28,9 +28,9 @@ def training(step, loss):
 
 
 def screen(*resources, width=80):
-    dashboard, console = Dashboard(Training(resources[0])), Console(file=io.StringIO(), width=width)
+    dashboard, console = Dashboard(RunResource(resources[0])), Console(file=io.StringIO(), width=width)
     for resource in resources:
-        dashboard.update(Training(resource))
+        dashboard.update(RunResource(resource))
     console.print(dashboard)
     return console.file.getvalue().splitlines()
 

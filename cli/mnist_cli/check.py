@@ -1,0 +1,69 @@
+"""kubectl mnist check."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mnist_api.fields import parse_assignments
+from mnist_api.names import GPU_RESOURCE
+from mnist_cli.durations import seconds
+from mnist_cli.options import cluster_options, output_option, pass_client
+from mnist_cli.pool_report import report
+from mnist_cli.text import say, say_json
+from mnist_client import Client
+from mnist_client.check.request import CPU_LOAD, GPU_LOAD, SETTABLE, Check
+
+_COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, min_open=True)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("-l", "--node-selector", metavar="LABELS", help="The nodes.  [default: all with GPUs]")
+@click.option("--duration", type=seconds, default="30s", metavar="TIME", help="How long to train.")
+@click.option("--expect-nodes", type=_COUNT, metavar="N", help="Fail if fewer nodes take part.")
+@click.option("--expect-gpus", type=_COUNT, metavar="N", help="Fail if fewer GPUs take part, over all nodes.")
+@click.option("--min-bandwidth", type=_POSITIVE, metavar="GB/S", help="Fail if any all-reduce is slower.")
+@click.option(
+    "--max-step-ms", type=_POSITIVE, metavar="MS", help="Fail if any device computes a step for longer."
+)
+@click.option(
+    "--max-slowdown", type=click.FloatRange(1), default=1.3, metavar="X", help="What makes a straggler."
+)
+@click.option(
+    "--join-timeout", type=seconds, default="10m", metavar="TIME", help="To pull the image and start."
+)
+@click.option(
+    "--toleration", "tolerations", metavar="KEY", multiple=True, help="Bear the taints with this key."
+)
+@click.option("--include-cordoned", is_flag=True, help="Check cordoned nodes too.")
+@click.option("--gpu-resource-name", default=GPU_RESOURCE, metavar="NAME", help="What stands for a GPU.")
+@click.option("--cpu", is_flag=True, help="Check with CPU workers and gloo.")
+@click.option("--workers-per-node", type=_COUNT, default=1, metavar="N", help="With --cpu.")
+@click.option(
+    "--model", metavar="NAME", help=f"The load.  [default: {GPU_LOAD[0]}; with --cpu, {CPU_LOAD[0]}]"
+)
+@click.option("--code", type=click.Path(path_type=Path), multiple=True, help="A Python file with that model.")
+@click.option("--batch-size", type=click.IntRange(2), metavar="N", help="Images in one device's step.")
+@click.option("--set", "assignments", metavar="PATH=VALUE", multiple=True, help=f"Set {', '.join(SETTABLE)}.")
+@output_option("json")
+@cluster_options
+@pass_client
+def check(client: Client, /, *, assignments: tuple[str, ...], output: str | None, **options: Any) -> int:
+    """Train on every GPU of a node pool, and name what is wrong.
+
+    Exits 1 unless every matching node was checked and passed.
+    """
+    request = Check(fields=parse_assignments(assignments), **options)
+    if request.cpu and request.expect_gpus:
+        raise click.UsageError("A --cpu check uses no GPU: remove --expect-gpus.")
+    if not request.cpu and request.workers_per_node > 1:
+        raise click.UsageError(
+            "A GPU check has one worker on each node: remove --workers-per-node, or add --cpu."
+        )
+    verdict = client.check(request)
+    if output:
+        say_json(verdict.to_json())
+    else:
+        for line in report(verdict):
+            say(line)
+    return 0 if verdict.passed else 1

@@ -1,1 +1,0 @@
-"""`check`: its flags, and a verdict as text."""

@@ -1,0 +1,1 @@
+"""The two places where runs train, a cluster and this machine, behind one interface."""

@@ -1,0 +1,204 @@
+"""One local run: its record, its process and its status. All is on disk, so any Python can take it up."""
+
+import fcntl
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from mnist_api.display import display
+from mnist_api.errors import MnistError
+from mnist_api.model import Json
+from mnist_api.names import ASSIGNMENT_VARIABLE, PROGRESS_ROUTE
+from mnist_api.reasons import Reason
+from mnist_api.status import Status, StorageStatus
+from mnist_api.worker import Heartbeat, Report, one_line
+from mnist_client.kube.runs import RunResource
+
+RECORDS = ".runs"
+_FORMAT = 1
+_STOP_SECONDS = 60
+# With these, mnist-train would take itself for a pod's worker, or for a rank of whatever started this Python.
+_OF_A_LAUNCHER = (ASSIGNMENT_VARIABLE, "RANK", "WORLD_SIZE", "LOCAL_RANK", "OMPI_", "PMI_", "SLURM_PROCID")
+
+
+class LocalRun:
+    def __init__(self, root: Path, name: str) -> None:
+        self.name, self.folder, self.records = name, root / name, root / RECORDS / name
+        self.log = self.records / "output.log"
+        self._record, self._report = self.records / "run.json", self.records / "report.json"
+
+    def create(self, resource: Json, folder: Path) -> None:
+        """`folder` is where its relative paths begin."""
+        self.records.mkdir(parents=True)
+        self.log.touch()
+        self._write({"formatVersion": _FORMAT, "resource": resource, "folder": str(folder)})
+        self._follow_spec()
+
+    def edit(self, changes: Json) -> None:
+        record = self._read()
+        if (
+            all(record["resource"]["spec"].get(key) == value for key, value in changes.items())
+            and self.is_alive
+        ):
+            return
+        record["resource"]["spec"] |= changes
+        self.stop()
+        self._write(record)
+        self._follow_spec()
+
+    @property
+    def is_alive(self) -> bool:
+        """The process holds a lock on its output, which a reused process id cannot feign."""
+        with suppress(FileNotFoundError), self.log.open("rb") as log:
+            try:
+                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def stop(self) -> None:
+        """It saves first."""
+        if self.is_alive:
+            with suppress(ProcessLookupError):
+                os.kill(self._read()["pid"], signal.SIGTERM)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self.is_alive:
+            if time.monotonic() > deadline:
+                raise MnistError(f"{self.name} has not stopped: end process {self._read()['pid']}")
+            time.sleep(0.05)
+
+    def read(self) -> RunResource:
+        is_alive, record = self.is_alive, self._read()
+        spec = record["resource"]["spec"]
+        status = self._running(record) if is_alive else self._ended(record)
+        workers = spec.get("workers", 1)
+        status = status.replace(
+            storage=StorageStatus(folder=str(self.folder)),
+            start_time=record.get("started") and datetime.fromisoformat(record["started"]),
+            workers=workers * is_alive,
+            ready_workers=workers * (status.phase == "Running"),
+        )
+        status = status.replace(display=display(status, workers))
+        return RunResource(record["resource"] | {"status": status.to_json()})
+
+    def _follow_spec(self) -> None:
+        record, report = self._read(), self._last_words()
+        spec = dict(record["resource"]["spec"])
+        if spec.pop("suspend", False) or (report and report.result):
+            return
+        (manifest := self.records / "manifest.json").write_text(
+            json.dumps(record["resource"] | {"spec": spec})
+        )
+        self._report.unlink(missing_ok=True)
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCHER)}
+        # A notebook's environment need not be on PATH, and its `python` is the one that a script means.
+        variables["PATH"] = os.pathsep.join(
+            [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
+        )
+        flags = (
+            f"--file={manifest}",
+            f"--output={self.folder}",
+            f"--report={self._report}",
+            "--metrics-port=0",
+        )
+        with self.log.open("ab") as log:
+            fcntl.flock(log, fcntl.LOCK_EX)
+            offset = log.tell()
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "mnist_trainer", *flags],
+                cwd=record["folder"],
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C ends a wait, and not the run
+            )
+        threading.Thread(target=process.wait, daemon=True).start()
+        started = record.get("started") or datetime.now(UTC).isoformat()
+        self._write(record | {"pid": process.pid, "offset": offset, "started": started})
+
+    def _running(self, record: Json) -> Status:
+        with self.log.open("rb") as log:
+            log.seek(record.get("offset", 0))
+            port = re.search(rb"(?m)^serving metrics on port (\d+)\n", log.read(1 << 16))
+        beat = _heartbeat(int(port[1])) if port else None
+        if beat is None or beat.stage in ("Starting", "Rendezvous"):
+            status = Status(
+                phase="Starting", reason=Reason.STARTING_WORKERS, message="the workers are starting"
+            )
+            return _with_news(status, self._last_words() or beat)
+        return _with_news(
+            Status(phase="Running", reason=Reason.TRAINING, message="training on this machine"), beat
+        )
+
+    def _ended(self, record: Json) -> Status:
+        report = self._last_words()
+        if report and report.result:
+            phase = "Succeeded" if report.reason == Reason.COMPLETED else "Failed"
+            status = Status(phase=phase, reason=report.reason, message=report.message, result=report.result)
+        elif record["resource"]["spec"].get("suspend"):
+            status = Status(phase="Suspended", reason=Reason.SUSPENDED, message="resume() goes on with it")
+        elif report:
+            status = Status(phase="Failed", reason=report.reason, message=report.message)
+        elif "pid" not in record:
+            return Status(phase="Pending", reason=Reason.CREATING, message="creating the workers")
+        else:
+            last = one_line(self.log.read_text(errors="replace").strip().rpartition("\n")[2], 300)
+            message = f"its process ended after printing {last!r}: resume() goes on from its last checkpoint"
+            status = Status(phase="Failed", reason=Reason.KILLED, message=message)
+        return _with_news(
+            status.replace(completion_time=report.time if report and status.finished else None), report
+        )
+
+    def _last_words(self) -> Report | None:
+        with suppress(FileNotFoundError, ValueError):
+            return Report.model_validate_json(self._report.read_bytes())
+        return None
+
+    def _read(self) -> Json:
+        try:
+            record: Json = json.loads(self._record.read_bytes())
+        except ValueError:
+            raise MnistError(f"{self._record} is damaged: remove its folder") from None
+        if record.get("formatVersion") != _FORMAT:
+            raise MnistError(f"{self._record} has a newer format: use the client that wrote it")
+        return record
+
+    def _write(self, record: Json) -> None:
+        (aside := self._record.with_suffix(".partial")).write_text(json.dumps(record))
+        aside.replace(self._record)
+
+
+def _with_news(status: Status, news: Heartbeat | Report | None) -> Status:
+    if news is None:
+        return status
+    restarts = news.rounds.count if news.rounds else 0
+    return status.replace(
+        progress=news.progress,
+        checkpoint=news.checkpoint,
+        resume=news.resume,
+        tracking=news.tracking,
+        first_step_time=news.first_step_time,
+        goodput=news.account and news.account.goodput,
+        restarts=restarts,
+        restarts_in_place=restarts,
+    )
+
+
+def _heartbeat(port: int) -> Heartbeat | None:
+    with (
+        suppress(OSError, ValueError, http.client.HTTPException),
+        closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection,
+    ):
+        connection.request("GET", PROGRESS_ROUTE)
+        return Heartbeat.model_validate_json(connection.getresponse().read())
+    return None

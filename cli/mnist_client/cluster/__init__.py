@@ -1,1 +1,0 @@
-"""The client's way to a cluster, and what it does there."""

@@ -1,0 +1,1 @@
+"""Deletes runs with their files, and what no run uses."""

@@ -1,0 +1,160 @@
+"""What the client asks of a cluster, whether through kubectl or with a pod's service account."""
+
+import shlex
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import IO, Self
+
+from mnist_api.errors import MnistError
+from mnist_api.model import Json
+from mnist_api.names import KIND, PLURAL
+from mnist_api.worker import one_line
+
+_NO_CRD = f"this cluster does not know {KIND}: install the mnist-operator chart, or check --context"
+_UNKNOWN_KIND = (
+    f'resource type "{PLURAL}"',
+    f'no matches for kind "{KIND}"',
+    f"could not find the requested resource (post {PLURAL}.",  # while kubectl's cache lists a deleted CRD
+)
+# The API server's words when it cannot reach a node. It quotes the address of a log only then.
+_NO_KUBELET = ("/containerLogs/", "error dialing backend")
+_CHECK_SECONDS = 1
+
+
+class ClusterTimeoutError(MnistError):
+    pass
+
+
+class ClusterError(MnistError):
+    def __init__(self, complaint: str) -> None:
+        """`complaint` is in kubectl's words."""
+        self.already_exists = "(AlreadyExists)" in complaint
+        self.forbidden = "(Forbidden)" in complaint
+        self.no_kubelet = any(words in complaint for words in _NO_KUBELET)
+        self.unknown_kind = any(words in complaint for words in _UNKNOWN_KIND)
+        super().__init__(_NO_CRD if self.unknown_kind else _last_words(complaint))
+
+
+@dataclass(frozen=True)
+class LogStream:
+    lines: Iterable[bytes]
+    """They end when the pod or the connection does, with no error."""
+    close: Callable[[], None]
+    """May be called from another thread."""
+
+
+@dataclass
+class Connection(ABC):
+    flags: dict[str, str] = field(default_factory=dict)
+    """kubectl's own, such as namespace and context."""
+    check: Callable[[], None] | None = None
+    """Called every second while a request waits. A MnistError from it ends the request."""
+
+    @abstractmethod
+    def namespace(self) -> str: ...
+
+    @abstractmethod
+    def get(self, kind: str, name: str) -> Json | None: ...
+
+    @abstractmethod
+    def items(
+        self, kind: str, *, selector: str = "", fields: str = "", everywhere: bool = False
+    ) -> list[Json]:
+        """`selector` is of labels. `everywhere` is in all namespaces."""
+
+    def names(self, kind: str) -> list[str]:
+        return [each["metadata"]["name"] for each in self.items(kind)]
+
+    @abstractmethod
+    def create(self, resource: Json, *, dry_run: bool = False) -> Json: ...
+
+    @abstractmethod
+    def patch(self, kind: str, name: str, changes: Json) -> Json: ...
+
+    @abstractmethod
+    def delete(self, kind: str, *names: str, force: bool = False) -> None:
+        """Without waiting. What is gone already is no error."""
+
+    @abstractmethod
+    def delete_selected(self, kind: str, selector: str) -> None: ...
+
+    @abstractmethod
+    def read(self, path: str) -> Json:
+        """Any path of the API."""
+
+    @abstractmethod
+    def watch(self, path: str) -> AbstractContextManager[Iterable[bytes]]:
+        """The lines of its answer, as they come."""
+
+    @abstractmethod
+    def log(self, pod: str, **options: str | int | bool) -> str:
+        """The options are those of `kubectl logs`, with _ for -."""
+
+    @abstractmethod
+    def follow_log(self, pod: str, **options: str | int | bool) -> LogStream: ...
+
+    @abstractmethod
+    def execute(self, pod: str, *command: str, given: bytes | None = None) -> str:
+        """In the pod's trainer container, as are the next two. Returns the output."""
+
+    @abstractmethod
+    def execute_reading(self, pod: str, *command: str) -> AbstractContextManager[IO[bytes]]:
+        """Read it to its end. The command's failure wins over the reader's, as it explains it."""
+
+    @abstractmethod
+    def execute_writing(self, pod: str, *command: str, write: Callable[[IO[bytes]], None]) -> None:
+        """`write` gets the command's standard input, for what is too large for the memory."""
+
+    def checking(self, check: Callable[[], None]) -> Self:
+        return replace(self, check=check)
+
+    def within(self, seconds: float) -> Self:
+        """Not by --request-timeout, with which kubectl in a pod no longer finds its cluster."""
+        deadline = time.monotonic() + seconds
+
+        def check() -> None:
+            if time.monotonic() >= deadline:
+                raise ClusterTimeoutError(f"the cluster did not answer in {seconds:.0f} s: try again")
+
+        return self.checking(check)
+
+    def hint(self, *arguments: str) -> str:
+        """A command of the plugin for the user to paste, aimed at the same cluster."""
+        return shlex.join(["kubectl", "mnist", *arguments, *as_options(self.flags)])
+
+    @contextmanager
+    def _objections(self, end_request: Callable[[], None]) -> Iterator[list[MnistError]]:
+        """Ends the request at the end of the block, or as soon as `check` objects."""
+        done, objections = threading.Event(), list[MnistError]()
+
+        def watch(check: Callable[[], None]) -> None:
+            try:
+                while not done.wait(_CHECK_SECONDS):
+                    check()
+            except MnistError as error:
+                objections.append(error)
+                end_request()
+
+        if self.check:
+            threading.Thread(target=watch, args=(self.check,), daemon=True).start()
+        try:
+            yield objections
+        finally:
+            done.set()
+            end_request()
+
+
+def as_options(options: Json) -> list[str]:
+    spelled = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+    return [name if value is True else f"{name}={value}" for name, value in spelled.items() if value != ""]
+
+
+def _last_words(complaint: str) -> str:
+    """Before them, kubectl may log every failed try."""
+    noise = ("Warning:", "command terminated with exit code")
+    lines = [line for line in complaint.splitlines() if not line.startswith(noise) and ".go:" not in line]
+    return one_line(" ".join(lines).removeprefix("error: ")) or "kubectl failed, and did not say why"

@@ -1,0 +1,189 @@
+"""MnistTrainings as the cluster has them."""
+
+import difflib
+import json
+import secrets
+import time
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from urllib.parse import urlencode
+
+from mnist_api.errors import MnistError
+from mnist_api.model import Json
+from mnist_api.names import (
+    API_VERSION,
+    GROUP,
+    KIND,
+    PLURAL,
+    SPARE_LABEL,
+    SWEEP_ANNOTATION,
+    SWEEP_LABEL,
+    UID_LABEL,
+)
+from mnist_api.status import Status
+from mnist_client.kube.connection import ClusterError, Connection
+from mnist_client.messages import warn
+
+RESOURCE = f"{PLURAL}.{GROUP}"
+NO_OPERATOR = (
+    "the run has no status yet: check that the operator is running, and that it watches this namespace"
+)
+OPERATOR_PATIENCE_SECONDS = 30
+OUTAGE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class RunResource:
+    resource: Json
+
+    @property
+    def name(self) -> str:
+        return str(self.resource["metadata"]["name"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.resource["metadata"]["uid"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.resource["metadata"].get("namespace", ""))
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.resource["metadata"].get("labels") or {}
+
+    @property
+    def swept(self) -> Json:
+        """Its values of what its sweep varies."""
+        with suppress(ValueError, TypeError):
+            return dict(
+                json.loads((self.resource["metadata"].get("annotations") or {}).get(SWEEP_ANNOTATION, ""))
+            )
+        return {}
+
+    @property
+    def pod_selector(self) -> str:
+        return f"{UID_LABEL}={self.uid},!{SPARE_LABEL}"
+
+    @property
+    def storage(self) -> Json:
+        """Its spec's, else the chart's default."""
+        return self.spec.get("storage") or (self.status.defaults or {}).get("storage") or {}
+
+    @property
+    def claim(self) -> str | None:
+        return (self.status.storage and self.status.storage.claim_name) or self.storage.get("claimName")
+
+    @property
+    def code(self) -> Json:
+        return (self.spec.get("script") or self.spec.get("recipe") or {}).get("code") or {}
+
+    @property
+    def spec(self) -> Json:
+        """Not parsed, so that a cluster may be newer than this client."""
+        return self.resource.get("spec") or {}
+
+    @cached_property
+    def status(self) -> Status:
+        return Status.model_validate(self.resource.get("status") or {})
+
+
+def deletes_claim(storage: Json) -> bool:
+    """Whether the claim goes with the run."""
+    return str((storage.get("claimTemplate") or {}).get("whenDeleted")).lower() == "delete"
+
+
+def manifest(metadata: Json, spec: Json) -> Json:
+    return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
+
+
+def find_run(cluster: Connection, name: str) -> RunResource | None:
+    resource = cluster.get(RESOURCE, name)
+    return RunResource(resource) if resource else None
+
+
+def get_run(cluster: Connection, name: str) -> RunResource:
+    if run := find_run(cluster, name):
+        return run
+    raise no_such_run(name, run_names(cluster))
+
+
+def no_such_run(
+    name: str, names: list[str], where: str = "this namespace", listing: str = "`kubectl get mnist -A`"
+) -> MnistError:
+    close = difflib.get_close_matches(name, names, n=1)
+    fix = f"did you mean {close[0]}?" if close else f"{listing} lists all"
+    return MnistError(f"there is no run {name} in {where}: {fix}")
+
+
+def name_taken(name: str) -> MnistError:
+    return MnistError(f"the run {name} exists already: give another NAME, or delete it first")
+
+
+def run_names(cluster: Connection) -> list[str]:
+    return cluster.names(RESOURCE)
+
+
+def changes(
+    cluster: Connection, runs: list[RunResource], outage: float = OUTAGE_SECONDS
+) -> Generator[list[RunResource]]:
+    """Those that are left of one run or of a sweep's, now and after every change.
+
+    It bears with a cluster that is away for `outage` seconds.
+    """
+    yield runs
+    first, order = runs[0], [run.uid for run in runs]
+    query = {"fieldSelector": f"metadata.name={first.name}"}
+    if len(runs) > 1:
+        query = {"labelSelector": f"{SWEEP_LABEL}={first.labels[SWEEP_LABEL]}"}
+    path = f"/apis/{API_VERSION}/namespaces/{first.namespace}/{PLURAL}?{urlencode(query)}"
+    failing_since = None
+    while True:
+        try:
+            # A list first, as a watch from no version may say nothing until the next change.
+            listing, failing_since = cluster.read(path), None
+            known = {run.uid: run for run in map(RunResource, listing["items"])}
+            yield (runs := [known[uid] for uid in order if uid in known])
+            since = f"watch=true&timeoutSeconds=300&resourceVersion={listing['metadata']['resourceVersion']}"
+            with cluster.watch(f"{path}&{since}") as events:
+                for event in (json.loads(line) for line in events if line.endswith(b"\n")):
+                    if event["type"] == "DELETED":
+                        known.pop(RunResource(event["object"]).uid, None)
+                    elif event["type"] == "MODIFIED":
+                        known[RunResource(event["object"]).uid] = RunResource(event["object"])
+                    yield (runs := [known[uid] for uid in order if uid in known])
+        except ClusterError as error:
+            if error.forbidden or (failing_since and time.monotonic() > failing_since + outage):
+                raise
+            if failing_since is None:
+                failing_since = time.monotonic()
+                warn(f"lost the cluster, trying again: {error}")
+            yield runs
+        time.sleep(1)
+
+
+def once_seen(cluster: Connection, run: RunResource, seconds: float) -> RunResource | None:
+    """The run with its first status, or None if the operator writes none in time."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if (run := get_run(cluster, run.name)).status.phase:
+            return run
+        time.sleep(0.2)
+    return None
+
+
+def chart_defaults(cluster: Connection, *, seconds: float = OPERATOR_PATIENCE_SECONDS) -> Json:
+    """The operator writes them into the status of any run. Asking so needs no right in its namespace."""
+    name = f"mnist-defaults-{secrets.token_hex(3)}"
+    try:
+        run = RunResource(
+            cluster.create(manifest({"name": name}, {"suspend": True, "storage": {"none": {}}}))
+        )
+        seen = once_seen(cluster, run, seconds)
+    finally:
+        cluster.delete(RESOURCE, name)
+    if seen is None or not seen.status.defaults:
+        raise MnistError("the operator does not say which trainer image it uses: pass --image")
+    return seen.status.defaults

@@ -1,1 +1,0 @@
-"""Runs on this machine, each a `mnist-train` that outlives the Python that started it."""

@@ -1,0 +1,1 @@
+"""The user's code: which files are sent, their archive and ConfigMap, and the model in them."""

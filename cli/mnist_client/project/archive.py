@@ -1,0 +1,131 @@
+"""A project as an archive that is named for its content, and so never changes under a run."""
+
+import base64
+import gzip
+import hashlib
+import io
+import tarfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from mnist_api.code import (
+    ARCHIVE_BYTES,
+    ARCHIVE_ENTRIES,
+    ARCHIVE_KEY,
+    ARCHIVES_FOLDER,
+    CONFIG_MAP_BYTES,
+    UNPACKED_BYTES,
+)
+from mnist_api.errors import MnistError
+from mnist_api.model import Json
+from mnist_client.project.config_map import code_config_map
+from mnist_client.project.listing import project_entries
+
+_TIME = 946_684_800  # of every entry, so that the same files give the same archive; a zip could hold it too
+
+
+@dataclass(frozen=True)
+class Project:
+    entries: dict[str, Path]
+    archive: bytes
+
+    @classmethod
+    def read(cls, paths: Sequence[Path]) -> Self:
+        """One folder, or files that are to lie side by side."""
+        try:
+            entries = _within_limits(_entries(paths))
+            if not any(path.is_file() for path in entries.values()):
+                raise MnistError(f"{paths[0]} holds no file that is not ignored: pass the project's folder")
+            return cls(entries, _pack(entries))
+        except OSError as error:
+            raise MnistError(f"{error.filename} cannot be read ({error.strerror}): check the path") from None
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.archive).hexdigest()
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.archive) > CONFIG_MAP_BYTES
+
+    @property
+    def reference(self) -> Json:
+        """As a spec names it."""
+        if self.is_large:
+            return {"path": f"{ARCHIVES_FOLDER}/{self.digest}.tar.gz"}
+        return {"configMapName": self.config_map(None)["metadata"]["name"]}
+
+    def config_map(self, namespace: str | None) -> Json:
+        content = {"binaryData": {ARCHIVE_KEY: base64.b64encode(self.archive).decode()}}
+        return code_config_map(self.digest, content, namespace)
+
+    @property
+    def largest_part(self) -> str:
+        return _largest_part(self.entries)
+
+
+def _entries(paths: Sequence[Path]) -> Iterable[tuple[str, Path]]:
+    if len(paths) == 1 and paths[0].is_dir():
+        return project_entries(paths[0])
+    for path in paths:
+        if path.is_dir():
+            raise MnistError(f"{path} is a folder, and --code takes only one: pass a folder that holds all")
+        if path.name.endswith((".tar.gz", ".tgz", ".tar", ".zip")):
+            raise MnistError(f"{path} is an archive: unpack it, and pass its folder to --code")
+        if path.name == ".env":
+            raise MnistError(f"{path} is never sent: put its variables into a Secret, and name that in env")
+    if len({path.name for path in paths}) < len(set(paths)):
+        raise MnistError("two --code files have the same name, and share one folder in the pod: rename one")
+    return sorted((path.name, path) for path in paths)
+
+
+def _within_limits(found: Iterable[tuple[str, Path]]) -> dict[str, Path]:
+    """Gives up at the limit, as the folder may be a whole home."""
+    entries, size = {}, 0
+    for name, path in found:
+        entries[name] = path
+        size += 0 if path.is_dir() else path.stat().st_size
+        if size > UNPACKED_BYTES:
+            raise _too_large(f"over {UNPACKED_BYTES >> 20} MiB", _largest_part(entries))
+        if len(entries) > ARCHIVE_ENTRIES:
+            ((fullest, _),) = Counter(each.partition("/")[0] for each in entries).most_common(1)
+            raise _too_large(f"over {ARCHIVE_ENTRIES:,} files", fullest)
+    return entries
+
+
+def _pack(entries: dict[str, Path]) -> bytes:
+    packed = io.BytesIO()
+    with (
+        gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=6, mtime=0) as stream,
+        tarfile.open(fileobj=stream, mode="w") as archive,
+    ):
+        for name, path in entries.items():
+            member, facts = tarfile.TarInfo(name), path.stat()
+            member.mtime, member.mode = _TIME, 0o755 if facts.st_mode & 0o100 else 0o644
+            if path.is_dir():
+                member.type = tarfile.DIRTYPE
+                archive.addfile(member)
+            else:
+                member.size = facts.st_size
+                with path.open("rb") as content:
+                    archive.addfile(member, content)
+            if packed.tell() > ARCHIVE_BYTES:
+                break
+    if packed.tell() > ARCHIVE_BYTES:
+        raise _too_large(f"over {ARCHIVE_BYTES >> 20} MiB when packed", _largest_part(entries))
+    return packed.getvalue()
+
+
+def _largest_part(entries: dict[str, Path]) -> str:
+    sizes: Counter[str] = Counter()
+    for name, path in entries.items():
+        sizes[name.partition("/")[0]] += 0 if path.is_dir() else path.stat().st_size
+    return sizes.most_common(1)[0][0]
+
+
+def _too_large(fact: str, part: str) -> MnistError:
+    return MnistError(f"--code is {fact}, most of all {part}: list data and outputs in .gitignore")

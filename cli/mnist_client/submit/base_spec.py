@@ -1,0 +1,75 @@
+"""What a new run starts from: a file, standard input, or an earlier run."""
+
+import copy
+import sys
+import tempfile
+from pathlib import Path
+
+from mnist_api.errors import MnistError
+from mnist_api.manifest import ManifestError, read_manifest
+from mnist_api.model import Json
+from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
+from mnist_client.kube.runs import RunResource
+
+# The rest of a live object's metadata is the server's.
+_OWN_METADATA = ("name", "generateName", "namespace", "labels", "annotations")
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def from_file(path: Path) -> tuple[Json, Json]:
+    """The metadata, and the spec with only what the file states."""
+    if str(path) == "-":
+        with tempfile.TemporaryDirectory() as folder:
+            (copied := Path(folder, "manifest")).write_bytes(sys.stdin.buffer.read())
+            try:
+                return from_file(copied)
+            except ManifestError as error:
+                raise ManifestError(str(error).replace(str(copied), "standard input")) from None
+    found = read_manifest(path)
+    metadata = {key: found.metadata[key] for key in _OWN_METADATA if found.metadata.get(key)}
+    if isinstance(annotations := metadata.get("annotations"), dict):
+        annotations.pop(_LAST_APPLIED, None)
+        # A copy of a sweep's run is not of the sweep.
+        if annotations.pop(SWEEP_ANNOTATION, None) and isinstance(labels := metadata.get("labels"), dict):
+            labels.pop(SWEEP_LABEL, None)
+    return metadata, found.spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+
+def from_run(run: RunResource) -> tuple[Json, Json]:
+    """A variation starts now and from step 0, in the same queue.
+
+    Other labels stay behind, or Argo CD or Flux would take the new run for theirs and prune it.
+    """
+    spec = {key: value for key, value in run.spec.items() if key not in ("suspend", "resumeFrom")}
+    queue = {key: value for key, value in run.labels.items() if key.startswith("kueue.x-k8s.io/")}
+    metadata: Json = {"generateName": f"{run.name[:57].rstrip('.-')}-"}
+    return metadata | ({"labels": queue} if queue else {}), copy.deepcopy(spec)
+
+
+def code_beside(manifest: Path | None, spec: Json) -> list[Path]:
+    """The folder that a manifest's code.path names on this machine, where mnist-train would take it from."""
+    if manifest is None or (path := _code_path(spec)) is None:
+        return []
+    return [folder] if (folder := manifest.parent / path).is_dir() else []
+
+
+def require_its_code(earlier: RunResource, spec: Json) -> None:
+    """A variation gets a new claim from a template, which does not hold the earlier run's archive."""
+    path, location = _code_path(spec), earlier.status.storage
+    if (
+        not path
+        or "://" in path
+        or path != earlier.code.get("path")
+        or not (location and location.claim_name)
+    ):
+        return
+    storage = spec.get("storage") or (earlier.status.defaults or {}).get("storage") or {}
+    if storage.get("claimName") != location.claim_name:
+        raise MnistError(
+            f"the code of {earlier.name} is on its claim: pass --code again, or --claim {location.claim_name}"
+        )
+
+
+def _code_path(spec: Json) -> str | None:
+    path: str | None = ((spec.get("script") or spec.get("recipe") or {}).get("code") or {}).get("path")
+    return path
