@@ -10,7 +10,7 @@ from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_client import Client
 from mnist_client.kube.kubectl import Kubectl
-from mnist_client.kube.runs import run_names
+from mnist_client.kube.runs import RESOURCE
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -74,7 +74,7 @@ def output_option(*formats: str) -> Callable[[_F], _F]:
 
 
 def complete_runs(context: click.Context, _: click.Parameter, start: str) -> list[str]:
-    return _complete(context, run_names, start)
+    return _complete(context, lambda kubectl: kubectl.names(RESOURCE), start)
 
 
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:

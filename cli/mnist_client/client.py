@@ -10,13 +10,15 @@ from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.names import SWEEP_LABEL
 from mnist_client import comparison
-from mnist_client.backends.base import Backend, FetchRequest
+from mnist_client.backends.base import Backend
 from mnist_client.backends.cluster import ClusterBackend, connect
 from mnist_client.check.assessment import PoolReport
 from mnist_client.check.request import Check
 from mnist_client.delete.deletion import Deletion
+from mnist_client.fetch.copy import FetchRequest
 from mnist_client.kube.runs import RunResource, name_taken
-from mnist_client.run import FETCH_SECONDS, Run, fetch
+from mnist_client.run import Run, fetch
+from mnist_client.storage_pod.pod import START_SECONDS
 from mnist_client.submit.draft import Draft, draft
 from mnist_client.submit.options import Options, PathArgument
 from mnist_client.sweep import Sweep, members
@@ -51,7 +53,7 @@ class Client:
 
     def submit(self, name: str | None = None, **options: Unpack[Options]) -> Run:
         """Starts a run. Without a name here or in the file, it gets a fresh one."""
-        backend = self.backend.of(drafted := draft(self.backend, name, options, None))
+        backend = self.backend.for_draft(drafted := draft(self.backend, name, options, None))
         return Run(backend, backend.start(drafted)[0])
 
     def sweep(self, name: str | None, grid: Grid, **options: Unpack[Options]) -> Sweep:
@@ -59,7 +61,7 @@ class Client:
 
         Its keys are fields, flags such as "lr", or a script's arguments such as "--lr".
         """
-        backend = self.backend.of(drafted := draft(self.backend, name, options, grid))
+        backend = self.backend.for_draft(drafted := draft(self.backend, name, options, grid))
         return Sweep(backend, _free_name(backend, drafted), backend.start(drafted))
 
     def manifests(
@@ -72,7 +74,7 @@ class Client:
     ) -> builtins.list[Json]:
         """What `submit` or `sweep` would create. With `on_server`, the cluster checks it."""
         drafted = draft(self.backend, name, options, grid)
-        return self.backend.of(drafted).preview(drafted, on_server=on_server)
+        return self.backend.for_draft(drafted).preview(drafted, on_server=on_server)
 
     def get(self, name: str) -> Run:
         return Run(self.backend, self.backend.get(name))
@@ -91,7 +93,7 @@ class Client:
     def list(self, selector: str = "") -> builtins.list[Run]:
         """The oldest first. `selector` is of labels, such as "team=vision"."""
         found = self.backend.select(selector)
-        found.sort(key=lambda run: (run.resource["metadata"]["creationTimestamp"], len(run.name)))
+        found.sort(key=lambda run: (run.created, len(run.name)))
         return [Run(self.backend, each) for each in found]
 
     def compare(self, *names: Named, selector: str = "", sort_by: str | None = None) -> builtins.list[Json]:
@@ -133,24 +135,17 @@ class Client:
         storage: Json | None = None,
         folder: str | None = None,
         image: str | None = None,
-        timeout: float = FETCH_SECONDS,
+        timeout: float = START_SECONDS,
     ) -> builtins.list[str]:
         """As `Run.fetch`, also for a deleted run, whose `storage` may have to be given. Returns the files."""
-        request = FetchRequest(
-            name=name,
-            everything=everything,
-            storage=_checked(storage),
-            folder=folder,
-            image=image,
-            timeout=timeout,
-        )
+        request = FetchRequest(name, everything, _checked(storage), folder, image, timeout)
         return fetch(self.backend, request, to, overwrite=overwrite)[1]
 
     def deletion(self, *names: Named, selector: str = "", files: bool = False) -> Deletion:
         """What deleting these runs and sweeps would delete. Its `delete()` does it."""
         runs = [each for name in names for each in self._trainings(name)]
         runs += self.backend.select(selector) if selector.strip() else []
-        return self.backend.removal([*{run.uid: run for run in runs}.values()], files=files)
+        return self.backend.deletion([*{run.uid: run for run in runs}.values()], files=files)
 
     def unused(self, storage: Json | None = None) -> Deletion:
         """The claims, uploads and ConfigMaps that no run uses. Its `delete()` removes them."""

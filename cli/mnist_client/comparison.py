@@ -72,7 +72,7 @@ def of_run(run: RunResource) -> Entry:
         name=run.name,
         phase=run.status.phase,
         fields=_fields(spec),
-        result=(run.resource.get("status") or {}).get("result") or {},
+        result=run.raw_status.get("result") or {},
         sweep=run.labels.get(SWEEP_LABEL),
         swept=run.swept,
     )

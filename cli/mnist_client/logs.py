@@ -12,7 +12,7 @@ from mnist_api.errors import MnistError
 from mnist_api.names import CONTAINER
 from mnist_client.kube.connection import ClusterError, Connection, LogStream
 from mnist_client.kube.nodes import Kubelets, NodeDownError
-from mnist_client.kube.pods import Pod
+from mnist_client.kube.pods import Pod, list_pods
 from mnist_client.kube.runs import OUTAGE_SECONDS, RunResource, find_run
 from mnist_client.messages import printable, tell, warn
 
@@ -110,7 +110,7 @@ class RunLog:
         self.down: set[str] = set()
 
     def pods(self) -> list[Pod]:
-        pods = map(Pod, self._cluster.items("pods", selector=self._run.pod_selector))
+        pods = list_pods(self._cluster, self._run.pod_selector)
         return [pod for pod in pods if pod.node and (not self._workers or pod.worker in self._workers)]
 
     def so_far(self, pods: list[Pod], tail: int) -> list[LogLine]:

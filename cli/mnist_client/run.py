@@ -9,14 +9,13 @@ from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_api.result import Result
 from mnist_api.status import Status
-from mnist_client.backends.base import Backend, FetchRequest
+from mnist_client.backends.base import Backend
+from mnist_client.fetch.copy import FetchRequest
 from mnist_client.fetch.destination import staged
 from mnist_client.kube.runs import RunResource
 from mnist_client.logs import LogLine, NoLogError
 from mnist_client.submit.options import PathArgument, plain
 from mnist_client.waiting import wait_for
-
-FETCH_SECONDS = 300
 
 
 class RunFailedError(MnistError):
@@ -118,15 +117,7 @@ class Run:
     ) -> Path:
         """Copies its files to `to`, or ./NAME. `everything` adds checkpoints, and needs no result."""
         self._refresh()
-        request = FetchRequest(
-            name=self.name,
-            everything=everything,
-            storage=None,
-            folder=None,
-            image=None,
-            timeout=FETCH_SECONDS,
-        )
-        return fetch(self.backend, request, to, overwrite=overwrite)[0]
+        return fetch(self.backend, FetchRequest(self.name, everything), to, overwrite=overwrite)[0]
 
     def suspend(self) -> Self:
         """It saves a checkpoint and frees its nodes."""
@@ -150,7 +141,7 @@ class Run:
 
     def delete(self, *, files: bool = False) -> None:
         """With `files`, also its folder in the storage, and the claim and code that only it uses."""
-        self.backend.removal([self._refresh()], files=files).delete()
+        self.backend.deletion([self._refresh()], files=files).delete()
 
     def _edit(self, changes: Json) -> Self:
         self.last_seen = self.backend.edit(self._refresh(), changes)
@@ -167,10 +158,8 @@ def fetch(
     backend: Backend, request: FetchRequest, to: PathArgument | None, *, overwrite: bool
 ) -> tuple[Path, list[str]]:
     """Returns the folder, and the files that have come."""
-    with staged(
-        target := Path(request.name if to is None else to).expanduser(), overwrite=overwrite
-    ) as aside:
+    target = Path(request.name if to is None else to).expanduser()
+    with staged(target, overwrite=overwrite) as aside:
         backend.fetch(request, aside)
-        return target, sorted(
-            path.relative_to(aside).as_posix() for path in aside.rglob("*") if path.is_file()
-        )
+        files = [path.relative_to(aside).as_posix() for path in aside.rglob("*") if path.is_file()]
+    return target, sorted(files)

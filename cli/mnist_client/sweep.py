@@ -1,7 +1,6 @@
 """Runs that were submitted together, one for each combination of some values."""
 
 import math
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TextIO
@@ -13,6 +12,7 @@ from mnist_client.backends.base import Backend
 from mnist_client.kube.runs import RunResource
 from mnist_client.messages import count, warn
 from mnist_client.run import Run, RunFailedError
+from mnist_client.submit.draft import is_name
 from mnist_client.waiting import wait_for
 
 
@@ -87,7 +87,7 @@ class Sweep:
 
     def delete(self, *, files: bool = False) -> None:
         self._entries()
-        self.backend.removal([run.last_seen for run in self], files=files).delete()
+        self.backend.deletion([run.last_seen for run in self], files=files).delete()
 
     def _entries(self) -> list[comparison.Entry]:
         self._take(members(self.backend, self.name))
@@ -104,6 +104,6 @@ class Sweep:
 
 def members(backend: Backend, name: str) -> list[RunResource]:
     """In the order of their numbers."""
-    if len(name) > 63 or not re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", name):
+    if len(name) > 63 or not is_name(name):
         return []
     return sorted(backend.select(f"{SWEEP_LABEL}={name}"), key=lambda run: (len(run.name), run.name))

@@ -10,7 +10,8 @@ from mnist_api.check import NODE_VARIABLE, PROBE_MODULE, Message
 from mnist_api.manifest import parse_spec
 from mnist_api.names import ASSIGNMENT_VARIABLE
 from mnist_api.worker import Assignment, Report
-from mnist_client.check.assessment import Limits, judge
+from mnist_client import Check
+from mnist_client.check.assessment import assess
 from mnist_trainer.probe.hardware import transports_in
 from tests.programs import free_ports
 
@@ -43,7 +44,7 @@ def test_every_link_is_timed_and_a_device_that_miscounts_is_named_although_the_w
     links = {"".join(link.nodes): link.ranks for reading in readings for link in reading.links}
     assert links == {"a": 2, "b": 2, "c": 2, "ab": 4, "bc": 4, "ac": 4, "abc": 6}
     assert len({reading.weights for reading in readings}) == 1
-    findings = judge([readings], [], Limits(max_slowdown=1.3)).findings
+    findings = assess([readings], [], Check(max_slowdown=1.3)).findings
     wrong = [(each.kind, each.node) for each in findings if each.kind not in ("Straggler", "SlowLink")]
     assert wrong == [("WrongArithmetic", "b")]  # six ranks on a few cores are not equally fast
 

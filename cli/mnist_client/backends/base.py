@@ -1,7 +1,6 @@
 """What the client needs from the place where runs train: a cluster, or this machine."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -9,19 +8,10 @@ from mnist_api.model import Json
 from mnist_client.check.assessment import PoolReport
 from mnist_client.check.request import Check
 from mnist_client.delete.deletion import Deletion
+from mnist_client.fetch.copy import FetchRequest
 from mnist_client.kube.runs import RunResource
 from mnist_client.logs import LogLine
 from mnist_client.submit.draft import Draft, Target
-
-
-@dataclass(frozen=True, kw_only=True)
-class FetchRequest:
-    name: str
-    everything: bool
-    storage: Json | None
-    folder: str | None
-    image: str | None
-    timeout: float
 
 
 class Backend(Target, Protocol):
@@ -32,7 +22,7 @@ class Backend(Target, Protocol):
     ) -> Generator[list[RunResource]]:
         """Those that are left, now and after every change. `check` is called about once a second."""
 
-    def of(self, draft: Draft) -> Self:
+    def for_draft(self, draft: Draft) -> Self:
         """The one for the namespace that the draft's manifest names."""
 
     def start(self, draft: Draft) -> list[RunResource]: ...
@@ -52,7 +42,7 @@ class Backend(Target, Protocol):
 
     def track(self, run: RunResource, status: str) -> str: ...
 
-    def removal(self, runs: list[RunResource], *, files: bool) -> Deletion: ...
+    def deletion(self, runs: list[RunResource], *, files: bool) -> Deletion: ...
 
     def unused(self, storage: Json | None) -> Deletion: ...
 

@@ -1,6 +1,5 @@
 """Runs in a folder of this machine."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -11,34 +10,29 @@ import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, Self
 
 from mnist_api.code import ARCHIVES_FOLDER
 from mnist_api.errors import MnistError
-from mnist_api.export import ARCHIVES_MODULE, COMMANDS_MODULE, STORE_EXPORT_MODULE
-from mnist_api.fields import assign, flatten
+from mnist_api.fields import assign
 from mnist_api.flags import data_source
 from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.tracking import TRACKING_MODULE
 from mnist_api.worker import one_line
-from mnist_client.backends.base import FetchRequest
 from mnist_client.backends.local_run import RECORDS, LocalRun
 from mnist_client.check.assessment import PoolReport
 from mnist_client.check.request import Check
-from mnist_client.delete.deletion import Deletion, Item, others_than, require_unneeded
-from mnist_client.fetch.archive import unpack
-from mnist_client.fetch.code import add_code
-from mnist_client.kube.runs import RunResource, name_taken, no_such_run
+from mnist_client.delete.deletion import Deletion, Item, remaining_runs
+from mnist_client.fetch.copy import FetchRequest, copy_run
+from mnist_client.kube.runs import RunResource, code_field, code_of, name_taken, no_such_run, origins
 from mnist_client.logs import LogLine
 from mnist_client.project.archive import Project
-from mnist_client.project.modules import Code
+from mnist_client.storage_pod.store import StoreCommands
 from mnist_client.submit.dataset import Dataset
 from mnist_client.submit.draft import Draft, fresh_name
-from mnist_client.submit.origin import ORIGIN_FIELDS
 
 _POLL_SECONDS = 0.25
 _TERM = re.compile(r"(!?)\s*([\w./-]+)\s*(?:(==?|!=)\s*([\w.-]*))?")
@@ -51,6 +45,7 @@ class LocalBackend:
         if find_spec("google_crc32c") is None:
             raise MnistError("runs on this machine need more packages: pip install 'mnist-operator[trainer]'")
         self._root, self._archives = root, root / RECORDS / f".{ARCHIVES_FOLDER}"
+        self._store = StoreCommands(_python, str(root))
 
     def find(self, name: str) -> RunResource | None:
         with suppress(FileNotFoundError):
@@ -84,7 +79,7 @@ class LocalBackend:
                 flags[keyword] = str(Path(text).expanduser().absolute())
         return []
 
-    def of(self, draft: Draft) -> Self:
+    def for_draft(self, draft: Draft) -> Self:
         return self
 
     def start(self, draft: Draft) -> list[RunResource]:
@@ -98,8 +93,8 @@ class LocalBackend:
                 raise MnistError(f"{run.folder} exists already: give another NAME, or remove that folder")
         try:
             self._archives.mkdir(parents=True, exist_ok=True)  # which also keeps the runs out of a project
-            if (project := self._project(draft)) and not (archive := self._archive(project)).exists():
-                (aside := archive.with_name(f".{uuid.uuid4()}")).write_bytes(project.archive)
+            if draft.code and not (archive := self._archive(draft.code)).exists():
+                (aside := archive.with_name(f".{uuid.uuid4()}")).write_bytes(draft.code.archive)
                 aside.replace(archive)
             for resource in resources:
                 self._run(resource["metadata"]["name"]).create(resource, draft.folder)
@@ -110,16 +105,11 @@ class LocalBackend:
         return [self.get(each["metadata"]["name"]) for each in resources]
 
     def preview(self, draft: Draft, *, on_server: bool) -> list[Json]:
-        project = self._project(draft)
         for spec in (each["spec"] for each in draft.resources):
-            if project:  # a copy, as on a cluster, so that an edit never reaches a run that has begun
-                assign(
-                    spec,
-                    "script.code" if "script" in spec else "recipe.code",
-                    {"path": str(self._archive(project))},
-                )
-            for field in ORIGIN_FIELDS:
-                if (text := flatten(spec).get(field)) and "/" not in text and (self._root / text).is_dir():
+            if draft.code:  # a copy, as on a cluster, so that an edit never reaches a run that has begun
+                assign(spec, code_field(spec), {"path": str(self._archive(draft.code))})
+            for field, text in origins(spec).items():
+                if "/" not in text and (self._root / text).is_dir():
                     assign(spec, field, str(self._root / text))
         return draft.resources
 
@@ -129,8 +119,7 @@ class LocalBackend:
         return self.get(run.name)
 
     def ask_storage(self, run: RunResource, verb: str) -> Any:
-        with self._python(COMMANDS_MODULE, verb, "--", run.name) as answer:
-            return json.load(answer)
+        return self._store.ask(verb, run.name)
 
     def lines(self, run: RunResource, workers: tuple[int, ...], tail: int, follow: bool) -> Iterator[LogLine]:
         """All its workers are one process, with one log."""
@@ -144,48 +133,38 @@ class LocalBackend:
                 follow = local.is_alive
                 *whole, rest = (rest + log.read()).split("\n")
                 yield from (LogLine("", 0, 0, text) for text in whole)
-                time.sleep(_POLL_SECONDS * follow)
+                time.sleep(_POLL_SECONDS if follow else 0)
 
     def fetch(self, request: FetchRequest, into: Path) -> None:
         if into.resolve().is_relative_to((self._root / request.name).resolve()):
             raise MnistError(f"the run is in {self._root / request.name} already: fetch it to another folder")
         if not (self._root / request.name).is_dir():
             self.get(request.name)
-        with self._python(
-            STORE_EXPORT_MODULE, f"--folder={request.name}", *["--all"] * request.everything
-        ) as stream:
-            unpack(stream, into)
-        add_code(None, into, partial(self._python, ARCHIVES_MODULE, "get", "--"))
+        copy_run(self._store, f"--folder={request.name}", into, everything=request.everything, cluster=None)
 
     def track(self, run: RunResource, status: str) -> str:
-        with self._python(TRACKING_MODULE, f"--status={status}", "--", run.name) as page:
-            return page.read().decode().strip()
+        return self._store.run(TRACKING_MODULE, f"--status={status}", "--", run.name)
 
-    def removal(self, runs: list[RunResource], *, files: bool) -> Deletion:
+    def deletion(self, runs: list[RunResource], *, files: bool) -> Deletion:
         own = [self._run(run.name) for run in runs]
         items = [Item("run", run.name, run.status.phase or "") for run in runs]
         items += [Item("folder", str(run.folder)) for run in own if files and run.folder.exists()]
 
-        def check() -> None:
-            others = others_than(runs, self.select(""))
-            require_unneeded(runs if files else [], others)
-
         def carry_out() -> None:
-            check()
+            remaining_runs(runs, self.select(""), files=files)
             for run in own:
                 run.stop()
                 if files and run.folder.exists():
                     shutil.rmtree(run.folder)
                 shutil.rmtree(run.records)
 
-        check()
+        remaining_runs(runs, self.select(""), files=files)
         return Deletion(items, carry_out)
 
     def unused(self, storage: Json | None) -> Deletion:
         def archives() -> set[Path]:
-            return set(self._archives.glob("*.tar.gz")) - {
-                Path(run.code.get("path", "")) for run in self.select("")
-            }
+            used = {Path(code_of(run.spec).get("path", "")) for run in self.select("")}
+            return set(self._archives.glob("*.tar.gz")) - used
 
         def carry_out() -> None:
             for path in found & archives():
@@ -206,23 +185,21 @@ class LocalBackend:
     def _names(self) -> list[str]:
         return sorted(each.parent.name for each in (self._root / RECORDS).glob("*/run.json"))
 
-    def _project(self, draft: Draft) -> Project | None:
-        return Project.read(draft.code_paths) if isinstance(draft.code, Code) else draft.code
-
     def _archive(self, project: Project) -> Path:
         return self._archives / f"{project.digest}.tar.gz"
 
-    @contextmanager
-    def _python(self, module: str, *arguments: str) -> Iterator[IO[bytes]]:
-        """The same modules read a storage here as in a pod."""
-        with tempfile.TemporaryFile() as output:
-            command = sys.executable, "-P", "-m", module, f"--root={self._root}", *arguments
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE)
-            if done.returncode:
-                last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                raise MnistError(one_line(last.removeprefix("error: ")))
-            output.seek(0)
-            yield output
+
+@contextmanager
+def _python(*arguments: str, write: None) -> Iterator[IO[bytes]]:
+    """The same modules read a storage here as in a pod. Nothing is uploaded, so none has an input."""
+    with tempfile.TemporaryFile() as output:
+        command = sys.executable, "-P", "-m", *arguments
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE)
+        if done.returncode:
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise MnistError(one_line(last.removeprefix("error: ")))
+        output.seek(0)
+        yield output
 
 
 def _meets(labels: dict[str, str], negated: str, key: str, comparison: str | None, value: str | None) -> bool:

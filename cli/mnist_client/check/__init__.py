@@ -1,1 +1,1 @@
-"""The check of a node pool: request → pool → rounds (manifest, blame) → verdict."""
+"""The check of a node pool: request → pool → rounds, each a probe_run → assessment."""

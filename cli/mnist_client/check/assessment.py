@@ -2,25 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import median
 
 from mnist_api.check import Link, Reading
 from mnist_api.model import Record
 from mnist_client.check.finding import Finding, Kind
+from mnist_client.check.request import Check
 from mnist_client.messages import count
 
 # A link with less than this share of what its like reach is broken, whatever the hardware.
 _SLOW_LINK = 0.5
-
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    max_slowdown: float
-    nodes: int | None = None
-    gpus: int | None = None
-    gigabytes_per_second: float | None = None
-    step_milliseconds: float | None = None
 
 
 class NodeReport(Record):
@@ -38,7 +29,7 @@ class PoolReport(Record):
     all_nodes: Link | None = None
 
 
-def judge(rounds: Sequence[Sequence[Reading]], so_far: Sequence[Finding], limits: Limits) -> PoolReport:
+def assess(rounds: Sequence[Sequence[Reading]], so_far: Sequence[Finding], limits: Check) -> PoolReport:
     nodes = _by_node(rounds)
     links = [link for readings in rounds for reading in readings for link in reading.links]
     whole = next((link for link in links if len(link.nodes) == len(nodes) > 2), None)
@@ -76,7 +67,7 @@ def _about(reading: Reading, kind: Kind, message: str) -> Finding:
     return Finding(kind=kind, node=reading.node, device=device_label(reading), message=message)
 
 
-def _stragglers(readings: Sequence[Reading], limits: Limits) -> Iterator[Finding]:
+def _stragglers(readings: Sequence[Reading], limits: Check) -> Iterator[Finding]:
     for reading in readings:
         times = sorted(each.compute_seconds for each in readings if each.device == reading.device)
         # The lower quartile, which holds even if most are slow.
@@ -109,11 +100,8 @@ def _disagreements(readings: Sequence[Reading]) -> Iterator[Finding]:
             )
             yield _about(reading, "WrongArithmetic", message)
         elif reading.gradients != usual and (usual or None not in alike):
-            yield _about(
-                reading,
-                "WrongArithmetic",
-                f"from the same input it gets other gradients than its peers: {fix}",
-            )
+            message = f"from the same input it gets other gradients than its peers: {fix}"
+            yield _about(reading, "WrongArithmetic", message)
 
 
 def _majority(values: Sequence[str | None]) -> str | None:
@@ -121,7 +109,7 @@ def _majority(values: Sequence[str | None]) -> str | None:
     return value if 2 * votes > len(values) else None
 
 
-def _slow_links(nodes: Sequence[NodeReport], limits: Limits) -> Iterator[Finding]:
+def _slow_links(nodes: Sequence[NodeReport], limits: Check) -> Iterator[Finding]:
     for side, words in (("within", "within the node"), ("between", "to other nodes")):
         links: dict[str, Link] = {node.name: link for node in nodes if (link := getattr(node, side))}
         model = {node.name: node.devices[0].device for node in nodes}
@@ -131,7 +119,7 @@ def _slow_links(nodes: Sequence[NodeReport], limits: Limits) -> Iterator[Finding
                 for owner, other in links.items()
                 if owner != name and (other.ranks, model[owner]) == (link.ranks, model[name])
             ]
-            speed, least = link.bytes_per_second / 1e9, limits.gigabytes_per_second
+            speed, least = link.bytes_per_second / 1e9, limits.min_bandwidth
             if least and speed < least:
                 measure = f"below --min-bandwidth {least:g}"
             elif alike and speed < _SLOW_LINK * median(alike):
@@ -144,17 +132,21 @@ def _slow_links(nodes: Sequence[NodeReport], limits: Limits) -> Iterator[Finding
             yield Finding(kind="SlowLink", node=name, message=message)
 
 
-def _shortfalls(nodes: Sequence[NodeReport], whole: Link | None, limits: Limits) -> Iterator[Finding]:
+def _shortfalls(nodes: Sequence[NodeReport], whole: Link | None, limits: Check) -> Iterator[Finding]:
     """What comparing nodes with each other cannot find."""
     devices = [device for node in nodes for device in node.devices]
-    if limits.nodes and len(nodes) < limits.nodes:
-        message = f"{count(len(nodes), 'node')} took part, and --expect-nodes is {limits.nodes}"
+    if limits.expect_nodes and len(nodes) < limits.expect_nodes:
+        message = f"{count(len(nodes), 'node')} took part, and --expect-nodes is {limits.expect_nodes}"
         yield Finding(kind="TooFewNodes", message=message)
-    if limits.gpus and (gpus := sum(device.uuid is not None for device in devices)) < limits.gpus:
+    if (
+        limits.expect_gpus
+        and (gpus := sum(device.uuid is not None for device in devices)) < limits.expect_gpus
+    ):
         yield Finding(
-            kind="TooFewGpus", message=f"{count(gpus, 'GPU')} took part, and --expect-gpus is {limits.gpus}"
+            kind="TooFewGpus",
+            message=f"{count(gpus, 'GPU')} took part, and --expect-gpus is {limits.expect_gpus}",
         )
-    if least := limits.gigabytes_per_second:
+    if least := limits.min_bandwidth:
         if whole and (speed := whole.bytes_per_second / 1e9) < least:
             message = f"all nodes together reach {speed:.3g} GB/s, below --min-bandwidth {least:g}"
             yield Finding(kind="SlowPool", message=message)
@@ -162,7 +154,7 @@ def _shortfalls(nodes: Sequence[NodeReport], whole: Link | None, limits: Limits)
             yield Finding(
                 kind="SlowPool", message="--min-bandwidth cannot be checked on one device: add another"
             )
-    if most := limits.step_milliseconds:
+    if most := limits.max_step_ms:
         slow = [device.compute_seconds * 1e3 for device in devices if device.compute_seconds * 1e3 > most]
         if slow:
             message = f"{count(len(slow), 'device')} over --max-step-ms {most:g}, at up to {max(slow):.1f} ms"

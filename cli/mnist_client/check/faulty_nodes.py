@@ -9,7 +9,7 @@ from mnist_client.check.finding import Finding
 from mnist_client.kube.nodes import NodeDownError
 from mnist_client.kube.pods import Pod
 
-# These are the echo of a fault elsewhere, or the cluster's own doing.
+# These follow from a fault elsewhere, or are the cluster's own doing.
 _NOBODYS_FAULT = (Reason.PEER_LOST, Reason.DEADLINE_EXCEEDED, Reason.YIELDED, Reason.SPEC_CHANGED)
 
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from mnist_api.check import NODE_VARIABLE, PROBE_MODULE
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import CONTAINER, GROUP
+from mnist_client.check.request import Check
 from mnist_client.kube.runs import manifest
 
 CHECK_LABEL = f"{GROUP}/check"
@@ -16,22 +16,26 @@ CHECK_LABEL = f"{GROUP}/check"
 _OVERHEAD_SECONDS = 600
 
 
-@dataclass(frozen=True, kw_only=True)
-class Orders:
-    spec: Json
-    """What the user has chosen: the model, resources, tolerations and the like."""
-    duration: float
-    join_timeout: float
-    batch_size: int
-    workers_per_node: int
-
-    @property
-    def longest_seconds(self) -> int:
-        return math.ceil(self.join_timeout + self.duration + _OVERHEAD_SECONDS)
+def deadline_seconds(request: Check) -> int:
+    return math.ceil(request.join_timeout + request.duration + _OVERHEAD_SECONDS)
 
 
-def round_manifest(name: str, nodes: Sequence[str], gpus: int, orders: Orders) -> Json:
-    own = {"matchLabels": {CHECK_LABEL: name}}
+def round_manifest(name: str, nodes: Sequence[str], gpus: int, request: Check, chosen: Json) -> Json:
+    spec = chosen | {
+        "workers": len(nodes) * request.workers_per_node,
+        "gpusPerWorker": gpus,
+        "nodeSelector": {},  # or a GPU run would take the chart's pool
+        "storage": {"none": {}},
+        # The plugin decides who is late. The deadlines free the GPUs if it is killed.
+        "recovery": {"maxRestarts": 0, "startTimeoutSeconds": deadline_seconds(request)},
+        "activeDeadlineSeconds": deadline_seconds(request),
+        "podRetentionSeconds": 600,
+        "podTemplate": _pod_template(name, nodes, request, chosen.get("podTemplate") or {}),
+    }
+    return manifest({"name": name, "labels": {CHECK_LABEL: name}}, spec)
+
+
+def _pod_template(name: str, nodes: Sequence[str], request: Check, template: Json) -> Json:
     # A term can match only one name, and terms are alternatives.
     terms = [
         {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]} for node in nodes
@@ -39,7 +43,7 @@ def round_manifest(name: str, nodes: Sequence[str], gpus: int, orders: Orders) -
     container: Json = {
         "name": CONTAINER,
         "command": ["python", "-m", PROBE_MODULE],
-        "args": [f"--seconds={orders.duration}", f"--batch-size={orders.batch_size}"],
+        "args": [f"--seconds={request.duration}", f"--batch-size={request.load[1]}"],
         "env": [{"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
     }
     pod: Json = {
@@ -51,31 +55,19 @@ def round_manifest(name: str, nodes: Sequence[str], gpus: int, orders: Orders) -
                 "topologyKey": "kubernetes.io/hostname",
                 "maxSkew": 1,
                 "whenUnsatisfiable": "DoNotSchedule",
-                "labelSelector": own,
+                "labelSelector": {"matchLabels": {CHECK_LABEL: name}},
             }
         ],
         "terminationGracePeriodSeconds": 5,
     }
-    template = orders.spec.get("podTemplate") or {}
-    metadata, wishes = _part(template, "metadata", dict), _part(template, "spec", dict)
-    containers = {each.get("name"): each for each in _part(wishes, "containers", list)}
+    metadata, pod_spec = _part(template, "metadata", dict), _part(template, "spec", dict)
+    containers = {each.get("name"): each for each in _part(pod_spec, "containers", list)}
     stated = containers.get(CONTAINER, {})
     containers[CONTAINER] = stated | container | {"env": [*_part(stated, "env", list), *container["env"]]}
-    spec = orders.spec | {
-        "workers": len(nodes) * orders.workers_per_node,
-        "gpusPerWorker": gpus,
-        "nodeSelector": {},  # or a GPU run would take the chart's pool
-        "storage": {"none": {}},
-        # The plugin decides who is late. The deadlines free the GPUs if it is killed.
-        "recovery": {"maxRestarts": 0, "startTimeoutSeconds": orders.longest_seconds},
-        "activeDeadlineSeconds": orders.longest_seconds,
-        "podRetentionSeconds": 600,
-        "podTemplate": {
-            "metadata": metadata | {"labels": _part(metadata, "labels", dict) | own["matchLabels"]},
-            "spec": wishes | pod | {"containers": list(containers.values())},
-        },
+    return {
+        "metadata": metadata | {"labels": _part(metadata, "labels", dict) | {CHECK_LABEL: name}},
+        "spec": pod_spec | pod | {"containers": list(containers.values())},
     }
-    return manifest({"name": name, "labels": own["matchLabels"]}, spec)
 
 
 def _part(parent: Json, field: str, kind: type) -> Any:

@@ -1,9 +1,8 @@
-"""From what a user asks of a check to its verdict."""
+"""What a user asks of a check."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from mnist_api.errors import MnistError
@@ -11,15 +10,12 @@ from mnist_api.fields import assign
 from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.names import GPU_RESOURCE
-from mnist_client.check.assessment import Limits, PoolReport, judge
-from mnist_client.check.manifest import Orders
-from mnist_client.check.pool import find_pool
-from mnist_client.check.rounds import check_pool
-from mnist_client.kube.connection import Connection
-from mnist_client.project.modules import Code
+from mnist_client.project.archive import Project
+from mnist_client.project.config_map import reference
+from mnist_client.project.modules import choose_model
 
 SETTABLE = ("recipe", "resources", "env", "tolerations", "image", "podTemplate")
-# The model, and the images in a step of one device. A GPU needs a heavy load to show a fault.
+# A GPU needs a heavy load to show a fault.
 GPU_LOAD, CPU_LOAD = ("torchvision.models:resnet50", 2048), ("fast", 64)
 
 
@@ -45,40 +41,25 @@ class Check:
     batch_size: int | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
 
-    def run(self, cluster: Connection) -> PoolReport:
-        code = Code.read([Path(each) for each in self.code]) if self.code else None
-        usual_model, usual_batch = CPU_LOAD if self.cpu else GPU_LOAD
-        spec = self._spec(code.model(self.model) if code else self.model or usual_model, code)
-        gpu = None if self.cpu else self.gpu_resource_name
-        pool = find_pool(cluster, self.node_selector, gpu=gpu, include_cordoned=self.include_cordoned)
-        if code:
-            code.store(cluster)
-        orders = Orders(
-            spec=spec,
-            duration=self.duration,
-            join_timeout=self.join_timeout,
-            batch_size=self.batch_size or usual_batch,
-            workers_per_node=self.workers_per_node,
-        )
-        outcome = check_pool(cluster, pool.gpus, orders)
-        limits = Limits(
-            max_slowdown=self.max_slowdown,
-            nodes=self.expect_nodes,
-            gpus=self.expect_gpus,
-            gigabytes_per_second=self.min_bandwidth,
-            step_milliseconds=self.max_step_ms,
-        )
-        return judge(outcome.rounds, [*pool.findings, *outcome.findings], limits)
+    @property
+    def load(self) -> tuple[str, int]:
+        """The model, and the images in a step of one device."""
+        model, batch_size = CPU_LOAD if self.cpu else GPU_LOAD
+        return self.model or model, self.batch_size or batch_size
 
-    def _spec(self, model: str | None, code: Code | None) -> Json:
-        spec: Json = {"recipe": {"model": model} | ({"code": {"configMapName": code.name}} if code else {})}
+    def spec(self, code: Project | None) -> Json:
+        """The fields that the user has chosen: the model, resources, tolerations and the like."""
+        spec: Json = {"recipe": {"model": self.load[0]}}
+        if code:
+            spec["recipe"] = {"model": choose_model(code.entries, self.model), "code": reference(code)}
         for path, value in self.fields.items():
             assign(spec, path, value)
         parse_spec(spec)
         if fixed := sorted(spec.keys() - set(SETTABLE)):
             raise MnistError(f"the check decides {fixed[0]} itself: --set takes {', '.join(SETTABLE)}")
         spec |= {} if self.cpu else {"gpuResourceName": self.gpu_resource_name}
-        for key in (*self.tolerations, *["node.kubernetes.io/unschedulable"] * self.include_cordoned):
+        cordon = ["node.kubernetes.io/unschedulable"] if self.include_cordoned else []
+        for key in (*self.tolerations, *cordon):
             toleration = {"key": key.partition("=")[0].partition(":")[0], "operator": "Exists"}
             spec.setdefault("tolerations", []).append(toleration)
         return spec

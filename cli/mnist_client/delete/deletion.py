@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mnist_api.errors import MnistError
-from mnist_api.fields import flatten
-from mnist_client.kube.runs import RunResource
-from mnist_client.submit.origin import ORIGIN_FIELDS
+from mnist_client.kube.runs import RunResource, origins
 
 
 @dataclass(frozen=True)
@@ -32,19 +30,20 @@ class Deletion:
         return "\n".join(f"{each.kind} {each.name}  {each.note}".rstrip() for each in self.items) or "nothing"
 
 
-def others_than(runs: list[RunResource], everyone: list[RunResource]) -> list[RunResource]:
-    """Refuses a list that is out of date, as it would hit a namesake."""
+def remaining_runs(runs: list[RunResource], everyone: list[RunResource], *, files: bool) -> list[RunResource]:
+    """Those that stay when `runs` are deleted.
+
+    Refuses a list that is out of date, as it would hit a namesake, and `files` that another run needs.
+    """
     uids, present = {run.uid for run in runs}, {run.uid for run in everyone}
     if gone := [run.name for run in runs if run.uid not in present]:
         raise MnistError(f"the run {gone[0]} has been deleted meanwhile, so nothing was now: list them again")
-    return [run for run in everyone if run.uid not in uids]
-
-
-def require_unneeded(runs: list[RunResource], others: list[RunResource]) -> None:
-    for other in (each for each in others if not each.status.finished):
-        origins = [str(flatten(other.spec).get(each)).rstrip("/") for each in ORIGIN_FIELDS]
+    others = [run for run in everyone if run.uid not in uids]
+    for other in (each for each in others if files and not each.status.finished):
+        needed = [origin.rstrip("/") for origin in origins(other.spec).values()]
         for run in runs:
-            if run.status.storage and any(each.endswith(run.status.storage.folder) for each in origins):
+            if run.folder and any(origin.endswith(run.folder) for origin in needed):
                 raise MnistError(
                     f"{other.name} starts from the files of {run.name}: let it end, or delete it too"
                 )
+    return others

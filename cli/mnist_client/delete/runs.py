@@ -6,108 +6,107 @@ from dataclasses import dataclass, field
 
 from mnist_api.errors import MnistError
 from mnist_api.names import UID_LABEL
-from mnist_client.delete.deletion import Deletion, Item, others_than, require_unneeded
+from mnist_client.delete.deletion import Deletion, Item, remaining_runs
 from mnist_client.kube.connection import Connection
-from mnist_client.kube.pods import Pod
-from mnist_client.kube.runs import RESOURCE, RunResource, deletes_claim
+from mnist_client.kube.objects import KubeObject
+from mnist_client.kube.pods import list_pods
+from mnist_client.kube.runs import (
+    RESOURCE,
+    RunResource,
+    code_of,
+    deletes_claim,
+    edit_run,
+    find_run,
+    list_runs,
+)
 from mnist_client.messages import count, tell
-from mnist_client.project.config_map import MANAGED_BY
-from mnist_client.storage_pod.access import StorageAccess, source_of
-from mnist_client.storage_pod.commands import ask_storage
+from mnist_client.project.config_map import code_config_maps
+from mnist_client.storage_pod.access import StorageAccess, access_to
+from mnist_client.storage_pod.pod import ask_storage
 
+OBJECT_KINDS = {"claim": "persistentvolumeclaim", "configmap": "configmap"}
 _STOP_SECONDS = 300
 
 
 @dataclass
-class _Files:
-    """In one storage."""
+class _StoredFiles:
+    """What is to go from one storage."""
 
-    source: StorageAccess
+    access: StorageAccess
     folders: list[str] = field(default_factory=list)
-    whole_claim: bool = False
+    whole_claim: str | None = None
+
+    def items(self) -> list[Item]:
+        if self.whole_claim:
+            return [Item("claim", self.whole_claim, f"with the files of {count(len(self.folders), 'run')}")]
+        return [Item("folder", folder, self.access.where) for folder in self.folders]
 
 
-def plan_removal(cluster: Connection, runs: list[RunResource], *, files: bool) -> Deletion:
+def plan_deletion(cluster: Connection, runs: list[RunResource], *, files: bool) -> Deletion:
     def others_now() -> list[RunResource]:
-        others = others_than(runs, list(map(RunResource, cluster.items(RESOURCE))))
-        require_unneeded(runs if files else [], others)
-        return others
-
-    def delete_runs() -> None:
-        others_now()
-        cluster.delete(RESOURCE, *(run.name for run in runs))
-
-    items = [Item("run", run.name, _about(run)) for run in runs]
-    if not files:
-        return Deletion(items, delete_runs)
-    others = others_now()
-    storages = _files_of(cluster, runs, others)
-    for each in storages:
-        if each.whole_claim:
-            items.append(
-                Item("claim", str(each.source.claim), f"with the files of {count(len(each.folders), 'run')}")
-            )
-        else:
-            items += [Item("folder", folder, each.source.where) for folder in each.folders]
-    code = _code_only_of(cluster, runs, others)
-    items += [Item("configmap", name, "their code") for name in code]
+        return remaining_runs(runs, list_runs(cluster), files=files)
 
     def carry_out() -> None:
-        # The runs go last, as they say where the files are: so this can be tried again.
+        # The runs go after their folders, as they say where those are: so this can be tried again.
         now = others_now()
-        if partial := [each for each in storages if not each.whole_claim]:
+        if shared := [each for each in storages if not each.whole_claim]:
             _stop(cluster, runs)
-        for each in partial:
-            ask_storage(cluster, each.source, "remove", *each.folders)
-        delete_runs()
-        for each in storages:
-            if each.whole_claim and not is_used(str(each.source.claim), now):
-                cluster.delete("persistentvolumeclaim", str(each.source.claim))
-        for name in code:
-            if not is_used(name, now):
-                cluster.delete("configmap", name)
+            for each in shared:
+                ask_storage(cluster, each.access, "remove", *each.folders)
+            others_now()  # that took a while
+        cluster.delete(RESOURCE, *(run.name for run in runs))
+        for item in items:
+            if item.kind in OBJECT_KINDS and not is_used(item.name, now):
+                cluster.delete(OBJECT_KINDS[item.kind], item.name)
 
+    items, storages = [Item("run", run.name, _about(run)) for run in runs], []
+    if files:
+        storages = _files_of(cluster, runs, others := others_now())
+        items += [item for each in storages for item in each.items()]
+        items += [Item("configmap", name, "their code") for name in _code_only_of(cluster, runs, others)]
     return Deletion(items, carry_out)
 
 
 def _about(run: RunResource) -> str:
-    goes = deletes_claim(run.storage)
-    return (run.status.phase or "New") + f"; its claim {run.claim} goes with the last run that owns it" * goes
+    note = (
+        f"; its claim {run.claim} goes with the last run that owns it" if deletes_claim(run.storage) else ""
+    )
+    return (run.status.phase or "New") + note
 
 
-def _files_of(cluster: Connection, runs: list[RunResource], others: list[RunResource]) -> list[_Files]:
-    storages: dict[str, _Files] = {}
-    for run in runs:
-        if run.status.storage is None:
-            continue
-        source = source_of(run, writable=True)
-        files = storages.setdefault(source.claim or repr(source.s3), _Files(source))
-        files.folders += [run.status.storage.folder] if run.status.start_time else []
-    found = []
+def _files_of(cluster: Connection, runs: list[RunResource], others: list[RunResource]) -> list[_StoredFiles]:
+    storages: dict[str, _StoredFiles] = {}
+    for run in (each for each in runs if each.status.storage):
+        access = access_to(run, writable=True)
+        files = storages.setdefault(repr(access.storage), _StoredFiles(access))
+        files.folders += [run.folder] if run.status.start_time else []
     for files in storages.values():
-        if name := files.source.claim:
-            if (claim := cluster.get("persistentvolumeclaim", name)) is None:
-                continue
-            is_operators = UID_LABEL in (claim["metadata"].get("labels") or {})
-            is_empty = claim.get("status", {}).get("phase") == "Pending"
-            files.whole_claim = (
-                is_operators and not is_used(name, others) and (is_empty or _holds_only(cluster, files))
-            )
-            files.folders = [] if is_empty else files.folders
-        found += [files] if files.whole_claim or files.folders else []
-    return found
+        if name := files.access.claim:
+            _look_at_claim(cluster, name, files, others)
+    return [files for files in storages.values() if files.whole_claim or files.folders]
 
 
-def _holds_only(cluster: Connection, files: _Files) -> bool:
+def _look_at_claim(cluster: Connection, name: str, files: _StoredFiles, others: list[RunResource]) -> None:
+    """One that is gone or has no volume yet holds no folder. One of the operator's may go whole."""
+    claim = cluster.get("persistentvolumeclaim", name)
+    is_empty = claim is None or claim.get("status", {}).get("phase") == "Pending"
+    is_theirs = claim and UID_LABEL in KubeObject(claim).labels and not is_used(name, others)
+    if is_theirs and (is_empty or _holds_only(cluster, files)):
+        files.whole_claim = name
+    if is_empty:
+        files.folders = []
+
+
+def _holds_only(cluster: Connection, files: _StoredFiles) -> bool:
     """Runs that were deleted without their files may have shared the claim."""
-    contents = ask_storage(cluster, files.source, "contents")
+    contents = ask_storage(cluster, files.access, "contents")
     return not contents["others"] and set(contents["runs"]) <= set(files.folders)
 
 
 def _code_only_of(cluster: Connection, runs: list[RunResource], others: list[RunResource]) -> list[str]:
-    names = {name for run in runs if (name := run.code.get("configMapName")) and not is_used(name, others)}
-    ours = cluster.items("configmaps", selector="=".join(MANAGED_BY)) if names else []
-    return [name for each in ours if (name := each["metadata"]["name"]) in names]
+    names = {name for run in runs if (name := code_of(run.spec).get("configMapName"))}
+    names = {name for name in names if not is_used(name, others)}
+    return [each.name for each in code_config_maps(cluster) if each.name in names] if names else []
 
 
 def is_used(name: str, runs: list[RunResource]) -> bool:
@@ -120,16 +119,16 @@ def _stop(cluster: Connection, runs: list[RunResource]) -> None:
     for run in runs:
         if not run.status.finished:
             tell(f"Stopping {run.name}.")
-            cluster.patch(RESOURCE, run.name, {"spec": {"suspend": True}})
+            edit_run(cluster, run, {"suspend": True})
     deadline = time.monotonic() + _STOP_SECONDS
     for run in runs:
-        while not _is_at_rest(cluster, run):
+        while not _has_stopped(cluster, run):
             if time.monotonic() > deadline:
                 raise MnistError(f"the workers of {run.name} have not stopped: see its status, and try again")
             time.sleep(0.5)
 
 
-def _is_at_rest(cluster: Connection, run: RunResource) -> bool:
-    status = RunResource(cluster.get(RESOURCE, run.name) or run.resource).status
-    pods = map(Pod, cluster.items("pods", selector=run.pod_selector))
+def _has_stopped(cluster: Connection, run: RunResource) -> bool:
+    status = (find_run(cluster, run.name) or run).status
+    pods = list_pods(cluster, run.pod_selector)
     return (status.finished or status.phase == "Suspended") and all(pod.ended for pod in pods)

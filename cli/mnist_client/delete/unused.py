@@ -9,65 +9,60 @@ from mnist_api.export import UPLOAD_PATTERN
 from mnist_api.model import Json
 from mnist_api.names import NAME_LABEL, UID_LABEL
 from mnist_client.delete.deletion import Deletion, Item
-from mnist_client.delete.runs import is_used
+from mnist_client.delete.runs import OBJECT_KINDS, is_used
 from mnist_client.kube.connection import ClusterError, Connection
-from mnist_client.kube.pods import Pod
-from mnist_client.kube.runs import RESOURCE, RunResource, chart_defaults
+from mnist_client.kube.objects import KubeObject
+from mnist_client.kube.pods import list_pods
+from mnist_client.kube.runs import RunResource, chart_defaults, is_shared, list_runs
 from mnist_client.messages import count, warn
-from mnist_client.project.config_map import MANAGED_BY
-from mnist_client.storage_pod.access import StorageAccess, source_of, storage_image
-from mnist_client.storage_pod.commands import ask_storage
-
-_KINDS = {"claim": "persistentvolumeclaim", "configmap": "configmap"}
+from mnist_client.project.config_map import code_config_maps
+from mnist_client.storage_pod.access import StorageAccess, access_to
+from mnist_client.storage_pod.pod import ask_storage
 
 
 def find_unused(cluster: Connection, storage: Json | None) -> Deletion:
     """`storage` is one to look into, beside those of the runs and the chart's default."""
     objects, runs = _objects(cluster)
     going = {each.name for each in objects if each.kind == "claim"}
-    uploads: dict[Item, StorageAccess] = {}
-    for source in _shared_storages(cluster, runs, storage):
+    uploads: list[tuple[StorageAccess, list[Item]]] = []
+    for access in _shared_storages(cluster, runs, storage):
         try:
-            uploads |= {} if source.claim in going else dict.fromkeys(_uploads(cluster, source, runs), source)
+            if access.claim not in going and (found := _uploads(cluster, access, runs)):
+                uploads.append((access, found))
         except MnistError as error:
-            warn(f"the uploads in {source.claim or source.root} are left out: {error}")
+            warn(f"the uploads in {access.claim or access.root} are left out: {error}")
 
     def carry_out() -> None:
         still, now = _objects(cluster)  # a run may have come meanwhile
         for item in objects:
             if item in still:
-                cluster.delete(_KINDS[item.kind], item.name)
-        for source in {id(each): each for each in uploads.values()}.values():
-            unused = {item.name for item in _uploads(cluster, source, now)}
-            if paths := [
-                item.name for item, where in uploads.items() if where is source and item.name in unused
-            ]:
-                ask_storage(cluster, replace(source, writable=True), "remove", *paths)
+                cluster.delete(OBJECT_KINDS[item.kind], item.name)
+        for access, listed in uploads:
+            unused = {item.name for item in _uploads(cluster, access, now)}
+            if paths := [item.name for item in listed if item.name in unused]:
+                ask_storage(cluster, replace(access, writable=True), "remove", *paths)
 
-    return Deletion([*objects, *uploads], carry_out)
+    return Deletion([*objects, *(item for _, listed in uploads for item in listed)], carry_out)
 
 
 def _objects(cluster: Connection) -> tuple[list[Item], list[RunResource]]:
     # Before the runs, so that none is missed that was created with one of these.
-    claims = cluster.items("persistentvolumeclaims", selector=UID_LABEL)
-    config_maps = cluster.items("configmaps", selector="=".join(MANAGED_BY))
-    runs = list(map(RunResource, cluster.items(RESOURCE)))
-    pods = [pod for pod in map(Pod, cluster.items("pods")) if not pod.ended and not pod.deleted]
-    mounted = json.dumps([pod.resource["spec"] for pod in pods])
+    claims = map(KubeObject, cluster.items("persistentvolumeclaims", selector=UID_LABEL))
+    config_maps, runs = code_config_maps(cluster), list_runs(cluster)
+    mounted = json.dumps([pod.spec for pod in list_pods(cluster) if not pod.ended and not pod.deleted])
     uids = {run.uid for run in runs}
 
-    def is_unused(resource: Json) -> bool:
-        metadata = resource["metadata"]
-        is_owned = metadata["labels"].get(UID_LABEL) in uids or "deletionTimestamp" in metadata
-        return not (is_owned or is_used(metadata["name"], runs) or json.dumps(metadata["name"]) in mounted)
+    def is_unused(found: KubeObject) -> bool:
+        is_owned = found.labels.get(UID_LABEL) in uids or found.deleted
+        return not (is_owned or is_used(found.name, runs) or json.dumps(found.name) in mounted)
 
-    items = [Item("claim", each["metadata"]["name"], _about(each)) for each in claims if is_unused(each)]
-    items += [Item("configmap", each["metadata"]["name"], "code") for each in config_maps if is_unused(each)]
+    items = [Item("claim", each.name, _about(each)) for each in claims if is_unused(each)]
+    items += [Item("configmap", each.name, "code") for each in config_maps if is_unused(each)]
     return items, runs
 
 
-def _about(claim: Json) -> str:
-    size, run = claim["spec"]["resources"]["requests"]["storage"], claim["metadata"]["labels"].get(NAME_LABEL)
+def _about(claim: KubeObject) -> str:
+    size, run = claim.spec["resources"]["requests"]["storage"], claim.labels.get(NAME_LABEL)
     return f"{size}, with the model and files of the deleted run {run}, and of any that shared it"
 
 
@@ -75,46 +70,29 @@ def _shared_storages(
     cluster: Connection, runs: list[RunResource], stated: Json | None
 ) -> list[StorageAccess]:
     """A claim that only its own run has used holds only that run's uploads."""
-    sources = [source_of(run) for run in runs if run.status.storage and "claimTemplate" not in run.storage]
+    found = [access_to(run) for run in runs if run.status.storage and "claimTemplate" not in run.storage]
     try:
         defaults = chart_defaults(cluster)
     except MnistError as error:
         warn(f"the chart's default storage is left out: {error}")
     else:
-        image = storage_image({}, defaults)
-        sources += [
-            StorageAccess(
-                claim=each.get("claimName"),
-                s3=each.get("s3"),
-                folder=None,
-                image=image,
-                defaults=defaults,
-                spec={},
-            )
-            for each in (stated or {}, defaults.get("storage") or {})
-            if {"claimName", "s3"} & each.keys()
-        ]
-    distinct = {
-        each.claim or (each.root.rstrip("/"), (each.s3 or {}).get("endpoint")): each for each in sources[::-1]
-    }
+        storages = filter(is_shared, [stated or {}, defaults.get("storage") or {}])
+        found += [StorageAccess(storage=each, defaults=defaults) for each in storages]
+    distinct = {each.claim or (each.root.rstrip("/"), each.s3.get("endpoint")): each for each in found[::-1]}
     return list(distinct.values())
 
 
-def _uploads(cluster: Connection, source: StorageAccess, runs: list[RunResource]) -> list[Item]:
+def _uploads(cluster: Connection, access: StorageAccess, runs: list[RunResource]) -> list[Item]:
     """Other namespaces may share a bucket. Their runs that have not begun have no folder to show it."""
-    namespace, contents = cluster.namespace(), ask_storage(cluster, source, "contents")
+    namespace, contents = cluster.namespace(), ask_storage(cluster, access, "contents")
     foreign = [paths for folder, paths in contents["runs"].items() if not folder.startswith(f"{namespace}/")]
     try:
-        runs = list(map(RunResource, cluster.items(RESOURCE, everywhere=True))) if source.s3 else runs
+        runs = list_runs(cluster, everywhere=True) if access.s3 else runs
     except ClusterError as error:
         if not error.forbidden:
             raise
         if foreign:
             raise MnistError("other namespaces use it too: ask someone who may list their runs") from None
-    used = _named_uploads(runs).union(*foreign)
+    used = set(re.findall(UPLOAD_PATTERN, json.dumps([run.spec for run in runs]))).union(*foreign)
     unused = {path: files for path, files in contents["uploads"].items() if path not in used}
-    return [Item("upload", path, f"{count(files, 'file')} {source.where}") for path, files in unused.items()]
-
-
-def _named_uploads(runs: list[RunResource]) -> set[str]:
-    return set(re.findall(UPLOAD_PATTERN, json.dumps([run.spec for run in runs])))
+    return [Item("upload", path, f"{count(files, 'file')} {access.where}") for path, files in unused.items()]

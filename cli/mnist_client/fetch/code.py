@@ -4,28 +4,26 @@ import base64
 import io
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_ENTRIES, ARCHIVE_KEY, UNPACKED_BYTES, Code
 from mnist_api.errors import MnistError
+from mnist_api.export import ARCHIVES_MODULE
 from mnist_api.manifest import read_manifest
 from mnist_api.names import MANIFEST_FILE
 from mnist_client.fetch.archive import is_safe
 from mnist_client.kube.connection import Connection
 from mnist_client.messages import warn
+from mnist_client.storage_pod.store import StoreCommands
 
-FromStorage = Callable[[str], AbstractContextManager[IO[bytes]]]
 
-
-def add_code(cluster: Connection | None, folder: Path, from_storage: FromStorage) -> None:
+def add_code(cluster: Connection | None, store: StoreCommands, folder: Path) -> None:
     """The run's own files win over those of the code. Without the code the run is still worth having."""
     taken = {path.name for path in folder.iterdir()}
     try:
         if code := read_manifest(folder / MANIFEST_FILE).spec.recipe.code:
-            for name, content in _files(cluster, code, from_storage):
+            for name, content in _files(cluster, store, code):
                 if is_safe(name) and name.partition("/")[0] not in taken:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).write_bytes(content)
@@ -33,9 +31,9 @@ def add_code(cluster: Connection | None, folder: Path, from_storage: FromStorage
         warn(f"if the model has code of its own, copy it into the folder: {error}")
 
 
-def _files(cluster: Connection | None, code: Code, from_storage: FromStorage) -> Iterator[tuple[str, bytes]]:
+def _files(cluster: Connection | None, store: StoreCommands, code: Code) -> Iterator[tuple[str, bytes]]:
     if code.path:
-        with from_storage(code.path) as stream:
+        with store.stream(ARCHIVES_MODULE, "get", "--", code.path) as stream:
             archive = stream.read(ARCHIVE_BYTES + 1)
         yield from _unpacked(archive)
     elif not cluster or (config_map := cluster.get("configmap", str(code.config_map_name))) is None:

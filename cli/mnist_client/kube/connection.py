@@ -24,19 +24,21 @@ _UNKNOWN_KIND = (
 _NO_KUBELET = ("/containerLogs/", "error dialing backend")
 _CHECK_SECONDS = 1
 
+Write = Callable[[IO[bytes]], object]
+
 
 class ClusterTimeoutError(MnistError):
     pass
 
 
 class ClusterError(MnistError):
-    def __init__(self, complaint: str) -> None:
-        """`complaint` is in kubectl's words."""
-        self.already_exists = "(AlreadyExists)" in complaint
-        self.forbidden = "(Forbidden)" in complaint
-        self.no_kubelet = any(words in complaint for words in _NO_KUBELET)
-        self.unknown_kind = any(words in complaint for words in _UNKNOWN_KIND)
-        super().__init__(_NO_CRD if self.unknown_kind else _last_words(complaint))
+    def __init__(self, text: str) -> None:
+        """`text` is in kubectl's words."""
+        self.already_exists = "(AlreadyExists)" in text
+        self.forbidden = "(Forbidden)" in text
+        self.no_kubelet = any(words in text for words in _NO_KUBELET)
+        self.unknown_kind = any(words in text for words in _UNKNOWN_KIND)
+        super().__init__(_NO_CRD if self.unknown_kind else _without_noise(text))
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,6 @@ class Connection(ABC):
         """Without waiting. What is gone already is no error."""
 
     @abstractmethod
-    def delete_selected(self, kind: str, selector: str) -> None: ...
-
-    @abstractmethod
     def read(self, path: str) -> Json:
         """Any path of the API."""
 
@@ -98,16 +97,13 @@ class Connection(ABC):
     def follow_log(self, pod: str, **options: str | int | bool) -> LogStream: ...
 
     @abstractmethod
-    def execute(self, pod: str, *command: str, given: bytes | None = None) -> str:
-        """In the pod's trainer container, as are the next two. Returns the output."""
+    def execute(
+        self, pod: str, *command: str, write: Write | None = None
+    ) -> AbstractContextManager[IO[bytes]]:
+        """Runs a command in the pod's trainer container, and yields its output, to be read to its end.
 
-    @abstractmethod
-    def execute_reading(self, pod: str, *command: str) -> AbstractContextManager[IO[bytes]]:
-        """Read it to its end. The command's failure wins over the reader's, as it explains it."""
-
-    @abstractmethod
-    def execute_writing(self, pod: str, *command: str, write: Callable[[IO[bytes]], None]) -> None:
-        """`write` gets the command's standard input, for what is too large for the memory."""
+        `write` gets its standard input. The command's failure wins over the reader's, as it explains it.
+        """
 
     def checking(self, check: Callable[[], None]) -> Self:
         return replace(self, check=check)
@@ -127,22 +123,24 @@ class Connection(ABC):
         return shlex.join(["kubectl", "mnist", *arguments, *as_options(self.flags)])
 
     @contextmanager
-    def _objections(self, end_request: Callable[[], None]) -> Iterator[list[MnistError]]:
-        """Ends the request at the end of the block, or as soon as `check` objects."""
-        done, objections = threading.Event(), list[MnistError]()
+    def _checked(self, end_request: Callable[[], object]) -> Iterator[None]:
+        """Ends the request with the block, or as soon as `check` raises. Then that error is the request's."""
+        done, failures = threading.Event(), list[MnistError]()
 
         def watch(check: Callable[[], None]) -> None:
             try:
                 while not done.wait(_CHECK_SECONDS):
                     check()
             except MnistError as error:
-                objections.append(error)
+                failures.append(error)
                 end_request()
 
         if self.check:
             threading.Thread(target=watch, args=(self.check,), daemon=True).start()
         try:
-            yield objections
+            yield
+        except MnistError as error:
+            raise failures[0] if failures else error from None
         finally:
             done.set()
             end_request()
@@ -153,8 +151,8 @@ def as_options(options: Json) -> list[str]:
     return [name if value is True else f"{name}={value}" for name, value in spelled.items() if value != ""]
 
 
-def _last_words(complaint: str) -> str:
-    """Before them, kubectl may log every failed try."""
+def _without_noise(text: str) -> str:
+    """kubectl's error as one line. Before it, kubectl may log every failed try."""
     noise = ("Warning:", "command terminated with exit code")
-    lines = [line for line in complaint.splitlines() if not line.startswith(noise) and ".go:" not in line]
+    lines = [line for line in text.splitlines() if not line.startswith(noise) and ".go:" not in line]
     return one_line(" ".join(lines).removeprefix("error: ")) or "kubectl failed, and did not say why"

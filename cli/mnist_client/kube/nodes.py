@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from mnist_api.errors import MnistError
-from mnist_api.model import Json
 from mnist_client.kube.connection import ClusterError, ClusterTimeoutError, Connection
+from mnist_client.kube.objects import KubeObject
 from mnist_client.kube.pods import Pod
 
 _ANSWER_SECONDS = 4
@@ -26,13 +26,8 @@ class NodeDownError(MnistError):
         super().__init__(f"node {node} {state}")
 
 
-def readiness(node: Json) -> Json:
-    conditions = node.get("status", {}).get("conditions", [])
-    return next((each for each in conditions if each["type"] == "Ready"), {})
-
-
 class Kubelets:
-    """Remembers each answer for a moment, and may be shared between threads."""
+    """Asks the kubelets of pods. It remembers each answer for a moment, and may be shared between threads."""
 
     def __init__(self, cluster: Connection) -> None:
         self._cluster = cluster
@@ -64,7 +59,7 @@ class Kubelets:
             return None
         if resource is None:
             return NodeDownError(node, "has left the cluster")
-        return None if readiness(resource).get("status") == "True" else NodeDownError(node, "is not ready")
+        return None if KubeObject(resource).ready else NodeDownError(node, "is not ready")
 
     @contextmanager
     def reaching(self, pod: Pod) -> Iterator[Connection]:

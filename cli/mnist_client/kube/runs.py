@@ -6,11 +6,11 @@ import secrets
 import time
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import urlencode
 
 from mnist_api.errors import MnistError
+from mnist_api.fields import flatten
 from mnist_api.model import Json
 from mnist_api.names import (
     API_VERSION,
@@ -24,6 +24,7 @@ from mnist_api.names import (
 )
 from mnist_api.status import Status
 from mnist_client.kube.connection import ClusterError, Connection
+from mnist_client.kube.objects import KubeObject
 from mnist_client.messages import warn
 
 RESOURCE = f"{PLURAL}.{GROUP}"
@@ -32,35 +33,19 @@ NO_OPERATOR = (
 )
 OPERATOR_PATIENCE_SECONDS = 30
 OUTAGE_SECONDS = 120
+_ORIGIN_FIELDS = ("resumeFrom", "recipe.initFrom")
 
 
-@dataclass(frozen=True)
-class RunResource:
-    resource: Json
-
-    @property
-    def name(self) -> str:
-        return str(self.resource["metadata"]["name"])
-
+class RunResource(KubeObject):
     @property
     def uid(self) -> str:
         return str(self.resource["metadata"]["uid"])
 
     @property
-    def namespace(self) -> str:
-        return str(self.resource["metadata"].get("namespace", ""))
-
-    @property
-    def labels(self) -> dict[str, str]:
-        return self.resource["metadata"].get("labels") or {}
-
-    @property
     def swept(self) -> Json:
         """Its values of what its sweep varies."""
         with suppress(ValueError, TypeError):
-            return dict(
-                json.loads((self.resource["metadata"].get("annotations") or {}).get(SWEEP_ANNOTATION, ""))
-            )
+            return dict(json.loads(self.annotations.get(SWEEP_ANNOTATION, "")))
         return {}
 
     @property
@@ -77,17 +62,31 @@ class RunResource:
         return (self.status.storage and self.status.storage.claim_name) or self.storage.get("claimName")
 
     @property
-    def code(self) -> Json:
-        return (self.spec.get("script") or self.spec.get("recipe") or {}).get("code") or {}
-
-    @property
-    def spec(self) -> Json:
-        """Not parsed, so that a cluster may be newer than this client."""
-        return self.resource.get("spec") or {}
+    def folder(self) -> str:
+        """In its storage. Empty if it has none."""
+        return self.status.storage.folder if self.status.storage else ""
 
     @cached_property
     def status(self) -> Status:
-        return Status.model_validate(self.resource.get("status") or {})
+        return Status.model_validate(self.raw_status)
+
+
+def code_field(spec: Json) -> str:
+    return "script.code" if spec.get("script") else "recipe.code"
+
+
+def code_of(spec: Json) -> Json:
+    return (spec.get("script") or spec.get("recipe") or {}).get("code") or {}
+
+
+def origins(spec: Json) -> dict[str, str]:
+    """The runs or folders that a spec starts from, by the fields that name them."""
+    return {field: text for field in _ORIGIN_FIELDS if (text := flatten(spec).get(field))}
+
+
+def is_shared(storage: Json) -> bool:
+    """Whether it is a claim or a bucket that any run may name."""
+    return "claimName" in storage or "s3" in storage
 
 
 def deletes_claim(storage: Json) -> bool:
@@ -107,7 +106,7 @@ def find_run(cluster: Connection, name: str) -> RunResource | None:
 def get_run(cluster: Connection, name: str) -> RunResource:
     if run := find_run(cluster, name):
         return run
-    raise no_such_run(name, run_names(cluster))
+    raise no_such_run(name, cluster.names(RESOURCE))
 
 
 def no_such_run(
@@ -122,8 +121,12 @@ def name_taken(name: str) -> MnistError:
     return MnistError(f"the run {name} exists already: give another NAME, or delete it first")
 
 
-def run_names(cluster: Connection) -> list[str]:
-    return cluster.names(RESOURCE)
+def list_runs(cluster: Connection, selector: str = "", *, everywhere: bool = False) -> list[RunResource]:
+    return [RunResource(each) for each in cluster.items(RESOURCE, selector=selector, everywhere=everywhere)]
+
+
+def edit_run(cluster: Connection, run: RunResource, changes: Json) -> RunResource:
+    return RunResource(cluster.patch(RESOURCE, run.name, {"spec": changes}))
 
 
 def changes(

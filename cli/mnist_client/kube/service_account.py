@@ -6,8 +6,8 @@ import json
 import os
 import socket
 import ssl
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote, urlencode
@@ -15,11 +15,10 @@ from urllib.parse import quote, urlencode
 import websocket
 from pydantic.alias_generators import to_camel
 
-from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, CONTAINER, KIND, PLURAL
 from mnist_client.kube.channels import PROTOCOLS, Channels
-from mnist_client.kube.connection import ClusterError, Connection, LogStream
+from mnist_client.kube.connection import ClusterError, Connection, LogStream, Write
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _CONNECT_SECONDS = 30
@@ -55,9 +54,6 @@ class ServiceAccount(Connection):
         for name in names:
             self._call("DELETE", self._path(kind, name), options, may_be_gone=True)
 
-    def delete_selected(self, kind: str, selector: str) -> None:
-        self.delete(kind, *(each["metadata"]["name"] for each in self.items(kind, selector=selector)))
-
     def read(self, path: str) -> Json:
         return self._call("GET", path) or {}
 
@@ -80,22 +76,13 @@ class ServiceAccount(Connection):
 
         return LogStream(lines(), lambda: _hang_up(connection.sock))
 
-    def execute(self, pod: str, *command: str, given: bytes | None = None) -> str:
-        with self._executing(pod, command, stdin=given is not None) as channels:
-            if given is not None:
-                channels.feed(lambda stream: stream.write(given))
-            return channels.readall().decode(errors="replace")
-
     @contextmanager
-    def execute_reading(self, pod: str, *command: str) -> Iterator[IO[bytes]]:
-        with self._executing(pod, command, stdin=False) as channels:
+    def execute(self, pod: str, *command: str, write: Write | None = None) -> Iterator[IO[bytes]]:
+        with self._executing(pod, command, stdin=bool(write)) as channels:
+            if write:
+                channels.feed(write)
             yield (output := io.BufferedReader(channels, 1 << 16))
             output.read()  # the exit code comes last
-
-    def execute_writing(self, pod: str, *command: str, write: Callable[[IO[bytes]], None]) -> None:
-        with self._executing(pod, command, stdin=True) as channels:
-            channels.feed(write)
-            channels.readall()
 
     def _path(self, kind: str, name: str = "", *, everywhere: bool = False) -> str:
         """`kind` is as kubectl takes it. All that the client uses, but its own, are of the core group."""
@@ -157,21 +144,16 @@ class ServiceAccount(Connection):
 
     @contextmanager
     def _connected(self) -> Iterator[http.client.HTTPSConnection]:
-        connection, objections = _connection(), list[MnistError]()
-        try:
-            with self._objections(lambda: _hang_up(connection.sock)) as objections:
+        with closing(_connection()) as connection, self._checked(lambda: _hang_up(connection.sock)):
+            try:
                 connection.connect()
                 yield connection
-        except (OSError, http.client.HTTPException, websocket.WebSocketException) as error:
-            if isinstance(error, OSError) and error.filename:  # the caller's own, at a file of this machine
-                raise
-            raise (
-                objections[0] if objections else ClusterError(f"cannot reach the API server: {error}")
-            ) from None
-        finally:
-            connection.close()
-        if objections:
-            raise objections[0]
+            except (OSError, http.client.HTTPException, websocket.WebSocketException) as error:
+                if (
+                    isinstance(error, OSError) and error.filename
+                ):  # the caller's own, at a file of this machine
+                    raise
+                raise ClusterError(f"cannot reach the API server: {error}") from None
 
 
 def _connection() -> http.client.HTTPSConnection:

@@ -1,6 +1,5 @@
 """A project as an archive that is named for its content, and so never changes under a run."""
 
-import base64
 import gzip
 import hashlib
 import io
@@ -12,18 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from mnist_api.code import (
-    ARCHIVE_BYTES,
-    ARCHIVE_ENTRIES,
-    ARCHIVE_KEY,
-    ARCHIVES_FOLDER,
-    CONFIG_MAP_BYTES,
-    UNPACKED_BYTES,
-)
+from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_ENTRIES, CONFIG_MAP_BYTES, UNPACKED_BYTES
 from mnist_api.errors import MnistError
-from mnist_api.model import Json
-from mnist_client.project.config_map import code_config_map
 from mnist_client.project.listing import project_entries
+from mnist_client.project.modules import module_texts
 
 _TIME = 946_684_800  # of every entry, so that the same files give the same archive; a zip could hold it too
 
@@ -32,15 +23,18 @@ _TIME = 946_684_800  # of every entry, so that the same files give the same arch
 class Project:
     entries: dict[str, Path]
     archive: bytes
+    texts: dict[str, str]
+    """By file name, if it was read `as_modules`."""
 
     @classmethod
-    def read(cls, paths: Sequence[Path]) -> Self:
-        """One folder, or files that are to lie side by side."""
+    def read(cls, paths: Sequence[Path], *, as_modules: bool = False) -> Self:
+        """One folder, or files that are to lie side by side. `as_modules` takes only Python files."""
+        texts = module_texts(paths) if as_modules else {}
         try:
             entries = _within_limits(_entries(paths))
             if not any(path.is_file() for path in entries.values()):
                 raise MnistError(f"{paths[0]} holds no file that is not ignored: pass the project's folder")
-            return cls(entries, _pack(entries))
+            return cls(entries, _pack(entries), texts)
         except OSError as error:
             raise MnistError(f"{error.filename} cannot be read ({error.strerror}): check the path") from None
 
@@ -50,22 +44,7 @@ class Project:
 
     @property
     def is_large(self) -> bool:
-        return len(self.archive) > CONFIG_MAP_BYTES
-
-    @property
-    def reference(self) -> Json:
-        """As a spec names it."""
-        if self.is_large:
-            return {"path": f"{ARCHIVES_FOLDER}/{self.digest}.tar.gz"}
-        return {"configMapName": self.config_map(None)["metadata"]["name"]}
-
-    def config_map(self, namespace: str | None) -> Json:
-        content = {"binaryData": {ARCHIVE_KEY: base64.b64encode(self.archive).decode()}}
-        return code_config_map(self.digest, content, namespace)
-
-    @property
-    def largest_part(self) -> str:
-        return _largest_part(self.entries)
+        return not self.texts and len(self.archive) > CONFIG_MAP_BYTES
 
 
 def _entries(paths: Sequence[Path]) -> Iterable[tuple[str, Path]]:
@@ -90,7 +69,7 @@ def _within_limits(found: Iterable[tuple[str, Path]]) -> dict[str, Path]:
         entries[name] = path
         size += 0 if path.is_dir() else path.stat().st_size
         if size > UNPACKED_BYTES:
-            raise _too_large(f"over {UNPACKED_BYTES >> 20} MiB", _largest_part(entries))
+            raise _too_large(f"over {UNPACKED_BYTES >> 20} MiB", largest_part(entries))
         if len(entries) > ARCHIVE_ENTRIES:
             ((fullest, _),) = Counter(each.partition("/")[0] for each in entries).most_common(1)
             raise _too_large(f"over {ARCHIVE_ENTRIES:,} files", fullest)
@@ -116,11 +95,11 @@ def _pack(entries: dict[str, Path]) -> bytes:
             if packed.tell() > ARCHIVE_BYTES:
                 break
     if packed.tell() > ARCHIVE_BYTES:
-        raise _too_large(f"over {ARCHIVE_BYTES >> 20} MiB when packed", _largest_part(entries))
+        raise _too_large(f"over {ARCHIVE_BYTES >> 20} MiB when packed", largest_part(entries))
     return packed.getvalue()
 
 
-def _largest_part(entries: dict[str, Path]) -> str:
+def largest_part(entries: dict[str, Path]) -> str:
     sizes: Counter[str] = Counter()
     for name, path in entries.items():
         sizes[name.partition("/")[0]] += 0 if path.is_dir() else path.stat().st_size

@@ -1,86 +1,57 @@
-"""The Python files of a recipe, as a ConfigMap with a key for each, and the model that they define."""
+"""The Python files of a recipe, and the model that they define."""
 
 import ast
-import hashlib
-import json
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.util import decode_source
 from pathlib import Path
-from typing import Self
 
 from mnist_api.errors import MnistError
-from mnist_api.model import Json
-from mnist_client.kube.connection import Connection
-from mnist_client.project.config_map import code_config_map, store_config_map
 
 _CONFIG_MAP_BYTES = 1024 * 1024
 # The files come first on the trainer's path.
 _TAKEN = sys.stdlib_module_names | {"deepspeed", "numpy", "pydantic", "torch", "torchvision", "tqdm"}
 
 
-@dataclass(frozen=True)
-class Code:
-    files: dict[str, str]
+def module_texts(paths: Sequence[Path]) -> dict[str, str]:
+    """The text of each file by its name. Refuses what the trainer could not import from a ConfigMap."""
+    texts = {path.name: _source(path) for path in paths}
+    if sum(len(text.encode()) for text in texts.values()) > _CONFIG_MAP_BYTES:
+        raise MnistError("--code is over the 1 MiB that a ConfigMap holds: pass their folder instead")
+    return texts
 
-    @classmethod
-    def read(cls, paths: Sequence[Path]) -> Self:
-        files = {path.name: _source(path) for path in paths}
-        if len(files) < len(set(paths)):
-            raise MnistError(
-                "two --code files have the same name, and share one folder in the pod: rename one"
-            )
-        if sum(len(text.encode()) for text in files.values()) > _CONFIG_MAP_BYTES:
-            raise MnistError("--code is over the 1 MiB that a ConfigMap holds: pass their folder instead")
-        return cls(files)
 
-    @classmethod
-    def of_modules(cls, entries: Mapping[str, Path]) -> Self:
-        """The Python files of a project folder by their dotted names, to look for the model in."""
-        files = {}
-        for name, path in entries.items():
-            parts = name.removesuffix(".py").removesuffix("/__init__").split("/")
-            if name.endswith(".py") and all(part.isidentifier() for part in parts):
-                with suppress(MnistError):  # if the model needs it, the trainer says what is wrong with it
-                    files[f"{'.'.join(parts)}.py"] = _parsed(path)
-        return cls(files)
+def choose_model(entries: Mapping[str, Path], stated: str | None, *, needed: bool = True) -> str | None:
+    """The stated model if it can work, else the only factory in a project's files."""
+    modules = _modules(entries)
+    factories = [
+        f"{module}:{node.name}"
+        for module, text in modules.items()
+        for node in ast.parse(text).body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and _is_factory(node)
+    ]
+    if stated is None and len(factories) == 1:
+        return factories[0]
+    choices = " or ".join(factories) or "MODULE:FACTORY, which is called with num_classes and input_shape"
+    if stated is None and (factories or needed):
+        fix = f"pass --model {choices}" + ("" if factories else ", or end with -- and a script's command")
+        raise MnistError(f"--code holds {len(factories) or 'no'} model factories: {fix}")
+    module, _, name = (stated or "").partition(":")
+    if module in modules and name and not _may_define(modules[module], name):
+        raise MnistError(f"{module}.py does not define {name}: pass --model {choices}")
+    return stated
 
-    @property
-    def name(self) -> str:
-        return str(self.config_map(None)["metadata"]["name"])
 
-    @property
-    def reference(self) -> Json:
-        """As a spec names it."""
-        return {"configMapName": self.name}
-
-    def config_map(self, namespace: str | None) -> Json:
-        digest = hashlib.sha256(json.dumps(self.files, sort_keys=True).encode()).hexdigest()
-        return code_config_map(digest, {"data": self.files}, namespace)
-
-    def store(self, cluster: Connection) -> None:
-        store_config_map(cluster, self.config_map(None))
-
-    def model(self, stated: str | None, *, needed: bool = True) -> str | None:
-        """The stated model if it can work, else the files' only factory."""
-        factories = [
-            f"{file.removesuffix('.py')}:{node.name}"
-            for file, text in self.files.items()
-            for node in ast.parse(text).body
-            if isinstance(node, ast.FunctionDef | ast.ClassDef) and _is_factory(node)
-        ]
-        if stated is None and len(factories) == 1:
-            return factories[0]
-        choices = " or ".join(factories) or "MODULE:FACTORY, which is called with num_classes and input_shape"
-        if stated is None and (factories or needed):
-            fix = f"pass --model {choices}" + ("" if factories else ", or end with -- and a script's command")
-            raise MnistError(f"--code holds {len(factories) or 'no'} model factories: {fix}")
-        module, _, name = (stated or "").partition(":")
-        if (text := self.files.get(f"{module}.py")) is not None and name and not _may_define(text, name):
-            raise MnistError(f"{module}.py does not define {name}: pass --model {choices}")
-        return stated
+def _modules(entries: Mapping[str, Path]) -> dict[str, str]:
+    """The text of each Python file, by its dotted name."""
+    modules = {}
+    for name, path in entries.items():
+        parts = name.removesuffix(".py").removesuffix("/__init__").split("/")
+        if name.endswith(".py") and all(part.isidentifier() for part in parts):
+            with suppress(MnistError):  # if the model needs it, the trainer says what is wrong with it
+                modules[".".join(parts)] = _parsed(path)
+    return modules
 
 
 def _source(path: Path) -> str:
@@ -110,15 +81,14 @@ def _is_factory(node: ast.FunctionDef | ast.ClassDef) -> bool:
     if node.name.startswith("_"):
         return False
     if isinstance(node, ast.ClassDef):
-        functions = [
-            each for each in node.body if isinstance(each, ast.FunctionDef) and each.name == "__init__"
-        ]
-    else:
-        functions = [node]
-    for function in functions:
-        names = {each.arg for each in (*function.args.args, *function.args.kwonlyargs)}
-        return "num_classes" in names and ("input_shape" in names or function.args.kwarg is not None)
-    return False
+        methods = (each for each in node.body if isinstance(each, ast.FunctionDef))
+        return any(_takes_model_arguments(each) for each in methods if each.name == "__init__")
+    return _takes_model_arguments(node)
+
+
+def _takes_model_arguments(function: ast.FunctionDef) -> bool:
+    names = {each.arg for each in (*function.args.args, *function.args.kwonlyargs)}
+    return "num_classes" in names and ("input_shape" in names or function.args.kwarg is not None)
 
 
 def _may_define(text: str, name: str) -> bool:

@@ -1,14 +1,16 @@
-"""The pod that reads a run's storage, which is as restricted as a trainer."""
+"""The manifest of the pod at a run's storage, which is as restricted as a trainer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import CONTAINER, GPU_RESOURCE, GROUP
 from mnist_api.pod import CONTAINER_SECURITY, POD_SECURITY, STORAGE_MOUNT, s3_variables
 from mnist_api.tracking import tracking_variables
+from mnist_client.kube.pods import Pod
 from mnist_client.storage_pod.access import StorageAccess
 
+DOWN_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 _LIFE_SECONDS = 3600  # bounds what a killed plugin leaves behind
 # Labels and annotations that begin so would get the pod counted, queued, scraped or wired as a worker.
 _OF_WORKERS = (
@@ -25,81 +27,84 @@ _OF_WORKERS = (
 )
 
 
-def reader_pod(
-    name: str,
-    source: StorageAccess,
-    *,
-    node: str | None,
-    avoid: Collection[str] = (),
-    tolerations: Sequence[Json] = (),
-) -> Json:
+def pod_manifest(name: str, access: StorageAccess, holder: Pod | None, *, avoid: Collection[str]) -> Json:
+    """The pod goes to the node of `holder`, which has the claim mounted, or else to none of `avoid`."""
     ours = {
         "metadata": {
             "labels": {"sidecar.istio.io/inject": "false"},
             "annotations": {"linkerd.io/inject": "disabled"},
         },
         "spec": {
-            "imagePullSecrets": source.defaults.get("imagePullSecrets") or [],
-            "securityContext": source.defaults.get("podSecurityContext", POD_SECURITY),
+            "imagePullSecrets": access.defaults.get("imagePullSecrets") or [],
+            "securityContext": access.defaults.get("podSecurityContext", POD_SECURITY),
         },
     }
-    template = merge(ours, source.spec.get("podTemplate") or {})
-    wishes = template.get("spec") or {}
+    template = merge(ours, access.spec.get("podTemplate") or {})
+    stated = template.get("spec") or {}
     trainer: Json = next(
-        (each for each in wishes.get("containers") or [] if each.get("name") == CONTAINER), {}
+        (each for each in stated.get("containers") or [] if each.get("name") == CONTAINER), {}
     )
-    volumes: list[Json] = [{"name": "tmp", "emptyDir": {}}]
-    mounts: list[Json] = [{"name": "tmp", "mountPath": "/tmp"}]
-    if source.claim:
-        access = {"readOnly": not source.writable}
-        volumes.append({"name": "runs", "persistentVolumeClaim": {"claimName": source.claim} | access})
-        mounts.append({"name": "runs", "mountPath": STORAGE_MOUNT} | access)
-    if source.s3 or source.tracks:  # a private CA, or a file of credentials
-        kinds = {"configMap", "secret", "projected"}
-        files = {each["name"]: each for each in wishes.get("volumes") or [] if kinds & each.keys()}
-        volumes += files.values()
-        mounts += [each for each in trainer.get("volumeMounts") or [] if each["name"] in files]
+    volumes, mounts = _volumes(access, stated, trainer)
+    spec = {
+        "activeDeadlineSeconds": _LIFE_SECONDS,
+        "automountServiceAccountToken": False,
+        "containers": [_container(access, trainer) | {"volumeMounts": mounts}],
+        "enableServiceLinks": False,
+        "imagePullSecrets": stated.get("imagePullSecrets"),
+        "restartPolicy": "Never",
+        "securityContext": stated.get("securityContext"),
+        "serviceAccountName": stated.get("serviceAccountName"),
+        "terminationGracePeriodSeconds": 0,
+        "tolerations": _tolerations(access, stated, holder),
+        "volumes": volumes,
+        **_placement(access, stated, holder, avoid),
+    }
+    metadata = _metadata(name, template.get("metadata") or {}, _placing_labels(stated))
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _container(access: StorageAccess, trainer: Json) -> Json:
     user = {
         key: value for key, value in trainer.get("securityContext", {}).items() if key.startswith("runAs")
     }
     container = {
         "name": CONTAINER,
-        "image": source.image,
+        "image": access.image,
         "imagePullPolicy": "IfNotPresent",
         "command": ["python", "-c", f"import time; time.sleep({_LIFE_SECONDS})"],
-        "env": _variables(source, [*source.spec.get("env", []), *trainer.get("env", [])]),
-        "envFrom": trainer.get("envFrom") if source.s3 or source.tracks else None,
         # A quota may insist on all four.
         "resources": {"requests": {"cpu": "10m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "2Gi"}},
         "securityContext": CONTAINER_SECURITY | user,
-        "volumeMounts": mounts,
     }
-    spec = {
-        "activeDeadlineSeconds": _LIFE_SECONDS,
-        "affinity": _affinity(node, avoid) or _workers_affinity(source, wishes),
-        "automountServiceAccountToken": False,
-        "containers": [container],
-        "enableServiceLinks": False,
-        "imagePullSecrets": wishes.get("imagePullSecrets"),
-        "nodeSelector": _workers_nodes(source, wishes)
-        if source.writable and source.claim and not node
-        else None,
-        "restartPolicy": "Never",
-        "securityContext": wishes.get("securityContext"),
-        "serviceAccountName": wishes.get("serviceAccountName"),
-        "terminationGracePeriodSeconds": 0,
-        "tolerations": [*_tolerations(source, wishes), *tolerations],
-        "volumes": volumes,
+    if not (access.s3 or access.tracks):
+        return container
+    logins = s3_variables(access.s3) + tracking_variables(access.spec["tracking"] if access.tracks else None)
+    variables = {
+        each["name"]: each for each in (*logins, *access.spec.get("env", []), *trainer.get("env", []))
     }
-    metadata = _metadata(name, template.get("metadata") or {}, _placing_labels(wishes))
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+    return container | {"env": list(variables.values()), "envFrom": trainer.get("envFrom")}
 
 
-def _placing_labels(wishes: Json) -> set[str]:
+def _volumes(access: StorageAccess, stated: Json, trainer: Json) -> tuple[list[Json], list[Json]]:
+    volumes: list[Json] = [{"name": "tmp", "emptyDir": {}}]
+    mounts: list[Json] = [{"name": "tmp", "mountPath": "/tmp"}]
+    if access.claim:
+        mode = {"readOnly": not access.writable}
+        volumes.append({"name": "runs", "persistentVolumeClaim": {"claimName": access.claim} | mode})
+        mounts.append({"name": "runs", "mountPath": STORAGE_MOUNT} | mode)
+    if access.s3 or access.tracks:  # a private CA, or a file of credentials
+        kinds = {"configMap", "secret", "projected"}
+        files = {each["name"]: each for each in stated.get("volumes") or [] if kinds & each.keys()}
+        volumes += files.values()
+        mounts += [each for each in trainer.get("volumeMounts") or [] if each["name"] in files]
+    return volumes, mounts
+
+
+def _placing_labels(stated: Json) -> set[str]:
     """Those by which workers keep apart, which would also keep this pod from the claim's node."""
-    terms = list(wishes.get("topologySpreadConstraints", []))
+    terms = list(stated.get("topologySpreadConstraints", []))
     for kind in ("podAffinity", "podAntiAffinity"):
-        for rules in wishes.get("affinity", {}).get(kind, {}).values():
+        for rules in stated.get("affinity", {}).get(kind, {}).values():
             terms += [rule.get("podAffinityTerm", rule) for rule in rules]
     keys: set[str] = set()
     for selector in (term.get("labelSelector", {}) for term in terms):
@@ -120,39 +125,36 @@ def _metadata(name: str, stated: Json, placing: set[str]) -> Json:
     return {"name": name, "labels": labels, "annotations": annotations}
 
 
-def _variables(source: StorageAccess, stated: list[Json]) -> list[Json]:
-    if not (source.s3 or source.tracks):
-        return []
-    logins = s3_variables(source.s3 or {}) + tracking_variables(
-        source.spec["tracking"] if source.tracks else None
-    )
-    return list({each["name"]: each for each in (*logins, *stated)}.values())
-
-
-def _tolerations(source: StorageAccess, wishes: Json) -> list[Json]:
+def _tolerations(access: StorageAccess, stated: Json, holder: Pod | None) -> list[Json]:
     """The run's, because a volume may be tied to the tainted node on which it was written."""
-    pool = source.defaults.get("gpu") or {}
-    gpu = source.spec.get("gpuResourceName") or pool.get("resourceName") or GPU_RESOURCE
-    stated = wishes.get("tolerations") or source.spec.get("tolerations") or pool.get("tolerations") or []
-    return [*stated, {"key": gpu, "operator": "Exists", "effect": "NoSchedule"}]
+    pool = access.defaults.get("gpu") or {}
+    gpu = access.spec.get("gpuResourceName") or pool.get("resourceName") or GPU_RESOURCE
+    own = stated.get("tolerations") or access.spec.get("tolerations") or pool.get("tolerations") or []
+    tolerations = [*own, {"key": gpu, "operator": "Exists", "effect": "NoSchedule"}]
+    if holder:  # it may be another run's, on a node with other taints or one that has been cordoned since
+        tolerations += [
+            each for each in holder.spec.get("tolerations", []) if each.get("key") not in DOWN_TAINTS
+        ]
+        tolerations.append({"key": "node.kubernetes.io/unschedulable", "operator": "Exists"})
+    return tolerations
 
 
-def _workers_nodes(source: StorageAccess, wishes: Json) -> Json:
-    """A new claim's volume is made where its first pod is, and the workers must be able to follow."""
-    pool = (
-        (source.defaults.get("gpu") or {}).get("nodeSelector") if source.spec.get("gpusPerWorker") else None
-    )
-    return dict(source.spec.get("nodeSelector", pool) or {}) | (wishes.get("nodeSelector") or {})
+def _placement(access: StorageAccess, stated: Json, holder: Pod | None, avoid: Collection[str]) -> Json:
+    if holder:
+        return _by_node_name("In", [str(holder.node)])
+    placement: Json = {}
+    # A new claim's volume is made where its first pod is, and the workers must be able to follow.
+    if access.writable and access.claim:
+        pool = (access.defaults.get("gpu") or {}) if access.spec.get("gpusPerWorker") else {}
+        selector = access.spec.get("nodeSelector", pool.get("nodeSelector")) or {}
+        placement["nodeSelector"] = selector | (stated.get("nodeSelector") or {})
+        if affinity := (stated.get("affinity") or {}).get("nodeAffinity"):
+            placement["affinity"] = {"nodeAffinity": affinity}
+    return placement | (_by_node_name("NotIn", sorted(avoid)) if avoid else {})
 
 
-def _workers_affinity(source: StorageAccess, wishes: Json) -> Json | None:
-    stated = (wishes.get("affinity") or {}).get("nodeAffinity")
-    return {"nodeAffinity": stated} if stated and source.writable and source.claim else None
-
-
-def _affinity(node: str | None, avoid: Collection[str]) -> Json | None:
+def _by_node_name(operator: str, names: list[str]) -> Json:
     # A requirement holds one name, and those of one term must all be met.
-    wanted = [("In", node)] if node else [("NotIn", each) for each in sorted(avoid)]
-    fields = [{"key": "metadata.name", "operator": operator, "values": [name]} for operator, name in wanted]
+    fields = [{"key": "metadata.name", "operator": operator, "values": [name]} for name in names]
     required = {"nodeSelectorTerms": [{"matchFields": fields}]}
-    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}} if fields else None
+    return {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}}

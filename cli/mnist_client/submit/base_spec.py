@@ -9,7 +9,7 @@ from mnist_api.errors import MnistError
 from mnist_api.manifest import ManifestError, read_manifest
 from mnist_api.model import Json
 from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
-from mnist_client.kube.runs import RunResource
+from mnist_client.kube.runs import RunResource, code_of
 
 # The rest of a live object's metadata is the server's.
 _OWN_METADATA = ("name", "generateName", "namespace", "labels", "annotations")
@@ -48,28 +48,15 @@ def from_run(run: RunResource) -> tuple[Json, Json]:
 
 def code_beside(manifest: Path | None, spec: Json) -> list[Path]:
     """The folder that a manifest's code.path names on this machine, where mnist-train would take it from."""
-    if manifest is None or (path := _code_path(spec)) is None:
+    if manifest is None or (path := code_of(spec).get("path")) is None:
         return []
     return [folder] if (folder := manifest.parent / path).is_dir() else []
 
 
 def require_its_code(earlier: RunResource, spec: Json) -> None:
     """A variation gets a new claim from a template, which does not hold the earlier run's archive."""
-    path, location = _code_path(spec), earlier.status.storage
-    if (
-        not path
-        or "://" in path
-        or path != earlier.code.get("path")
-        or not (location and location.claim_name)
-    ):
-        return
+    path, claim = code_of(spec).get("path"), earlier.status.storage and earlier.status.storage.claim_name
+    is_on_claim = claim and path and "://" not in path and path == code_of(earlier.spec).get("path")
     storage = spec.get("storage") or (earlier.status.defaults or {}).get("storage") or {}
-    if storage.get("claimName") != location.claim_name:
-        raise MnistError(
-            f"the code of {earlier.name} is on its claim: pass --code again, or --claim {location.claim_name}"
-        )
-
-
-def _code_path(spec: Json) -> str | None:
-    path: str | None = ((spec.get("script") or spec.get("recipe") or {}).get("code") or {}).get("path")
-    return path
+    if is_on_claim and storage.get("claimName") != claim:
+        raise MnistError(f"the code of {earlier.name} is on its claim: pass --code again, or --claim {claim}")

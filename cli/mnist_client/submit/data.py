@@ -13,7 +13,7 @@ from mnist_api.model import Json
 from mnist_api.recipe import DataName
 from mnist_api.urls import without_secrets
 from mnist_client.kube.connection import Connection
-from mnist_client.kube.runs import RESOURCE, RunResource, chart_defaults, deletes_claim
+from mnist_client.kube.runs import chart_defaults, deletes_claim, list_runs
 from mnist_client.messages import tell
 from mnist_client.submit.dataset import Dataset
 
@@ -77,17 +77,24 @@ def choose_storage(cluster: Connection, spec: Json, uploads: list[Dataset]) -> N
             f"{min(elsewhere)} was uploaded to another run's claim: "
             "pass --dataset and --pretrained again, or --claim with that claim"
         )
-    needed = sum(each.size + _BLOCK_BYTES * len(each.files) for each in uploads)
-    size = template.get("size", "1Gi")
-    if stated and "size" in template and _in_bytes(size) < needed:
-        raise MnistError(f"the data needs {needed / 2**30:.1f}Gi, and the claim has {size}: raise its size")
-    if not (stated and "size" in template) and _in_bytes(size) < (roomy := 1.1 * needed + _ROOM_FOR_THE_RUN):
+    _make_room(spec, template, sum(each.size + _BLOCK_BYTES * len(each.files) for each in uploads))
+
+
+def _make_room(spec: Json, template: Json, needed: int) -> None:
+    """Enlarges the new claim, unless the user has chosen its size."""
+    size, roomy = template.get("size", "1Gi"), 1.1 * needed + _ROOM_FOR_THE_RUN
+    if spec.get("storage") and "size" in template:
+        if _in_bytes(size) < needed:
+            raise MnistError(
+                f"the data needs {needed / 2**30:.1f}Gi, and the claim has {size}: raise its size"
+            )
+    elif _in_bytes(size) < roomy:
         spec["storage"] = {"claimTemplate": template | {"size": f"{math.ceil(roomy / 2**30)}Gi"}}
 
 
 def _holder(cluster: Connection, paths: set[str]) -> tuple[str, str] | None:
     """A run that has started with these uploads, and its claim, unless that goes with the run."""
-    for run in map(RunResource, cluster.items(RESOURCE)):
+    for run in list_runs(cluster):
         recipe, status = run.spec.get("recipe") or {}, run.status
         goes = deletes_claim(run.storage)
         has = paths <= {(recipe.get("data") or {}).get("path"), str(recipe.get("pretrained"))}
@@ -101,7 +108,6 @@ def _holder(cluster: Connection, paths: set[str]) -> tuple[str, str] | None:
 
 def _in_bytes(size: str) -> float:
     number = size.rstrip("kKMGTPi")
-    unit = size.removeprefix(number)
-    return float(
-        float(number) * (1024 if unit.endswith("i") else 1000) ** " KMGTP".index((unit or " ")[0].upper())
-    )
+    unit = size.removeprefix(number).upper()
+    base = 1024 if unit.endswith("I") else 1000
+    return float(number) * math.pow(base, " KMGTP".index(unit[:1] or " "))

@@ -17,10 +17,11 @@ from mnist_api.manifest import parse_spec
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
-from mnist_client.kube.runs import RunResource, manifest
+from mnist_client.kube.runs import RunResource, code_field, manifest
 from mnist_client.messages import warn
 from mnist_client.project.archive import Project
-from mnist_client.project.modules import Code
+from mnist_client.project.config_map import reference
+from mnist_client.project.modules import choose_model
 from mnist_client.submit.base_spec import code_beside, from_file, from_run
 from mnist_client.submit.dataset import Dataset
 from mnist_client.submit.grid import combinations, vary
@@ -35,8 +36,7 @@ _LONGEST_SWEEP_NAME = 63  # it is a label's value
 class Draft:
     resources: list[Json]
     """One run, or those of a sweep."""
-    code: Code | Project | None
-    code_paths: Sequence[Path]
+    code: Project | None
     datasets: list[Dataset]
     earlier: RunResource | None
     """The run that they vary."""
@@ -64,21 +64,18 @@ def draft(
     given = plain_options(options)
     variations = [{}] if grid is None else combinations(grid)
     file = Path(given["file"]).expanduser() if "file" in given else None
-    if file and "from_run" in given:
-        raise MnistError("a run starts from a file or from another run: give only one")
-    earlier = None if file else _earlier(target, given)
+    earlier = _earlier(target, given)
     metadata, spec = from_file(file) if file else from_run(earlier) if earlier else ({}, {})
     metadata = _named(metadata, name)
     if labels := checked_labels(given.get("labels", {})):
         metadata["labels"] = (metadata.get("labels") or {}) | labels
     datasets = _apply(target, spec, given)
-    code_paths = given["code"] or code_beside(file, spec)
-    code = _read_code(spec, code_paths)
+    code = _read_code(spec, given["code"] or code_beside(file, spec))
     resources = []
     for number, values in enumerate(variations):
         understood = vary(own := copy.deepcopy(spec), values)
         parse_spec(own)
-        _attach_code(own, code, warns=not number, must_bring=target.needs_code)
+        _attach_code(target, own, code, warns=number == 0)
         resources.append(manifest(metadata if grid is None else _of_sweep(metadata, number, understood), own))
     if len({json.dumps(each["spec"], sort_keys=True) for each in resources}) < len(resources):
         raise MnistError("two runs of the sweep would be the same: vary each field or argument only once")
@@ -86,7 +83,6 @@ def draft(
     return Draft(
         resources=resources,
         code=code,
-        code_paths=code_paths,
         datasets=[each for each in datasets if each.path in wanted],  # a field may have replaced one
         earlier=earlier,
         folder=(file.parent if file else Path()).absolute(),
@@ -94,14 +90,17 @@ def draft(
 
 
 def _earlier(target: Target, given: Json) -> RunResource | None:
+    if "file" in given and "from_run" in given:
+        raise MnistError("a run starts from a file or from another run: give only one")
     if "from_run" in given:
         return target.get(given["from_run"])
-    is_stated = given["command"] or {"recipe", "script"} & given.get("spec", {}).keys()
-    return None if is_stated else _named_run(target, given.get("resume_from"))  # it must have the same recipe
+    if "file" in given or given["command"] or {"recipe", "script"} & given.get("spec", {}).keys():
+        return None
+    return _named_run(target, given.get("resume_from"))  # it must have the same recipe
 
 
 def _named_run(target: Target, text: str | None) -> RunResource | None:
-    return target.find(text) if text and _is_name(text) else None
+    return target.find(text) if text and is_name(text) else None
 
 
 def _apply(target: Target, spec: Json, given: Json) -> list[Dataset]:
@@ -132,7 +131,7 @@ def _apply(target: Target, spec: Json, given: Json) -> list[Dataset]:
 
 def _named(metadata: Json, name: str | None) -> Json:
     if name is not None:
-        if not _is_name(name):
+        if not is_name(name):
             raise MnistError(f"{name!r} cannot name a run: use lower-case letters, digits and -")
         if name.endswith((".yaml", ".yml", ".json", ".py")):
             raise MnistError(
@@ -144,7 +143,7 @@ def _named(metadata: Json, name: str | None) -> Json:
     return metadata if {"name", "generateName"} & metadata.keys() else {"generateName": "mnist-"} | metadata
 
 
-def _is_name(text: str) -> bool:
+def is_name(text: str) -> bool:
     return len(text) <= 253 and bool(re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", text))
 
 
@@ -164,27 +163,25 @@ def fresh_name(start: str) -> str:
     return start[:57] + secrets.token_hex(3)
 
 
-def _read_code(spec: Json, paths: Sequence[Path]) -> Code | Project | None:
-    if not paths:
-        return None
-    return (
-        Project.read(paths)
-        if spec.get("script") or any(path.is_dir() for path in paths)
-        else Code.read(paths)
-    )
+def _read_code(spec: Json, paths: Sequence[Path]) -> Project | None:
+    as_modules = not spec.get("script") and not any(path.is_dir() for path in paths)
+    return Project.read(paths, as_modules=as_modules) if paths else None
 
 
-def _attach_code(spec: Json, code: Code | Project | None, *, warns: bool, must_bring: bool) -> None:
+def _attach_code(target: Target, spec: Json, code: Project | None, *, warns: bool) -> None:
     if spec.get("script"):
-        assert not isinstance(code, Code)
-        check_command(spec, code, must_bring=must_bring)
-        if code:
-            assign(spec, "script.code", code.reference)
+        check_command(spec, code, must_bring=target.needs_code)
     elif code:
-        recipe = spec.get("recipe") or {}
-        is_for_data = "factory" in (recipe.get("data") or {})
-        modules = Code.of_modules(code.entries) if isinstance(code, Project) else code
-        assign(spec, "recipe.model", modules.model(recipe.get("model"), needed=not is_for_data))
-        assign(spec, "recipe.code", code.reference)
-        if warns and ":" not in (model := spec["recipe"].get("model", "")) and not is_for_data:
-            warn(f"the model is the built-in {model}, not one from --code: pass --model MODULE:FACTORY")
+        _set_model(spec, code, warns=warns)
+    if code:
+        assign(spec, code_field(spec), reference(code))
+
+
+def _set_model(spec: Json, code: Project, *, warns: bool) -> None:
+    recipe = spec.get("recipe") or {}
+    is_for_data = "factory" in (recipe.get("data") or {})
+    assign(
+        spec, "recipe.model", model := choose_model(code.entries, recipe.get("model"), needed=not is_for_data)
+    )
+    if warns and model and ":" not in model and not is_for_data:
+        warn(f"the model is the built-in {model}, not one from --code: pass --model MODULE:FACTORY")

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from mnist_api.errors import MnistError
 from mnist_api.export import UID_PATTERN
-from mnist_api.fields import assign, flatten
+from mnist_api.fields import assign
 from mnist_api.model import Json
 from mnist_api.names import UID_LABEL
 from mnist_client.kube.connection import Connection
-from mnist_client.kube.runs import RunResource, find_run, get_run
+from mnist_client.kube.runs import RunResource, find_run, get_run, is_shared, origins
 from mnist_client.messages import tell
-from mnist_client.storage_pod.access import own_claims
+from mnist_client.storage_pod.access import require_started, storage_of
+from mnist_client.storage_pod.claim import only_claim, own_claims
 
-ORIGIN_FIELDS = ("resumeFrom", "recipe.initFrom")
 _FOLDER = re.compile(rf"[^/]+/([^/]+)-({UID_PATTERN})/?")
 
 
@@ -26,47 +26,38 @@ class _Origin:
 
 def find_origins(cluster: Connection, spec: Json) -> None:
     """Replaces a run's name by its folder. A path that is no run's stays as it is."""
-    for field in ORIGIN_FIELDS:
-        text = flatten(spec).get(field)
-        if text and "://" not in text and (origin := _find(cluster, field, text, spec.get("storage") or {})):
-            assign(spec, field, _reach(spec, origin))
+    for field, text in origins(spec).items():
+        if "://" not in text and (origin := _find(cluster, field, text, spec.get("storage") or {})):
+            assign(spec, field, _use_storage_of(spec, origin))
 
 
 def _find(cluster: Connection, field: str, text: str, storage: Json) -> _Origin | None:
-    is_shared = bool({"claimName", "s3"} & storage.keys())
     name, uid = text, None
     if "/" in text:
-        if is_shared or not (match := _FOLDER.fullmatch(text)):
+        if is_shared(storage) or not (match := _FOLDER.fullmatch(text)):
             return None
         name, uid = match.groups()
     if (run := find_run(cluster, name)) and uid in (None, run.uid):
         return _of_run(run, field)
-    claims = [each["metadata"] for each in own_claims(cluster, name)]
-    claims = [each for each in claims if uid in (None, each["labels"][UID_LABEL])]
-    claims = [each for each in claims if storage.get("claimName") == each["name"]] or claims
-    if len(claims) > 1:
-        choices = " or ".join(each["name"] for each in claims)
-        raise MnistError(f"{len(claims)} deleted runs were named {name}: pass --claim {choices}")
-    if claims:
-        (claim,) = claims
-        folder = f"{claim['namespace']}/{name[:200]}-{claim['labels'][UID_LABEL]}"
-        return _Origin(name, folder, {"claimName": claim["name"]})
-    return None if uid or is_shared else _of_run(get_run(cluster, name), field)
+    claims = [each for each in own_claims(cluster, name) if uid in (None, each.labels[UID_LABEL])]
+    if claim := only_claim(
+        [each for each in claims if storage.get("claimName") == each.name] or claims, name
+    ):
+        folder = f"{claim.namespace}/{name[:200]}-{claim.labels[UID_LABEL]}"
+        return _Origin(name, folder, {"claimName": claim.name})
+    return None if uid or is_shared(storage) else _of_run(get_run(cluster, name), field)
 
 
 def _of_run(run: RunResource, field: str) -> _Origin:
-    if run.status.start_time is None:
-        raise MnistError(f"{run.name} has not started, so it has no files: watch it first")
+    require_started(run)
     if run.status.storage is None:
         raise MnistError(f"{run.name} has no storage, so nothing is kept of it: submit it with --claim NAME")
     if field == "recipe.initFrom" and run.status.result is None:
         raise MnistError(f"{run.name} has no finished model: wait for it, or continue it with --resume-from")
-    return _Origin(
-        run.name, run.status.storage.folder, {"claimName": run.claim} if run.claim else run.storage
-    )
+    return _Origin(run.name, run.folder, storage_of(run))
 
 
-def _reach(spec: Json, origin: _Origin) -> str:
+def _use_storage_of(spec: Json, origin: _Origin) -> str:
     """A new claim would be empty, so the run takes the storage of its origin."""
     stated = spec.get("storage") or {}
     if stated == origin.storage:

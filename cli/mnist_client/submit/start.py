@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from mnist_api.errors import MnistError
-from mnist_api.fields import assign, flatten
+from mnist_api.fields import assign
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, KIND
 from mnist_client.kube.connection import ClusterError, Connection
@@ -12,44 +12,37 @@ from mnist_client.kube.runs import (
     RESOURCE,
     RunResource,
     deletes_claim,
+    edit_run,
     get_run,
     name_taken,
     once_seen,
+    origins,
 )
 from mnist_client.messages import tell, warn
 from mnist_client.project.archive import Project
-from mnist_client.project.config_map import store_config_map
+from mnist_client.project.config_map import config_map, create_config_map
 from mnist_client.submit.base_spec import require_its_code
 from mnist_client.submit.data import choose_storage
 from mnist_client.submit.draft import Draft
-from mnist_client.submit.origin import ORIGIN_FIELDS, find_origins
+from mnist_client.submit.origin import find_origins
 from mnist_client.submit.upload import no_storage, upload
 
 _FIRST_STATUS_SECONDS = 5
 
 
 def start(cluster: Connection, draft: Draft) -> list[RunResource]:
-    """All of them, or none."""
-    large = _settle(cluster, draft, is_real=True)
+    """Creates all the runs, or none."""
+    large = _prepare(cluster, draft, is_real=True)
     if draft.code and not large:
-        store_config_map(cluster, draft.code.config_map(None))
-    first, *others = draft.resources
-    if large or draft.datasets:
-        waiting = _create(cluster, first | {"spec": first["spec"] | {"suspend": True}})
-        runs = [
-            upload(
-                cluster, waiting, large, then_start=not first["spec"].get("suspend"), datasets=draft.datasets
-            )
-        ]
-    else:
-        runs = [_create(cluster, first)]
+        create_config_map(cluster, draft.code)
+    (first, *others), uploads = draft.resources, bool(large or draft.datasets)
+    runs = [_create_with_uploads(cluster, draft, large) if uploads else _create(cluster, first)]
     try:
-        claim = _claim_with_uploads(cluster, runs[0]) if others and (large or draft.datasets) else None
+        claim = _claim_with_uploads(cluster, runs[0]) if others and uploads else None
         for resource in others:
             resource["spec"] |= {"storage": {"claimName": claim["metadata"]["name"]}} if claim else {}
             runs.append(_create(cluster, resource))
-        borrows = any(field in flatten(first["spec"]) for field in ORIGIN_FIELDS)
-        if not claim and borrows and runs[0].claim:
+        if not claim and origins(first["spec"]) and runs[0].claim:
             claim = cluster.get("persistentvolumeclaim", runs[0].claim)
         if claim:
             _keep_until_all_are_deleted(cluster, claim, runs)
@@ -64,36 +57,26 @@ def start(cluster: Connection, draft: Draft) -> list[RunResource]:
 
 def preview(cluster: Connection, draft: Draft, *, on_server: bool) -> list[Json]:
     """What `start` would create."""
-    large = _settle(cluster, draft, is_real=False)
+    large = _prepare(cluster, draft, is_real=False)
     for resource in draft.resources if on_server else ():
         _create(cluster, resource, dry_run=True)
     if large:
         warn("the code is too large for a ConfigMap, and only a real submit puts it into the storage")
     for each in draft.datasets:
         warn(f"only a real submit puts {each.origin} into the storage")
-    config_maps = [draft.code.config_map(cluster.flags.get("namespace"))] if draft.code and not large else []
+    config_maps = [config_map(draft.code, cluster.flags.get("namespace"))] if draft.code and not large else []
     return [*config_maps, *draft.resources]
 
 
-def _settle(cluster: Connection, draft: Draft, *, is_real: bool) -> Project | None:
-    """Their namespace and their storage. Returns the code if it has to go into that."""
+def _prepare(cluster: Connection, draft: Draft, *, is_real: bool) -> Project | None:
+    """Sets the runs' namespace and storage. Returns the code if it has to go into the storage."""
     specs = [each["spec"] for each in draft.resources]
     for resource in draft.resources if "namespace" in cluster.flags else ():
         resource["metadata"]["namespace"] = cluster.flags["namespace"]
-    large = draft.code if isinstance(draft.code, Project) and draft.code.is_large else None
+    large = draft.code if draft.code and draft.code.is_large else None
     if large and "none" in (specs[0].get("storage") or {}):
         raise no_storage(large)
-    found: dict[str, Json] = {}
-    for spec in specs:
-        origins = {field: text for field in ORIGIN_FIELDS if (text := flatten(spec).get(field))}
-        if is_real or any("/" not in text for text in origins.values()):
-            if (key := repr(origins)) not in found:
-                find_origins(cluster, spec)
-                found[key] = {field: flatten(spec)[field] for field in origins} | {
-                    "storage": spec.get("storage")
-                }
-            for field, value in found[key].items():
-                assign(spec, field, value)
+    _find_all_origins(cluster, specs, also_folders=is_real)
     if is_real:
         before = specs[0].get("storage")
         choose_storage(cluster, specs[0], draft.datasets)
@@ -105,14 +88,41 @@ def _settle(cluster: Connection, draft: Draft, *, is_real: bool) -> Project | No
     return large
 
 
+def _find_all_origins(cluster: Connection, specs: list[Json], *, also_folders: bool) -> None:
+    """Asks the cluster once for all the runs that start from the same."""
+    found: dict[str, Json] = {}
+    for spec in specs:
+        named = origins(spec)
+        if also_folders or any("/" not in text for text in named.values()):
+            if repr(named) not in found:
+                find_origins(cluster, spec)
+                found[repr(named)] = {**origins(spec), "storage": spec.get("storage")}
+            for field, value in found[repr(named)].items():
+                assign(spec, field, value)
+
+
+def _create_with_uploads(cluster: Connection, draft: Draft, project: Project | None) -> RunResource:
+    """Creates the first run. If the upload fails it could never start, so it goes with its own claim."""
+    first = draft.resources[0]
+    run = _create(cluster, first | {"spec": first["spec"] | {"suspend": True}})
+    try:
+        run = upload(cluster, run, project, draft.datasets)
+        return run if first["spec"].get("suspend") else edit_run(cluster, run, {"suspend": False})
+    except BaseException:
+        with suppress(MnistError):
+            cluster.delete(RESOURCE, run.name)
+            for claim in cluster.items("persistentvolumeclaims", selector=run.pod_selector):
+                cluster.delete("persistentvolumeclaim", claim["metadata"]["name"])
+        raise
+
+
 def _create(cluster: Connection, resource: Json, *, dry_run: bool = False) -> RunResource:
     try:
         return RunResource(cluster.create(resource, dry_run=dry_run))
     except ClusterError as error:
         if not error.already_exists:
             raise
-        name = resource["metadata"].get("name")
-        raise name_taken(name) from None
+        raise name_taken(resource["metadata"].get("name")) from None
 
 
 def _claim_with_uploads(cluster: Connection, first: RunResource) -> Json | None:

@@ -6,62 +6,52 @@ Only the operator knows the chart's default storage, and only it makes a run's o
 import json
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 from mnist_api.errors import MnistError
 from mnist_api.export import ARCHIVES_MODULE, UPLOADS_MODULE
 from mnist_api.reasons import Reason
 from mnist_client.kube.connection import ClusterError, Connection
-from mnist_client.kube.nodes import Kubelets
 from mnist_client.kube.runs import (
     NO_OPERATOR,
     OPERATOR_PATIENCE_SECONDS,
-    RESOURCE,
     RunResource,
     get_run,
     once_seen,
 )
 from mnist_client.messages import tell
-from mnist_client.project.archive import Project
-from mnist_client.storage_pod.access import StorageAccess, source_of
-from mnist_client.storage_pod.pod import reader
+from mnist_client.project.archive import Project, largest_part
+from mnist_client.storage_pod.access import StorageAccess, access_to
+from mnist_client.storage_pod.pod import storage_pod
+from mnist_client.storage_pod.store import StoreCommands
 from mnist_client.submit.dataset import Dataset
 
 _POD_SECONDS = 600
 
 
 def no_storage(project: Project) -> MnistError:
+    largest = largest_part(project.entries)
     return MnistError(
         f"--code is {len(project.archive) / 1e6:.1f} MB, too much for a ConfigMap, and the run has no "
-        f"storage: pass --claim NAME, or list what is large in .gitignore, such as {project.largest_part}"
+        f"storage: pass --claim NAME, or list what is large in .gitignore, such as {largest}"
     )
 
 
 def upload(
-    cluster: Connection,
-    run: RunResource,
-    project: Project | None,
-    *,
-    then_start: bool,
-    datasets: Sequence[Dataset] = (),
+    cluster: Connection, run: RunResource, project: Project | None, datasets: Sequence[Dataset]
 ) -> RunResource:
-    """If this fails, the run is deleted, as it could never start."""
-    try:
-        run = _once_storage_is_known(cluster, run, project)
-        if project:
-            tell(f"Sending {len(project.archive) / 1e6:.1f} MB of code to the run's storage.")
-            _write(cluster, source_of(run, writable=True), project)
-        for dataset in datasets:
-            _send(cluster, source_of(run, writable=True), dataset)
-        if not then_start:
-            return run
-        return RunResource(cluster.patch(RESOURCE, run.name, {"spec": {"suspend": False}}))
-    except BaseException:
-        with suppress(MnistError):
-            cluster.delete(RESOURCE, run.name)
-            cluster.delete_selected("persistentvolumeclaims", run.pod_selector)
-        raise
+    """Returns the run with its status, which says where the files went."""
+    run = _once_storage_is_known(cluster, run, project)
+    access = access_to(run, writable=True)
+    if project:
+        tell(f"Sending {len(project.archive) / 1e6:.1f} MB of code to the run's storage.")
+        with storage_pod(cluster, access, timeout=_POD_SECONDS) as store:
+            store.run(
+                ARCHIVES_MODULE, "put", project.digest, write=lambda stream: stream.write(project.archive)
+            )
+    for dataset in datasets:
+        _send(cluster, access, dataset)
+    return run
 
 
 def _once_storage_is_known(cluster: Connection, run: RunResource, project: Project | None) -> RunResource:
@@ -81,34 +71,26 @@ def _once_storage_is_known(cluster: Connection, run: RunResource, project: Proje
     return seen
 
 
-def _send(cluster: Connection, source: StorageAccess, dataset: Dataset) -> None:
+def _send(cluster: Connection, access: StorageAccess, dataset: Dataset) -> None:
     """A new pod goes on where one has ended, as it does after an hour, for as long as that gets further."""
     left = len(dataset.files) + 1
     failure = MnistError(f"{dataset.origin} did not arrive whole: submit again")
-    command = "python", "-m", UPLOADS_MODULE, f"--root={source.root}"
     while True:
-        with reader(cluster, source, timeout=_POD_SECONDS) as pod, Kubelets(cluster).reaching(pod) as there:
-            within = pod.name, *command
-            if not (names := _missing(there, within, dataset)):
+        with storage_pod(cluster, access, timeout=_POD_SECONDS) as store:
+            if not (names := _missing(store, dataset)):
                 return tell(f"The storage has {dataset.origin} already, as {dataset.path}.")
             if len(names) >= left:
                 raise failure
             left, pack = len(names), partial(dataset.pack, names=names)
             tell(f"Sending {dataset.describe(names)} to the run's storage, as {dataset.path}.")
             try:
-                there.execute_writing(*within, "put", dataset.digest, write=pack)
-                if not _missing(there, within, dataset):
+                store.run(UPLOADS_MODULE, "put", dataset.digest, write=pack)
+                if not _missing(store, dataset):
                     return None
             except ClusterError as error:
                 failure = error
 
 
-def _missing(cluster: Connection, within: Sequence[str], dataset: Dataset) -> list[str]:
-    stored = set(json.loads(cluster.execute(*within, "list", dataset.digest)))
+def _missing(store: StoreCommands, dataset: Dataset) -> list[str]:
+    stored = set(json.loads(store.run(UPLOADS_MODULE, "list", dataset.digest)))
     return [name for name in dataset.files if name not in stored]
-
-
-def _write(cluster: Connection, source: StorageAccess, project: Project) -> None:
-    command = "python", "-m", ARCHIVES_MODULE, f"--root={source.root}", "put", project.digest
-    with reader(cluster, source, timeout=_POD_SECONDS) as pod, Kubelets(cluster).reaching(pod) as there:
-        there.execute(pod.name, *command, given=project.archive)

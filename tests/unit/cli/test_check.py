@@ -9,7 +9,8 @@ import pytest
 from mnist_api.check import Message
 from mnist_api.manifest import parse_spec
 from mnist_cli.pool_report import report
-from mnist_client.check.assessment import Limits, judge
+from mnist_client import Check
+from mnist_client.check.assessment import assess
 from mnist_client.check.finding import Kind
 from mnist_client.kube.connection import ClusterError
 from tests.unit.cli.samples import link, node, pod, reading, run
@@ -185,7 +186,7 @@ def test_check_passes_removals_on_to_the_operator(plugin, cluster):
 
 def findings_of(readings, **limits):
     return [
-        (each.kind, each.node) for each in judge([readings], [], Limits(max_slowdown=1.3, **limits)).findings
+        (each.kind, each.node) for each in assess([readings], [], Check(max_slowdown=1.3, **limits)).findings
     ]
 
 
@@ -222,15 +223,18 @@ def test_slow_link_is_held_against_its_node_and_not_the_neighbours():
 def test_pool_that_is_slow_all_over_fails_the_expectations():
     readings = [reading("a", links=[link("ab", 1)]), reading("b")]
     assert findings_of(readings) == []
-    assert findings_of(readings, gigabytes_per_second=10) == [("SlowLink", "a"), ("SlowLink", "b")]
-    assert findings_of(readings, nodes=3, gpus=3) == [("TooFewNodes", None), ("TooFewGpus", None)]
-    assert findings_of(readings, step_milliseconds=10) == [("SlowPool", None)]
-    assert findings_of([reading("a")], gigabytes_per_second=10) == [("SlowPool", None)]
+    assert findings_of(readings, min_bandwidth=10) == [("SlowLink", "a"), ("SlowLink", "b")]
+    assert findings_of(readings, expect_nodes=3, expect_gpus=3) == [
+        ("TooFewNodes", None),
+        ("TooFewGpus", None),
+    ]
+    assert findings_of(readings, max_step_ms=10) == [("SlowPool", None)]
+    assert findings_of([reading("a")], min_bandwidth=10) == [("SlowPool", None)]
 
 
 def test_report_has_each_gpu_each_link_and_the_findings_last():
     readings = [reading("a", links=[link("ab", 42.5)]), reading("b", compute_seconds=0.04)]
-    *tables, finding, last = report(judge([readings], [], Limits(max_slowdown=1.3)))
+    *tables, finding, last = report(assess([readings], [], Check(max_slowdown=1.3)))
     assert tables == [
         "NODE  ID      DEVICE  DRIVER  COMPUTE/STEP  WEIGHTS",
         "a     GPU-a0  H100    580.1   20.0 ms       agree",

@@ -60,7 +60,7 @@ def storage(tmp_path_factory, cluster, monkeypatch):
     }
 
     @contextmanager
-    def stream(_, *arguments):
+    def stream(_, *arguments, write):
         yield io.BytesIO(exported(root, everything="--all" in arguments))
 
     monkeypatch.setattr(Kubectl, "stream", stream)

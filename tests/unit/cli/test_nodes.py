@@ -99,7 +99,7 @@ def test_fetch_begins_again_elsewhere_when_the_node_dies_in_the_transfer(
     plugin, cluster, stored, monkeypatch
 ):
     @contextmanager
-    def stream(*_):
+    def stream(*_, write):
         dying = len(cluster.created) == 1
         with tarfile.open(fileobj=(whole := io.BytesIO()), mode="w") as archive:
             files = {"half": b"", INVENTORY: b"{}"} if dying else {INVENTORY: b"{}"}

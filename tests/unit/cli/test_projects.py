@@ -175,6 +175,7 @@ def test_run_whose_large_code_cannot_be_stored_is_taken_back(plugin, cluster, st
         "create": lambda given: refusal if given["kind"] == "Pod" else run(),
         "get mnist": run(phase="Suspended", defaults={"image": "i", "storage": {"claimName": "c"}}, **status),
         "get persistentvolumeclaim": {"spec": {"accessModes": ["ReadWriteMany"]}},
+        "get persistentvolumeclaims": {"items": []},
         "delete": "",
     }
     assert words in plugin("submit", "--code=p", *TRAIN, code=1).err
