@@ -42,9 +42,8 @@ def run(arguments: list[str]) -> int:
         click.echo(error.format_message())
         return 0
     except click.UsageError as error:
-        tell(
-            f"error: {error.format_message()} See `{error.ctx.command_path if error.ctx else _NAME} --help`."
-        )
+        command = error.ctx.command_path if error.ctx else _NAME
+        tell(f"error: {error.format_message()} See `{command} --help`.")
         return 2
     except MnistError as error:
         tell(f"error: {error}")

@@ -8,7 +8,7 @@ import click
 from mnist_api.fields import parse_assignments
 from mnist_api.names import GPU_RESOURCE
 from mnist_cli.durations import seconds
-from mnist_cli.options import cluster_options, output_option, pass_client
+from mnist_cli.options import output_option, pass_client
 from mnist_cli.pool_report import report
 from mnist_cli.text import say, say_json
 from mnist_client import Client
@@ -46,7 +46,6 @@ _COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, min_open=True)
 @click.option("--batch-size", type=click.IntRange(2), metavar="N", help="Images in one device's step.")
 @click.option("--set", "assignments", metavar="PATH=VALUE", multiple=True, help=f"Set {', '.join(SETTABLE)}.")
 @output_option("json")
-@cluster_options
 @pass_client
 def check(client: Client, /, *, assignments: tuple[str, ...], output: str | None, **options: Any) -> int:
     """Train on every GPU of a node pool, and name what is wrong.
@@ -60,10 +59,9 @@ def check(client: Client, /, *, assignments: tuple[str, ...], output: str | None
         raise click.UsageError(
             "A GPU check has one worker on each node: remove --workers-per-node, or add --cpu."
         )
-    verdict = client.check(request)
+    pool = client.check(request)
     if output:
-        say_json(verdict.to_json())
+        say_json(pool.to_json())
     else:
-        for line in report(verdict):
-            say(line)
-    return 0 if verdict.passed else 1
+        say(*report(pool))
+    return 0 if pool.passed else 1

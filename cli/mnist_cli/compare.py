@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from mnist_api.worker import one_line
-from mnist_cli.options import cluster_options, complete_runs, output_option, pass_client
+from mnist_cli.options import complete_runs, output_option, pass_client
 from mnist_cli.text import say, say_json, table
 from mnist_client import Client
 from mnist_client.comparison import LOGGED, Entry, differing_paths, is_high_good
@@ -35,7 +35,6 @@ _WIDEST_VALUE = 32
 )
 @click.option("--reverse", is_flag=True, help="Sort the other way round.")
 @output_option("json", "wide")
-@cluster_options
 @pass_client
 def compare(
     client: Client,
@@ -74,8 +73,7 @@ def compare(
         for entry in entries
     ]
     titles = paths if output == "wide" else [_shortest(path, paths) for path in paths]
-    for line in table(["NAME", *titles, "PHASE", *(title for _, title, _ in columns)], rows):
-        say(line)
+    say(*table(["NAME", *titles, "PHASE", *(title for _, title, _ in columns)], rows))
 
 
 def _result_columns(entries: list[Entry]) -> list[tuple[str, str, str]]:

@@ -2,18 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import click
 
-from mnist_cli.options import (
-    cluster_options,
-    complete_runs,
-    output_option,
-    pass_client,
-    stated_storage,
-    storage_options,
-)
+from mnist_cli.options import complete_runs, output_option, pass_client, stated_storage, storage_options
 from mnist_cli.text import say, say_json, table
 from mnist_client import Client, Deletion, MnistError
 from mnist_client.messages import count, tell
@@ -34,7 +28,6 @@ def _asking(command: Callable[..., Any]) -> Callable[..., Any]:
     "--files", is_flag=True, help="Their models and other files too, and the claims and code only they use."
 )
 @_asking
-@cluster_options
 @pass_client
 def delete(client: Client, /, *, names: tuple[str, ...], selector: str, files: bool, **asking: Any) -> int:
     """Delete runs and sweeps. Their files stay, unless --files is given."""
@@ -46,7 +39,6 @@ def delete(client: Client, /, *, names: tuple[str, ...], selector: str, files: b
 @click.command()
 @storage_options("Also look for uploads in")
 @_asking
-@cluster_options
 @pass_client
 def prune(client: Client, /, **options: Any) -> int:
     """Delete the claims, uploads and ConfigMaps that no run uses."""
@@ -61,10 +53,7 @@ def _carry_out(deletion: Deletion, *, yes: bool, dry_run: bool, output: str | No
         tell("There is nothing to delete.")
         return 0
     if not output:
-        for line in table(
-            ["KIND", "NAME", "NOTE"], ([each.kind, each.name, each.note] for each in deletion.items)
-        ):
-            say(line)
+        say(*table(["KIND", "NAME", "NOTE"], map(astuple, deletion.items)))
     if dry_run:
         return 0
     if not yes and not _agrees(f"Delete {count(len(deletion.items), 'item')}? [y/N] "):

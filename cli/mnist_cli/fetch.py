@@ -6,14 +6,7 @@ from typing import Any
 import click
 
 from mnist_cli.durations import seconds
-from mnist_cli.options import (
-    cluster_options,
-    complete_runs,
-    output_option,
-    pass_client,
-    stated_storage,
-    storage_options,
-)
+from mnist_cli.options import complete_runs, output_option, pass_client, stated_storage, storage_options
 from mnist_cli.text import say, say_json
 from mnist_client import Client
 
@@ -32,7 +25,6 @@ from mnist_client import Client
     "--timeout", type=seconds, default="5m", show_default=True, metavar="TIME", help="For that pod to start."
 )
 @output_option("json")
-@cluster_options
 @pass_client
 def fetch(client: Client, /, *, name: str, to: Path | None, output: str | None, **options: Any) -> None:
     """Copy a run's model or a script's files, with the result and history, to this machine.

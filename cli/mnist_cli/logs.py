@@ -4,7 +4,7 @@ import json
 
 import click
 
-from mnist_cli.options import cluster_options, complete_runs, output_option, pass_client
+from mnist_cli.options import complete_runs, output_option, pass_client
 from mnist_cli.text import say
 from mnist_client import Client
 
@@ -18,7 +18,6 @@ from mnist_client import Client
 @click.option("--tail", type=int, default=-1, metavar="N", help="Only the last N lines so far of each pod.")
 @click.option("--timestamps", is_flag=True, help="Begin each line with its time.")
 @output_option("json")
-@cluster_options
 @pass_client
 def logs(
     client: Client,

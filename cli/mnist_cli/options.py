@@ -12,19 +12,24 @@ from mnist_client import Client
 from mnist_client.kube.kubectl import Kubectl
 from mnist_client.kube.runs import RESOURCE
 
+_NAMES = "--output=jsonpath={.items[*].metadata.name}"
+_LISTINGS = {
+    "namespace": ("get", "namespaces", _NAMES),
+    "context": ("config", "get-contexts", "--output=name"),
+}
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-pass_kubectl = click.make_pass_decorator(Kubectl, ensure=True)
 
 
 def pass_client(command: Callable[..., Any]) -> Callable[..., Any]:
-    @pass_kubectl
-    @functools.wraps(command)
-    def with_client(kubectl: Kubectl, /, **options: Any) -> Any:
-        flags = {"as_user" if name == "as" else name: value for name, value in kubectl.flags.items()}
-        return command(Client(**flags), **options)
+    """Adds kubectl's flags, and passes the command a client that is aimed by them."""
 
-    return with_client
+    @functools.wraps(command)
+    def with_client(**options: Any) -> Any:
+        flags = _flags(click.get_current_context())
+        client = Client(**{"as_user" if name == "as" else name: value for name, value in flags.items()})
+        return command(client, **options)
+
+    return cluster_options(with_client)
 
 
 def storage_options(purpose: str) -> Callable[[_F], _F]:
@@ -74,26 +79,27 @@ def output_option(*formats: str) -> Callable[[_F], _F]:
 
 
 def complete_runs(context: click.Context, _: click.Parameter, start: str) -> list[str]:
-    return _complete(context, lambda kubectl: kubectl.names(RESOURCE), start)
+    return _complete(context, start, "get", RESOURCE, _NAMES)
+
+
+def _flags(context: click.Context) -> dict[str, str]:
+    return context.ensure_object(dict)
 
 
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
     if value is not None:
         # -n=team, which kubectl reads as -n team
-        context.ensure_object(Kubectl).flags[str(option.name)] = value.removeprefix("=")
+        _flags(context)[str(option.name)] = value.removeprefix("=")
 
 
 def _values(context: click.Context, option: click.Parameter, start: str) -> list[str]:
-    command = {
-        "namespace": ("get", "namespaces", "--output=jsonpath={.items[*].metadata.name}"),
-        "context": ("config", "get-contexts", "--output=name"),
-    }.get(str(option.name))
-    return _complete(context, lambda kubectl: kubectl.run(*command).split(), start) if command else []
+    command = _LISTINGS.get(str(option.name))
+    return _complete(context, start, *command) if command else []
 
 
-def _complete(context: click.Context, names: Callable[[Kubectl], list[str]], start: str) -> list[str]:
-    kubectl = Kubectl(context.ensure_object(Kubectl).flags | {"request-timeout": "3s"})
+def _complete(context: click.Context, start: str, *command: str) -> list[str]:
+    kubectl = Kubectl(_flags(context) | {"request-timeout": "3s"})
     try:
-        return [name for name in names(kubectl) if name.startswith(start)]
+        return [name for name in kubectl.run(*command).split() if name.startswith(start)]
     except MnistError:
         return []

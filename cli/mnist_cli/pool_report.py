@@ -1,4 +1,4 @@
-"""A verdict as text: the devices, the links, and last the findings."""
+"""A check's report as text: the devices, the links, and last the findings."""
 
 from mnist_api.check import Link
 from mnist_api.worker import one_line
@@ -7,66 +7,49 @@ from mnist_client.check.assessment import PoolReport, device_label
 from mnist_client.messages import count
 
 
-def report(verdict: PoolReport) -> list[str]:
-    parts = [_devices(verdict), _links(verdict), _conclusion(verdict)]
+def report(pool: PoolReport) -> list[str]:
+    parts = [_devices(pool), _links(pool), _conclusion(pool)]
     return [line for part in parts if part for line in ("", *part)][1:]
 
 
-def _devices(verdict: PoolReport) -> list[str]:
-    kinds = {(each.kind, each.node, each.device) for each in verdict.findings}
-    rows = [
-        [
-            node.name,
-            label := device_label(reading),
-            reading.device,
-            reading.driver,
-            f"{reading.compute_seconds * 1e3:.1f} ms" + " SLOW" * (("Straggler", node.name, label) in kinds),
-            "DIFFER"
-            if ("WeightsDiffer", node.name, label) in kinds
-            else "agree"
-            if _peers(verdict)
-            else None,
-        ]
-        for node in verdict.nodes
-        for reading in node.devices
-    ]
+def _devices(pool: PoolReport) -> list[str]:
+    kinds = {(each.kind, each.node, each.device) for each in pool.findings}
+    devices = [reading for node in pool.nodes for reading in node.devices]
+    agree, rows = "agree" if len(devices) > 1 else None, []
+    for reading in devices:
+        place = reading.node, device_label(reading)
+        slow = " SLOW" if ("Straggler", *place) in kinds else ""
+        step = f"{reading.compute_seconds * 1e3:.1f} ms{slow}"
+        weights = "DIFFER" if ("WeightsDiffer", *place) in kinds else agree
+        rows.append([*place, reading.device, reading.driver, step, weights])
     return table(["NODE", "ID", "DEVICE", "DRIVER", "COMPUTE/STEP", "WEIGHTS"], rows)
 
 
-def _peers(verdict: PoolReport) -> bool:
-    return sum(len(node.devices) for node in verdict.nodes) > 1
-
-
-def _links(verdict: PoolReport) -> list[str]:
-    links: dict[str, Link] = {f"within {node.name}": node.within for node in verdict.nodes if node.within}
+def _links(pool: PoolReport) -> list[str]:
+    links: dict[str, Link] = {f"within {node.name}": node.within for node in pool.nodes if node.within}
     links |= {
-        f"between {' and '.join(node.between.nodes)}": node.between for node in verdict.nodes if node.between
+        f"between {' and '.join(node.between.nodes)}": node.between for node in pool.nodes if node.between
     }
-    if verdict.all_nodes:
-        links[f"among all {len(verdict.all_nodes.nodes)} nodes"] = verdict.all_nodes
-    rows = [
-        [
-            where,
-            str(link.ranks),
-            link.transport,
+    if pool.all_nodes:
+        links[f"among all {len(pool.all_nodes.nodes)} nodes"] = pool.all_nodes
+    rows = []
+    for where, link in links.items():
+        latency, bandwidth = (
             f"{link.latency_seconds * 1e6:,.0f} µs",
             f"{link.bytes_per_second / 1e9:.3g} GB/s",
-        ]
-        for where, link in links.items()
-    ]
+        )
+        rows.append([where, str(link.ranks), link.transport, latency, bandwidth])
     return table(["ALL-REDUCE", "RANKS", "TRANSPORT", "LATENCY", "BANDWIDTH"], rows)
 
 
-def _conclusion(verdict: PoolReport) -> list[str]:
-    devices = [reading for node in verdict.nodes for reading in node.devices]
+def _conclusion(pool: PoolReport) -> list[str]:
+    devices = [reading for node in pool.nodes for reading in node.devices]
     kind = "GPU" if any(reading.uuid for reading in devices) else "worker"
-    checked = f"{count(len(devices), kind)} on {count(len(verdict.nodes), 'node')}"
-    if verdict.passed:
+    checked = f"{count(len(devices), kind)} on {count(len(pool.nodes), 'node')}"
+    if pool.passed:
         return [f"PASS: {checked}"]
-    lines = [
-        one_line(
-            f"{each.kind}: {', '.join(filter(None, (each.node, each.device))) or 'the pool'}: {each.message}"
-        )
-        for each in verdict.findings
-    ]
+    lines = []
+    for each in pool.findings:
+        where = ", ".join(filter(None, (each.node, each.device))) or "the pool"
+        lines.append(one_line(f"{each.kind}: {where}: {each.message}"))
     return [*lines, f"FAIL: {count(len(lines), 'finding')}; {checked if devices else 'nothing'} checked"]

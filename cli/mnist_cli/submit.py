@@ -15,11 +15,12 @@ from mnist_api.flags import FLAGS, SET_HELP
 from mnist_api.labels import LABEL_HELP, labels_of_flags
 from mnist_api.model import Json
 from mnist_api.names import GROUP, KIND
-from mnist_cli.options import cluster_options, complete_runs, output_option, pass_client
+from mnist_cli.options import complete_runs, output_option, pass_client
 from mnist_cli.text import as_one_document, say, say_json
 from mnist_cli.watch import watch_to_the_end
-from mnist_client import Client, Sweep
+from mnist_client import Client
 from mnist_client.submit.grid import parse_grid
+from mnist_client.sweep import runs_of
 
 _FILE = click.Path(path_type=Path, allow_dash=True)
 
@@ -80,7 +81,6 @@ def _field_options(command: Callable[..., Any]) -> Callable[..., Any]:
 )
 @click.option("-w", "--watch", is_flag=True, help="Follow the run, and exit 1 if it fails.")
 @output_option("json", "yaml", "name")
-@cluster_options
 @pass_client
 def submit(
     client: Client,
@@ -111,9 +111,7 @@ def submit(
         return 0
     started = client.sweep(name, grid, **options) if grid else client.submit(name, **options)
     if not (watch and output == "json"):  # then the last version is the one document
-        _print(
-            [run.last_seen.resource for run in (started if isinstance(started, Sweep) else [started])], output
-        )
+        _print([run.last_seen.resource for run in runs_of(started)], output)
     return watch_to_the_end(started, output=output) if watch else 0
 
 

@@ -11,8 +11,9 @@ from mnist_api.worker import one_line
 from mnist_client.messages import printable
 
 
-def say(line: str) -> None:
-    click.echo(printable(line))
+def say(*lines: str) -> None:
+    for line in lines:
+        click.echo(printable(line))
 
 
 def say_json(value: object) -> None:

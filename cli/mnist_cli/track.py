@@ -2,14 +2,13 @@
 
 import click
 
-from mnist_cli.options import cluster_options, complete_runs, pass_client
+from mnist_cli.options import complete_runs, pass_client
 from mnist_cli.text import say
 from mnist_client import Client
 
 
 @click.command()
 @click.argument("name", shell_complete=complete_runs)
-@cluster_options
 @pass_client
 def track(client: Client, /, *, name: str) -> None:
     """Send MLflow what it lacks of a run that has ended, and print the run's page."""

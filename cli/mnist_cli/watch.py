@@ -4,17 +4,17 @@ import sys
 
 import click
 
-from mnist_cli.options import cluster_options, complete_runs, output_option, pass_client
+from mnist_cli.options import complete_runs, output_option, pass_client
 from mnist_cli.text import as_one_document, say_json
 from mnist_client import Client, Run, Sweep
 from mnist_client.kube.runs import OUTAGE_SECONDS
 from mnist_client.messages import tell
+from mnist_client.sweep import runs_of
 
 
 @click.command()
 @click.argument("name", shell_complete=complete_runs)
 @output_option("json")
-@cluster_options
 @pass_client
 def watch(client: Client, /, *, name: str, output: str | None) -> int:
     """Follow a run or a sweep to its end, and exit 1 if a run fails.
@@ -31,7 +31,7 @@ def watch_to_the_end(watched: Run | Sweep, *, output: str | None) -> int:
     except KeyboardInterrupt:
         tell(f"The {'sweep' if is_sweep else 'run'} goes on. To watch it again: {hint('watch', name)}")
         return 130
-    runs = list(watched) if isinstance(watched, Sweep) else [watched]
+    runs = runs_of(watched)
     if output == "json":
         say_json(as_one_document([run.last_seen.resource for run in runs], is_list=is_sweep))
     if is_sweep:

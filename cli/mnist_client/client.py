@@ -21,7 +21,7 @@ from mnist_client.run import Run, fetch
 from mnist_client.storage_pod.pod import START_SECONDS
 from mnist_client.submit.draft import Draft, draft
 from mnist_client.submit.options import Options, PathArgument
-from mnist_client.sweep import Sweep, members
+from mnist_client.sweep import Sweep, members, runs_of
 
 Grid = Mapping[str, Iterable[Any]]
 Named = str | Run | Sweep
@@ -98,32 +98,25 @@ class Client:
 
     def compare(self, *names: Named, selector: str = "", sort_by: str | None = None) -> builtins.list[Json]:
         """A row for each run, with the fields that differ and the result, for `pandas.DataFrame`."""
-        paths = comparison.differing_paths(
-            entries := self.entries(*names, selector=selector, sort_by=sort_by)
-        )
+        entries = self.entries(*names, selector=selector, sort_by=sort_by)
+        paths = comparison.differing_paths(entries)
         return [entry.row(paths) for entry in entries]
 
     def entries(
         self, *names: Named, selector: str = "", sort_by: str | None = None, highest: bool | None = None
     ) -> builtins.list[comparison.Entry]:
         """Of runs, sweeps and saved folders, whose names have a /. With none and no selector, of all runs."""
-        entries: dict[str, comparison.Entry] = {}
+        found = []
         for name in names:
-            found = (
-                [comparison.of_folder(name)]
-                if isinstance(name, str) and "/" in name
-                else map(comparison.of_run, self._trainings(name))
-            )
-            entries |= {entry.name: entry for entry in found}
+            if isinstance(name, str) and "/" in name:
+                found.append(comparison.of_folder(name))
+            else:
+                found += map(comparison.of_run, self._trainings(name))
         if selector or not names:
-            entries |= {run.name: comparison.of_run(run.last_seen) for run in self.list(selector)}
-        if not entries:
+            found += [comparison.of_run(run.last_seen) for run in self.list(selector)]
+        if not (entries := [*{entry.name: entry for entry in found}.values()]):
             raise MnistError("there are no runs to compare: check the namespace and the selector")
-        return (
-            comparison.ranked([*entries.values()], sort_by, highest=highest)
-            if sort_by
-            else [*entries.values()]
-        )
+        return comparison.ranked(entries, sort_by, highest=highest) if sort_by else entries
 
     def fetch(
         self,
@@ -157,11 +150,11 @@ class Client:
 
     def _trainings(self, name: Named) -> builtins.list[RunResource]:
         found = self.find(name) if isinstance(name, str) else name
-        return [run.last_seen for run in (found if isinstance(found, Sweep) else [found])]
+        return [run.last_seen for run in runs_of(found)]
 
 
 def _free_name(backend: Backend, drafted: Draft) -> str:
-    """That of a sweep."""
+    """The drafted sweep's name. Refuses one that a run or another sweep has."""
     names = [each["metadata"]["name"] for each in drafted.resources]
     sweep = str(drafted.resources[0]["metadata"]["labels"][SWEEP_LABEL])
     for run in backend.select(""):

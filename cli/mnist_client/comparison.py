@@ -1,6 +1,5 @@
 """How runs differ, and their order by a figure."""
 
-import difflib
 import json
 import re
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from mnist_api.names import MANIFEST_FILE, RESULT_FILE, SWEEP_LABEL
 from mnist_api.result import Result
 from mnist_api.urls import without_secrets
 from mnist_client.kube.runs import RunResource
+from mnist_client.messages import suggestion
 
 LOGGED = "metrics."
 _DATA_URL = "recipe.data.url"
@@ -114,15 +114,13 @@ def ranked(entries: list[Entry], by: str, *, highest: bool | None = None) -> lis
 
     Runs without it come last.
     """
-    values = values_of(entries, by)
-    known = [(value, entry) for value, entry in zip(values, entries, strict=True) if value is not None]
-    known.sort(
+    pairs = list(zip(values_of(entries, by), entries, strict=True))
+    known = sorted(
+        (pair for pair in pairs if pair[0] is not None),
         key=lambda pair: (0, pair[0], "") if isinstance(pair[0], int | float) else (1, 0, str(pair[0])),
         reverse=bool(is_high_good(by)) if highest is None else highest,
     )
-    return [entry for _, entry in known] + [
-        entry for value, entry in zip(values, entries, strict=True) if value is None
-    ]
+    return [entry for _, entry in known] + [entry for value, entry in pairs if value is None]
 
 
 def values_of(entries: list[Entry], by: str) -> list[Any]:
@@ -140,8 +138,7 @@ def values_of(entries: list[Entry], by: str) -> list[Any]:
             return [row.get(found[0]) for row in rows]
         if found:
             raise MnistError(f"{by} may be {' or '.join(found)}: name one")
-    close = difflib.get_close_matches(by, names, n=1)
-    fix = f"did you mean {close[0]}?" if close else "name a figure of the result, a logged number or a field"
+    fix = suggestion(by, names) or "name a figure of the result, a logged number or a field"
     raise MnistError(f"the runs have no {by}: {fix}")
 
 

@@ -52,7 +52,7 @@ class Dashboard:
             yield Text.assemble("step  ", _bar(progress, room, colour, ascii_only=options.ascii_only))
             if losses := list(self._losses.values()):
                 curve = sparkline(losses, room, ascii_only=options.ascii_only)
-                yield Text.assemble("loss  ", (curve, colour), " " * bool(curve), display.loss or "")
+                yield Text.assemble("loss  ", (curve, colour), " " if curve else "", display.loss or "")
             if figures := _joined(_figures(status)):
                 yield Text(f"      {figures}")
         if message := _message(status) or (

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from mnist_api.errors import MnistError
 from mnist_api.names import CONTAINER
+from mnist_api.status import Status
 from mnist_client.kube.connection import ClusterError, Connection, LogStream
 from mnist_client.kube.nodes import Kubelets, NodeDownError
 from mnist_client.kube.pods import Pod, list_pods
@@ -18,7 +19,7 @@ from mnist_client.messages import printable, tell, warn
 
 _POLL_SECONDS = 1
 # For a pod that goes on after its run has ended.
-_LAST_WORDS_SECONDS = 40
+_AFTER_END_SECONDS = 40
 # A run that stands still for so long has its nodes asked, and again at the longer interval.
 _STILL_SECONDS, _ASK_SECONDS = 3, 6
 
@@ -32,17 +33,21 @@ class LogLine:
     text: str
 
     def __str__(self) -> str:
-        return (
-            f"[worker {self.worker}{f', attempt {self.attempt}' * bool(self.attempt)}] {printable(self.text)}"
-        )
+        attempt = f", attempt {self.attempt}" if self.attempt else ""
+        return f"[worker {self.worker}{attempt}] {printable(self.text)}"
+
+
+def last_lines(lines: list[str], tail: int) -> list[str]:
+    """All of them if `tail` is negative, as with `kubectl logs`."""
+    return lines if tail < 0 else lines[max(0, len(lines) - tail) :]
 
 
 class PodLog:
     """Can be read again and again, and gives each line once."""
 
-    def __init__(self, cluster: Connection, pod: Pod, nodes: Kubelets | None = None) -> None:
-        self._cluster, self._pod, self._newest = cluster, pod, ""
-        self._nodes = nodes or Kubelets(cluster)
+    def __init__(self, cluster: Connection, pod: Pod, kubelets: Kubelets) -> None:
+        self._cluster, self._pod, self._kubelets = cluster, pod, kubelets
+        self._newest = ""
         self._stream: LogStream | None = None
         self._reader: threading.Thread | None = None
         self._gone_at: float | None = None
@@ -56,7 +61,7 @@ class PodLog:
         """`last` says that the container had ended before this was asked. May raise NodeDownError."""
         text, seen = "", self._newest
         try:
-            with self._nodes.reaching(self._pod) as there:
+            with self._kubelets.reaching(self._pod) as there:
                 text = there.log(self._pod.name, **self._options(), tail=tail if tail < 0 else max(tail, 1))
         except ClusterError as error:
             warn(f"no log of worker {self._pod.worker}, attempt {self._pod.attempt}: {error}")
@@ -78,7 +83,7 @@ class PodLog:
         if self._stream:
             self._stream.close()
 
-    def forsake(self) -> None:
+    def stop_following(self) -> None:
         """The pod is gone. Its stream has a moment to end by itself, which one from a dead node will not."""
         self._gone_at = self._gone_at or time.monotonic()
         if time.monotonic() > self._gone_at + _STILL_SECONDS:
@@ -101,7 +106,7 @@ class RunLog:
 
     def __init__(self, cluster: Connection, run: RunResource, workers: tuple[int, ...]) -> None:
         self._cluster, self._run, self._workers = cluster, run, workers
-        self._nodes, self._pool = Kubelets(cluster), ThreadPoolExecutor(8)
+        self._kubelets, self._pool = Kubelets(cluster), ThreadPoolExecutor(8)
         self._sources: dict[str, PodLog] = {}
         self._asked: dict[str, Future[NodeDownError | None]] = {}
         self._asked_at = self._moved_at = time.monotonic()
@@ -113,24 +118,24 @@ class RunLog:
         pods = list_pods(self._cluster, self._run.pod_selector)
         return [pod for pod in pods if pod.node and (not self._workers or pod.worker in self._workers)]
 
-    def so_far(self, pods: list[Pod], tail: int) -> list[LogLine]:
-        def read(pod: Pod) -> list[LogLine] | NodeDownError:
+    def read(self, pods: list[Pod], tail: int) -> list[LogLine]:
+        def read_pod(pod: Pod) -> list[LogLine] | NodeDownError:
             try:
                 if pod.started:
                     return self._source(pod).read(last=not pod.running, tail=tail)
             except NodeDownError as outage:
                 return outage
-            return self._nodes.outage(pod) or []
+            return self._kubelets.outage(pod) or []
 
         lines = []
-        for found in self._pool.map(read, pods):
+        for found in self._pool.map(read_pod, pods):
             if isinstance(found, NodeDownError):
-                self._lose(found, pods)
+                self._mark_down(found, pods)
             else:
                 lines += found
         return sorted(lines, key=lambda line: line.time)
 
-    def coming(self) -> Iterator[LogLine]:
+    def follow(self) -> Iterator[LogLine]:
         lines = queue.SimpleQueue[LogLine]()
         answered = unfinished = time.monotonic()
         while True:
@@ -138,18 +143,18 @@ class RunLog:
                 current = find_run(self._cluster, self._run.name)
                 over = current is None or current.uid != self._run.uid or current.status.finished
                 pods, answered = self.pods(), time.monotonic()
-                self._mind_nodes(current or self._run, pods)
+                self._watch_nodes((current or self._run).status, pods)
             except ClusterError:
                 if time.monotonic() > answered + OUTAGE_SECONDS:
                     raise
                 over, pods = False, []
             for pod in pods:
-                self._keep_up(pod, pods, lines)
+                self._continue_reading(pod, pods, lines)
             unfinished = unfinished if over else time.monotonic()
             busy = any(each.following for each in self._sources.values()) or any(
                 pod.running and pod.node not in self.down for pod in pods
             )
-            done = over and (not busy or time.monotonic() > unfinished + _LAST_WORDS_SECONDS)
+            done = over and (not busy or time.monotonic() > unfinished + _AFTER_END_SECONDS)
             until = time.monotonic() + (0 if done else _POLL_SECONDS)
             with suppress(queue.Empty):
                 while done or time.monotonic() < until:
@@ -163,9 +168,9 @@ class RunLog:
             source.close()
 
     def _source(self, pod: Pod) -> PodLog:
-        return self._sources.setdefault(pod.name, PodLog(self._cluster, pod, self._nodes))
+        return self._sources.setdefault(pod.name, PodLog(self._cluster, pod, self._kubelets))
 
-    def _keep_up(self, pod: Pod, pods: list[Pod], lines: queue.SimpleQueue[LogLine]) -> None:
+    def _continue_reading(self, pod: Pod, pods: list[Pod], lines: queue.SimpleQueue[LogLine]) -> None:
         source = self._source(pod)
         if not pod.started or pod.node in self.down or source.following or source.complete:
             return
@@ -176,38 +181,41 @@ class RunLog:
             for line in source.read(last=True):
                 lines.put(line)
         except NodeDownError as outage:
-            self._lose(outage, pods)
+            self._mark_down(outage, pods)
 
-    def _mind_nodes(self, run: RunResource, pods: list[Pod]) -> None:
-        """A stream from a dead node stays open and silent. Asks aside, as no answer may come."""
-        now, status = time.monotonic(), run.status
+    def _watch_nodes(self, status: Status, pods: list[Pod]) -> None:
+        """Asks the nodes of silent pods, in other threads: a stream from a dead node just stays open."""
+        now = time.monotonic()
         if (position := (status.attempt, status.progress and status.progress.step)) != self._position:
             self._position, self._moved_at = position, now
         still = now > self._moved_at + _STILL_SECONDS
-        self._take_answers(pods)
+        self._collect_answers(pods)
         if now > self._asked_at + _ASK_SECONDS or (still and self._asked_at <= self._moved_at):
             for pod in pods:
                 doubtful = pod.node in self.down or (not pod.ended and (still or not pod.ready))
                 if pod.node and doubtful and pod.node not in self._asked:
-                    self._asked[pod.node], self._asked_at = self._pool.submit(self._nodes.outage, pod), now
-        present = {pod.name for pod in pods}
-        for name in self._sources.keys() - present:
-            self._sources[name].forsake()
+                    self._asked[pod.node], self._asked_at = self._pool.submit(self._kubelets.outage, pod), now
+        for name in self._sources.keys() - {pod.name for pod in pods}:
+            self._sources[name].stop_following()
+        if still:
+            self._tell_if_waiting(status, pods)
+
+    def _tell_if_waiting(self, status: Status, pods: list[Pod]) -> None:
         alive = any(pod.running and pod.node not in self.down for pod in pods)
-        if still and not alive and not status.finished and status.reason != self._told:
+        if not alive and not status.finished and status.reason != self._told:
             self._told = status.reason
             tell(f"Waiting for a worker: {status.message}")
 
-    def _take_answers(self, pods: list[Pod]) -> None:
+    def _collect_answers(self, pods: list[Pod]) -> None:
         for node in [node for node, answer in self._asked.items() if answer.done()]:
             if outage := self._asked.pop(node).result():
-                self._lose(outage, pods)
+                self._mark_down(outage, pods)
             elif node in self.down and any(pod.node == node for pod in pods):
                 self.down.remove(node)
                 tell(f"Node {node} answers again")
         self.down &= {pod.node for pod in pods}
 
-    def _lose(self, outage: NodeDownError, pods: list[Pod]) -> None:
+    def _mark_down(self, outage: NodeDownError, pods: list[Pod]) -> None:
         there = [pod for pod in pods if pod.node == outage.node]
         if outage.node in self.down:
             return
@@ -215,7 +223,9 @@ class RunLog:
         for pod in there:
             self._source(pod).close()
         workers = sorted({pod.worker for pod in there})
-        whose = f" of worker{'s' * (len(workers) > 1)} {', '.join(map(str, workers))}" if workers else "s"
+        whose = (
+            f" of worker{'s' if len(workers) > 1 else ''} {', '.join(map(str, workers))}" if workers else "s"
+        )
         fetch = self._cluster.hint("fetch", self._run.name, "--all")
         rest = f"`{fetch}` gets what was stored" if self._run.status.storage else "the run stores no copy"
         warn(f"{outage}, so the log{whose} there cannot be read until it is back: {rest}")
@@ -230,13 +240,13 @@ def pod_lines(
 ) -> Iterator[LogLine]:
     with closing(RunLog(cluster, run, workers)) as log:
         pods = log.pods()
-        yield from log.so_far(pods, tail)
+        yield from log.read(pods, tail)
         can_wait = follow and not run.status.finished
         if not can_wait and not any(pod.started and pod.node not in log.down for pod in pods):
             if log.down:
                 raise NoLogError(f"no log of {run.name} can be read: try again when its nodes are back")
             raise NoLogError(_why_none(cluster, run, workers))
-        yield from log.coming() if follow else ()
+        yield from log.follow() if follow else ()
 
 
 def _why_none(cluster: Connection, run: RunResource, workers: tuple[int, ...]) -> str:

@@ -1,8 +1,10 @@
-"""Warnings and word of long work, through the logger `mnist_client`, which writes to standard error."""
+"""Warnings and progress, through the logger `mnist_client`, which writes to standard error."""
 
+import difflib
 import logging
 import re
 import sys
+from collections.abc import Iterable
 
 from mnist_api.worker import one_line
 
@@ -10,7 +12,7 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class _StandardError(logging.Handler):
-    """Whichever that is at the time, as a notebook replaces it."""
+    """Looks up sys.stderr for each line, as a notebook replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -32,10 +34,15 @@ def warn(line: str) -> None:
 
 
 def printable(line: str) -> str:
-    """What comes from a cluster is text, and never an order to the terminal. This keeps the indentation."""
+    """Removes what could steer a terminal from a cluster's text, and keeps the indentation."""
     line = _ESCAPE_SEQUENCE.sub("", line)
     return "".join(char if char.isprintable() or char == "\t" else " " for char in line).rstrip()
 
 
+def suggestion(wrong: str, names: Iterable[str], *, cutoff: float = 0.6) -> str | None:
+    close = difflib.get_close_matches(wrong, names, n=1, cutoff=cutoff)
+    return f"did you mean {close[0]}?" if close else None
+
+
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}{'' if number == 1 else 's'}"

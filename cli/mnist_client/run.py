@@ -13,7 +13,7 @@ from mnist_client.backends.base import Backend
 from mnist_client.fetch.copy import FetchRequest
 from mnist_client.fetch.destination import staged
 from mnist_client.kube.runs import RunResource
-from mnist_client.logs import LogLine, NoLogError
+from mnist_client.logs import LogLine, NoLogError, last_lines
 from mnist_client.submit.options import PathArgument, plain
 from mnist_client.waiting import wait_for
 
@@ -90,20 +90,13 @@ class Run:
     def logs(self, *, worker: int | None = None, tail: int | None = None) -> str:
         """The workers' output so far. Once the pods are gone, what they have stored."""
         workers, run = () if worker is None else (worker,), self._refresh()
+        tail = -1 if tail is None else tail
         try:
-            lines = list(self.backend.lines(run, workers, -1 if tail is None else tail, False))
+            lines = list(self.backend.lines(run, workers, tail, False))
         except NoLogError:
             if workers and workers[0] >= run.spec.get("workers", 1):
                 raise
-            stored = (
-                self.backend.ask_storage(run, "logs") if run.status.start_time and run.status.storage else {}
-            )
-            lines = [
-                LogLine("", 0, int(number), text)
-                for number, log in stored.items()
-                if worker in (None, int(number))
-                for text in log.splitlines()[0 if tail is None else -tail or len(log) :]
-            ]
+            lines = list(self._stored_lines(worker, tail))
         return "".join(f"{line}\n" for line in lines)
 
     def lines(
@@ -142,6 +135,13 @@ class Run:
     def delete(self, *, files: bool = False) -> None:
         """With `files`, also its folder in the storage, and the claim and code that only it uses."""
         self.backend.deletion([self._refresh()], files=files).delete()
+
+    def _stored_lines(self, worker: int | None, tail: int) -> Iterator[LogLine]:
+        run = self.last_seen
+        stored = self.backend.ask_storage(run, "logs") if run.status.start_time and run.folder else {}
+        for number, log in stored.items():
+            if worker in (None, int(number)):
+                yield from (LogLine("", 0, int(number), text) for text in last_lines(log.splitlines(), tail))
 
     def _edit(self, changes: Json) -> Self:
         self.last_seen = self.backend.edit(self._refresh(), changes)

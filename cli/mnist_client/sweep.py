@@ -44,7 +44,7 @@ class Sweep:
         """Until all have ended or are deleted. With `check`, a failure warns, and raises if all fail."""
         seen = [run.last_seen for run in self]
         left = wait_for(self.backend, seen, timeout=timeout, outage=outage, progress=progress) if seen else []
-        if not self._take(left):
+        if not self._update(left):
             raise MnistError(f"the sweep {self.name} was deleted before its end")
         failed = [run for run in self if check and run.status.phase == "Failed"]
         if len(failed) == len(self):
@@ -66,11 +66,8 @@ class Sweep:
         if not entries:
             raise MnistError(f"no run of {self.name} has succeeded: wait for it, or see its runs' status")
         if all(value is None for value in comparison.values_of(entries, by)):
-            fix = (
-                "submit with validation_fraction=0.1, or " * by.startswith("validation")
-                + "choose another figure"
-            )
-            raise MnistError(f"no run of {self.name} has a {by}: {fix}")
+            fix = "submit with validation_fraction=0.1, or " if by.startswith("validation") else ""
+            raise MnistError(f"no run of {self.name} has a {by}: {fix}choose another figure")
         if highest is None and comparison.is_high_good(by) is None:
             raise MnistError(
                 f"it is not known whether a high {by} is good: pass highest=True or highest=False"
@@ -80,26 +77,33 @@ class Sweep:
 
     def history(self) -> list[dict[str, Any]]:
         """The rows of all runs, each with its run's name under `run`, and its values."""
-        self._entries()
+        self._refresh()
         with ThreadPoolExecutor(4) as pool:
             histories = zip(self, pool.map(Run.history, self), strict=True)
             return [run.values | row | {"run": run.name} for run, rows in histories for row in rows]
 
     def delete(self, *, files: bool = False) -> None:
-        self._entries()
+        self._refresh()
         self.backend.deletion([run.last_seen for run in self], files=files).delete()
 
     def _entries(self) -> list[comparison.Entry]:
-        self._take(members(self.backend, self.name))
+        self._refresh()
         return [comparison.of_run(run.last_seen) for run in self]
 
-    def _take(self, trainings: list[RunResource]) -> bool:
-        """Their newest versions. Runs that are gone leave the sweep."""
+    def _refresh(self) -> None:
+        self._update(members(self.backend, self.name))
+
+    def _update(self, trainings: list[RunResource]) -> bool:
+        """Gives the runs their newest versions. Runs that are gone leave the sweep."""
         newest = {each.uid: each for each in trainings}
         self.runs = [run for run in self if run.last_seen.uid in newest]
         for run in self:
             run.last_seen = newest[run.last_seen.uid]
         return bool(self.runs)
+
+
+def runs_of(found: Run | Sweep) -> list[Run]:
+    return found.runs if isinstance(found, Sweep) else [found]
 
 
 def members(backend: Backend, name: str) -> list[RunResource]:

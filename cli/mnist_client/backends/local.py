@@ -28,7 +28,7 @@ from mnist_client.check.request import Check
 from mnist_client.delete.deletion import Deletion, Item, remaining_runs
 from mnist_client.fetch.copy import FetchRequest, copy_run
 from mnist_client.kube.runs import RunResource, code_field, code_of, name_taken, no_such_run, origins
-from mnist_client.logs import LogLine
+from mnist_client.logs import LogLine, last_lines
 from mnist_client.project.archive import Project
 from mnist_client.storage_pod.store import StoreCommands
 from mnist_client.submit.dataset import Dataset
@@ -62,7 +62,7 @@ class LocalBackend:
         if None in terms:
             raise MnistError(f"{selector!r} is no selector for local runs: write it like team=vision,try!=2")
         runs = filter(None, map(self.find, self._names()))
-        return [run for run in runs if all(term and _meets(run.labels, *term.groups()) for term in terms)]
+        return [run for run in runs if all(term and _matches(run.labels, *term.groups()) for term in terms)]
 
     def changes(
         self, runs: list[RunResource], outage: float, check: Callable[[], None]
@@ -127,7 +127,7 @@ class LocalBackend:
         with local.log.open(errors="replace", newline="\n") as log:
             so_far = log.readlines()
             rest = so_far.pop() if follow and so_far and not so_far[-1].endswith("\n") else ""
-            for text in so_far[max(0, len(so_far) - tail) if tail >= 0 else 0 :]:
+            for text in last_lines(so_far, tail):
                 yield LogLine("", 0, 0, text.removesuffix("\n"))
             while follow:
                 follow = local.is_alive
@@ -202,7 +202,9 @@ def _python(*arguments: str, write: None) -> Iterator[IO[bytes]]:
         yield output
 
 
-def _meets(labels: dict[str, str], negated: str, key: str, comparison: str | None, value: str | None) -> bool:
+def _matches(
+    labels: dict[str, str], negated: str, key: str, comparison: str | None, value: str | None
+) -> bool:
     if comparison is None:
         return (key in labels) != bool(negated)
     return (labels.get(key) == value) != (comparison == "!=")

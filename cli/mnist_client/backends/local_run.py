@@ -41,23 +41,21 @@ class LocalRun:
         self.records.mkdir(parents=True)
         self.log.touch()
         self._write({"formatVersion": _FORMAT, "resource": resource, "folder": str(folder)})
-        self._follow_spec()
+        self._start_if_due()
 
     def edit(self, changes: Json) -> None:
         record = self._read()
-        if (
-            all(record["resource"]["spec"].get(key) == value for key, value in changes.items())
-            and self.is_alive
-        ):
+        spec = record["resource"]["spec"]
+        if all(spec.get(key) == value for key, value in changes.items()) and self.is_alive:
             return
-        record["resource"]["spec"] |= changes
+        spec |= changes
         self.stop()
         self._write(record)
-        self._follow_spec()
+        self._start_if_due()
 
     @property
     def is_alive(self) -> bool:
-        """The process holds a lock on its output, which a reused process id cannot feign."""
+        """The process holds a lock on its output, which is safe from a process id that is used again."""
         with suppress(FileNotFoundError), self.log.open("rb") as log:
             try:
                 fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -66,7 +64,7 @@ class LocalRun:
         return False
 
     def stop(self) -> None:
-        """It saves first."""
+        """Ends the process, which saves first."""
         if self.is_alive:
             with suppress(ProcessLookupError):
                 os.kill(self._read()["pid"], signal.SIGTERM)
@@ -84,39 +82,28 @@ class LocalRun:
         status = status.replace(
             storage=StorageStatus(folder=str(self.folder)),
             start_time=record.get("started") and datetime.fromisoformat(record["started"]),
-            workers=workers * is_alive,
-            ready_workers=workers * (status.phase == "Running"),
+            workers=workers if is_alive else 0,
+            ready_workers=workers if status.phase == "Running" else 0,
         )
         status = status.replace(display=display(status, workers))
         return RunResource(record["resource"] | {"status": status.to_json()})
 
-    def _follow_spec(self) -> None:
-        record, report = self._read(), self._last_words()
+    def _start_if_due(self) -> None:
+        record, report = self._read(), self._read_report()
         spec = dict(record["resource"]["spec"])
         if spec.pop("suspend", False) or (report and report.result):
             return
-        (manifest := self.records / "manifest.json").write_text(
-            json.dumps(record["resource"] | {"spec": spec})
-        )
+        manifest = self.records / "manifest.json"
+        manifest.write_text(json.dumps(record["resource"] | {"spec": spec}))
         self._report.unlink(missing_ok=True)
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCHER)}
-        # A notebook's environment need not be on PATH, and its `python` is the one that a script means.
-        variables["PATH"] = os.pathsep.join(
-            [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
-        )
-        flags = (
-            f"--file={manifest}",
-            f"--output={self.folder}",
-            f"--report={self._report}",
-            "--metrics-port=0",
-        )
+        paths = f"--file={manifest}", f"--output={self.folder}", f"--report={self._report}"
         with self.log.open("ab") as log:
             fcntl.flock(log, fcntl.LOCK_EX)
             offset = log.tell()
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "mnist_trainer", *flags],
+                [sys.executable, "-P", "-m", "mnist_trainer", *paths, "--metrics-port=0"],
                 cwd=record["folder"],
-                env=variables,
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -135,13 +122,12 @@ class LocalRun:
             status = Status(
                 phase="Starting", reason=Reason.STARTING_WORKERS, message="the workers are starting"
             )
-            return _with_news(status, self._last_words() or beat)
-        return _with_news(
-            Status(phase="Running", reason=Reason.TRAINING, message="training on this machine"), beat
-        )
+            return _with_progress(status, self._read_report() or beat)
+        status = Status(phase="Running", reason=Reason.TRAINING, message="training on this machine")
+        return _with_progress(status, beat)
 
     def _ended(self, record: Json) -> Status:
-        report = self._last_words()
+        report = self._read_report()
         if report and report.result:
             phase = "Succeeded" if report.reason == Reason.COMPLETED else "Failed"
             status = Status(phase=phase, reason=report.reason, message=report.message, result=report.result)
@@ -155,11 +141,10 @@ class LocalRun:
             last = one_line(self.log.read_text(errors="replace").strip().rpartition("\n")[2], 300)
             message = f"its process ended after printing {last!r}: resume() goes on from its last checkpoint"
             status = Status(phase="Failed", reason=Reason.KILLED, message=message)
-        return _with_news(
-            status.replace(completion_time=report.time if report and status.finished else None), report
-        )
+        ended = report.time if report and status.finished else None
+        return _with_progress(status.replace(completion_time=ended), report)
 
-    def _last_words(self) -> Report | None:
+    def _read_report(self) -> Report | None:
         with suppress(FileNotFoundError, ValueError):
             return Report.model_validate_json(self._report.read_bytes())
         return None
@@ -178,17 +163,24 @@ class LocalRun:
         aside.replace(self._record)
 
 
-def _with_news(status: Status, news: Heartbeat | Report | None) -> Status:
-    if news is None:
+def _environment() -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCHER)}
+    # A notebook's environment need not be on PATH, and its `python` is the one that a script means.
+    folders = str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)
+    return variables | {"PATH": os.pathsep.join(folders)}
+
+
+def _with_progress(status: Status, latest: Heartbeat | Report | None) -> Status:
+    if latest is None:
         return status
-    restarts = news.rounds.count if news.rounds else 0
+    restarts = latest.rounds.count if latest.rounds else 0
     return status.replace(
-        progress=news.progress,
-        checkpoint=news.checkpoint,
-        resume=news.resume,
-        tracking=news.tracking,
-        first_step_time=news.first_step_time,
-        goodput=news.account and news.account.goodput,
+        progress=latest.progress,
+        checkpoint=latest.checkpoint,
+        resume=latest.resume,
+        tracking=latest.tracking,
+        first_step_time=latest.first_step_time,
+        goodput=latest.account and latest.account.goodput,
         restarts=restarts,
         restarts_in_place=restarts,
     )

@@ -39,12 +39,7 @@ def unpack(stream: IO[bytes], folder: Path) -> None:
                 content = archive.extractfile(member) if member.isreg() and not member.issparse() else None
                 if content and member.name == INVENTORY:
                     inventory = json.loads(content.read(_INVENTORY_BYTES))
-                elif (
-                    content
-                    and (is_safe(member.name) or _WORK_NAME.fullmatch(member.name))
-                    and member.name not in digests
-                    and len(digests) < _MOST_FILES
-                ):
+                elif content and _is_expected(member.name, digests):
                     digests[member.name] = _write(content, folder, member)
                 else:
                     raise MnistError(
@@ -54,6 +49,11 @@ def unpack(stream: IO[bytes], folder: Path) -> None:
         raise MnistError(_CUT_SHORT) from None
     if inventory != digests:
         raise MnistError(_CUT_SHORT)
+
+
+def _is_expected(name: str, so_far: dict[str, str]) -> bool:
+    is_new = name not in so_far and len(so_far) < _MOST_FILES
+    return is_new and bool(is_safe(name) or _WORK_NAME.fullmatch(name))
 
 
 def _write(content: IO[bytes], folder: Path, member: tarfile.TarInfo) -> str:

@@ -68,9 +68,6 @@ class Connection(ABC):
     ) -> list[Json]:
         """`selector` is of labels. `everywhere` is in all namespaces."""
 
-    def names(self, kind: str) -> list[str]:
-        return [each["metadata"]["name"] for each in self.items(kind)]
-
     @abstractmethod
     def create(self, resource: Json, *, dry_run: bool = False) -> Json: ...
 

@@ -26,13 +26,8 @@ class Kubectl(Connection):
     def items(
         self, kind: str, *, selector: str = "", fields: str = "", everywhere: bool = False
     ) -> list[Json]:
-        chosen = as_options(
-            {"all_namespaces": everywhere or "", "selector": selector, "field_selector": fields}
-        )
-        return list(json.loads(self.run("get", kind, "--output=json", *chosen))["items"])
-
-    def names(self, kind: str) -> list[str]:
-        return self.run("get", kind, "--output=jsonpath={.items[*].metadata.name}").split()
+        chosen = {"all_namespaces": everywhere or "", "selector": selector, "field_selector": fields}
+        return list(json.loads(self.run("get", kind, "--output=json", *as_options(chosen)))["items"])
 
     def create(self, resource: Json, *, dry_run: bool = False) -> Json:
         options = ["--dry-run=server"] if dry_run else []

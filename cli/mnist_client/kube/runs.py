@@ -1,6 +1,5 @@
 """MnistTrainings as the cluster has them."""
 
-import difflib
 import json
 import secrets
 import time
@@ -25,7 +24,7 @@ from mnist_api.names import (
 from mnist_api.status import Status
 from mnist_client.kube.connection import ClusterError, Connection
 from mnist_client.kube.objects import KubeObject
-from mnist_client.messages import warn
+from mnist_client.messages import suggestion, warn
 
 RESOURCE = f"{PLURAL}.{GROUP}"
 NO_OPERATOR = (
@@ -106,14 +105,13 @@ def find_run(cluster: Connection, name: str) -> RunResource | None:
 def get_run(cluster: Connection, name: str) -> RunResource:
     if run := find_run(cluster, name):
         return run
-    raise no_such_run(name, cluster.names(RESOURCE))
+    raise no_such_run(name, [each.name for each in list_runs(cluster)])
 
 
 def no_such_run(
     name: str, names: list[str], where: str = "this namespace", listing: str = "`kubectl get mnist -A`"
 ) -> MnistError:
-    close = difflib.get_close_matches(name, names, n=1)
-    fix = f"did you mean {close[0]}?" if close else f"{listing} lists all"
+    fix = suggestion(name, names) or f"{listing} lists all"
     return MnistError(f"there is no run {name} in {where}: {fix}")
 
 
@@ -129,10 +127,8 @@ def edit_run(cluster: Connection, run: RunResource, changes: Json) -> RunResourc
     return RunResource(cluster.patch(RESOURCE, run.name, {"spec": changes}))
 
 
-def changes(
-    cluster: Connection, runs: list[RunResource], outage: float = OUTAGE_SECONDS
-) -> Generator[list[RunResource]]:
-    """Those that are left of one run or of a sweep's, now and after every change.
+def changes(cluster: Connection, runs: list[RunResource], outage: float) -> Generator[list[RunResource]]:
+    """Yields what is left of one run or of a sweep's runs, now and after every change.
 
     It bears with a cluster that is away for `outage` seconds.
     """
@@ -145,18 +141,9 @@ def changes(
     failing_since = None
     while True:
         try:
-            # A list first, as a watch from no version may say nothing until the next change.
-            listing, failing_since = cluster.read(path), None
-            known = {run.uid: run for run in map(RunResource, listing["items"])}
-            yield (runs := [known[uid] for uid in order if uid in known])
-            since = f"watch=true&timeoutSeconds=300&resourceVersion={listing['metadata']['resourceVersion']}"
-            with cluster.watch(f"{path}&{since}") as events:
-                for event in (json.loads(line) for line in events if line.endswith(b"\n")):
-                    if event["type"] == "DELETED":
-                        known.pop(RunResource(event["object"]).uid, None)
-                    elif event["type"] == "MODIFIED":
-                        known[RunResource(event["object"]).uid] = RunResource(event["object"])
-                    yield (runs := [known[uid] for uid in order if uid in known])
+            for known in _list_and_watch(cluster, path):
+                failing_since = None
+                yield (runs := [known[uid] for uid in order if uid in known])
         except ClusterError as error:
             if error.forbidden or (failing_since and time.monotonic() > failing_since + outage):
                 raise
@@ -165,6 +152,21 @@ def changes(
                 warn(f"lost the cluster, trying again: {error}")
             yield runs
         time.sleep(1)
+
+
+def _list_and_watch(cluster: Connection, path: str) -> Generator[dict[str, RunResource]]:
+    """The runs by their uids. A list comes first, as a watch alone may say nothing until the next change."""
+    listing = cluster.read(path)
+    yield (known := {run.uid: run for run in map(RunResource, listing["items"])})
+    since = f"watch=true&timeoutSeconds=300&resourceVersion={listing['metadata']['resourceVersion']}"
+    with cluster.watch(f"{path}&{since}") as events:
+        for event in (json.loads(line) for line in events if line.endswith(b"\n")):
+            run = RunResource(event["object"])
+            if event["type"] == "DELETED":
+                known.pop(run.uid, None)
+            elif event["type"] == "MODIFIED":
+                known[run.uid] = run
+            yield known
 
 
 def once_seen(cluster: Connection, run: RunResource, seconds: float) -> RunResource | None:
@@ -178,13 +180,11 @@ def once_seen(cluster: Connection, run: RunResource, seconds: float) -> RunResou
 
 
 def chart_defaults(cluster: Connection, *, seconds: float = OPERATOR_PATIENCE_SECONDS) -> Json:
-    """The operator writes them into the status of any run. Asking so needs no right in its namespace."""
+    """Reads the chart's defaults from the status of an idle run, which needs no right to the operator."""
     name = f"mnist-defaults-{secrets.token_hex(3)}"
+    idle = manifest({"name": name}, {"suspend": True, "storage": {"none": {}}})
     try:
-        run = RunResource(
-            cluster.create(manifest({"name": name}, {"suspend": True, "storage": {"none": {}}}))
-        )
-        seen = once_seen(cluster, run, seconds)
+        seen = once_seen(cluster, RunResource(cluster.create(idle)), seconds)
     finally:
         cluster.delete(RESOURCE, name)
     if seen is None or not seen.status.defaults:

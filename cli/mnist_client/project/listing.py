@@ -20,19 +20,19 @@ class _IgnoreFile:
     folder: Path
     patterns: GitIgnoreSpec
 
-    def verdict(self, path: Path) -> bool | None:
+    def ignores(self, path: Path) -> bool | None:
         """True if it ignores the path, False if it takes it back with `!`."""
         return self.patterns.check_file(self._name(path)).include
 
     def sparing(self, root: Path) -> "_IgnoreFile":
         """Without the patterns that would leave out `root` as a whole."""
-        if self.folder == root or not self.verdict(root):
+        if self.folder == root or not self.ignores(root):
             return self
         others = [each for each in self.patterns.patterns if not each.match_file(self._name(root))]
         return _IgnoreFile(self.folder, GitIgnoreSpec(others))
 
     def _name(self, path: Path) -> str:
-        return path.relative_to(self.folder).as_posix() + "/" * path.is_dir()
+        return path.relative_to(self.folder).as_posix() + ("/" if path.is_dir() else "")
 
 
 def project_entries(folder: Path) -> Iterator[tuple[str, Path]]:
@@ -50,8 +50,8 @@ def _walk(folder: Path, outer: Sequence[_IgnoreFile], above: tuple[Path, ...]) -
     """`above` are the real paths from the project's root down to `folder`."""
     ignores = [*outer, *_read(folder, ".gitignore")]
     for path in sorted(folder.iterdir()):
-        verdicts = (each.verdict(path) for each in reversed(ignores))  # the nearest file decides
-        if _is_never_sent(path) or next((each for each in verdicts if each is not None), False):
+        answers = (each.ignores(path) for each in reversed(ignores))  # the nearest file decides
+        if _is_never_sent(path) or next((each for each in answers if each is not None), False):
             continue
         real = Path(os.path.realpath(path))
         if obstacle := _obstacle(real, above):

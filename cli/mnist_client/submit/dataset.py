@@ -16,7 +16,7 @@ from mnist_api.export import CHECKSUM_HEADER, UPLOADS_FOLDER
 from mnist_client.messages import count, tell, warn
 
 _PROGRESS_SECONDS = 5
-_LITTER = (".DS_Store", ".git", "._")
+_USUAL_HIDDEN = (".DS_Store", ".git", "._")
 
 
 class File(NamedTuple):
@@ -42,8 +42,11 @@ class Dataset:
             progress = TransferProgress(
                 f"Reading {origin}", sum(path.stat().st_size for path in paths.values())
             )
+            files = {}
             with ThreadPoolExecutor(4) as pool:
-                files = dict(zip(paths, map(progress.of, pool.map(_describe, paths.values())), strict=True))
+                for name, file in zip(paths, pool.map(_describe, paths.values()), strict=True):
+                    files[name] = file
+                    progress.add(file.size)
         except OSError as error:
             raise MnistError(
                 f"{error.filename} cannot be read ({error.strerror}): mend or remove it"
@@ -94,10 +97,6 @@ class TransferProgress:
             self._due = time.monotonic() + _PROGRESS_SECONDS
             tell(f"{self._doing}: {self._done / 1e6:,.0f} of {self._total / 1e6:,.0f} MB")
 
-    def of(self, file: File) -> File:
-        self.add(file.size)
-        return file
-
 
 class _Counted(NamedTuple):
     content: IO[bytes]
@@ -117,7 +116,7 @@ def _walk(root: Path, hidden: list[str]) -> Iterator[tuple[str, Path]]:
     for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         above = {each.resolve() for each in (Path(parent), *Path(parent).absolute().parents)}
         dotted = [
-            name for name in (*folders, *names) if name.startswith(".") and not name.startswith(_LITTER)
+            name for name in (*folders, *names) if name.startswith(".") and not name.startswith(_USUAL_HIDDEN)
         ]
         hidden += [Path(parent, name).relative_to(root).as_posix() for name in sorted(dotted)]
         folders[:] = sorted(

@@ -104,7 +104,7 @@ def _named_run(target: Target, text: str | None) -> RunResource | None:
 
 
 def _apply(target: Target, spec: Json, given: Json) -> list[Dataset]:
-    """Returns what the options name on this machine, and the run cannot read there."""
+    """Writes the options into the spec. Returns the files that have to be uploaded."""
     stated = given.get("spec", {})
     if "storage" in stated:  # two kinds cannot be merged
         spec.pop("storage", None)
@@ -123,24 +123,22 @@ def _apply(target: Target, spec: Json, given: Json) -> list[Dataset]:
     parse_spec(spec)
     recipe = spec.get("recipe") or {}
     if "model" not in recipe and not given["code"] and (first := _named_run(target, recipe.get("initFrom"))):
-        recipe |= {
-            key: value for key, value in first.spec.get("recipe", {}).items() if key in _OF_THE_MODEL
-        } | recipe
+        model = {key: value for key, value in first.spec.get("recipe", {}).items() if key in _OF_THE_MODEL}
+        recipe |= model | recipe
     return datasets
 
 
 def _named(metadata: Json, name: str | None) -> Json:
-    if name is not None:
-        if not is_name(name):
-            raise MnistError(f"{name!r} cannot name a run: use lower-case letters, digits and -")
-        if name.endswith((".yaml", ".yml", ".json", ".py")):
-            raise MnistError(
-                f"{name} would be the run's name: to submit that file, put -f or --code before it"
-            )
-        return {"name": name} | {
-            key: value for key, value in metadata.items() if key not in ("name", "generateName")
-        }
-    return metadata if {"name", "generateName"} & metadata.keys() else {"generateName": "mnist-"} | metadata
+    if name is None:
+        return (
+            metadata if {"name", "generateName"} & metadata.keys() else {"generateName": "mnist-"} | metadata
+        )
+    if not is_name(name):
+        raise MnistError(f"{name!r} cannot name a run: use lower-case letters, digits and -")
+    if name.endswith((".yaml", ".yml", ".json", ".py")):
+        raise MnistError(f"{name} would be the run's name: to submit that file, put -f or --code before it")
+    rest = {key: value for key, value in metadata.items() if key not in ("name", "generateName")}
+    return {"name": name} | rest
 
 
 def is_name(text: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mnist_api.errors import MnistError
 from mnist_api.fields import assign, parse_value, within_spec
-from mnist_api.flags import FLAGS, apply_flags
+from mnist_api.flags import FLAGS, Flag, apply_flags
 from mnist_api.model import Json
 from mnist_api.spec import Spec
 from mnist_client.submit.options import plain
@@ -76,26 +76,27 @@ def _set(spec: Json, path: str, value: Any) -> Any:
     if command and path.startswith("script.command."):
         assign(spec, path, str(value))
         return _understood(value)
-    if (
-        command
-        and not is_field
-        and (path.startswith("-") or not flag or flag.is_for_recipe or _places(command, path))
-    ):
+    is_argument = path.startswith("-") or not flag or flag.is_for_recipe
+    if command and not is_field and (is_argument or _places(command, path)):
         _set_argument(command, path, _understood(value) if str(value) in ("true", "false") else value)
         return _understood(value)
     if f"{flag.name if flag else path}.".startswith(tuple(f"{each}." for each in _SHARED)):
         raise MnistError(f"the runs of a sweep share their {path}: submit a sweep for each")
     value = parse_value(value, f"--sweep {path}") if isinstance(value, Typed) else plain(value)
     if flag and not is_field:
-        if value is None:
-            assign(spec, flag.field, None)
-        apply_flags(spec, {flag.keyword: value})
-        if flag.name == "momentum" and value == 0:  # with the optimizer that the other values choose
-            apply_flags(spec, {"momentum": 0.5})
-            assign(spec, flag.field, 0)
+        _set_flag(spec, flag, value)
     else:
         assign(spec, path, value)
     return value
+
+
+def _set_flag(spec: Json, flag: Flag, value: Any) -> None:
+    if value is None:
+        assign(spec, flag.field, None)
+    apply_flags(spec, {flag.keyword: value})
+    if flag.name == "momentum" and value == 0:  # with the optimizer that the other values choose
+        apply_flags(spec, {"momentum": 0.5})
+        assign(spec, flag.field, 0)
 
 
 def _understood(value: Any) -> Any:
@@ -132,34 +133,35 @@ def _set_argument(command: list[str], name: str, value: Any) -> None:
     """Where the command has it, else at the end. None removes it, and so does False a bare switch."""
     if isinstance(value, list | tuple | dict):
         raise MnistError(f"a value of {name} is one word of the command: give text or numbers, not {value!r}")
-    word, is_switch = str(value).lower() if isinstance(value, bool) else str(value), isinstance(value, bool)
-    if not (places := _places(command, name)):
-        if not name.startswith("-"):
-            raise MnistError(f"{name} is no field, and not in the command: to add it there, sweep --{name}")
-        command += [name] * bool(value) if is_switch or value is None else [name, word]
-        return
-    place = places[-1]
-    following = "".join(command[place + 1 : place + 2])
-    is_its_value = (
-        following.lower() in ("true", "false") if is_switch else not re.match(r"$|--?[A-Za-z]", following)
-    )
-    end = place + 1 + ("=" not in command[place] and is_its_value)
-    if value is None or (value is False and "=" not in command[place] and not is_its_value):
-        del command[place:end]
-    elif "=" in command[place]:
-        command[place] = f"{command[place].partition('=')[0]}={word}"
-    elif is_its_value or not is_switch:
-        command[place + 1 : end] = [word]
+    if places := _places(command, name):
+        _replace_argument(command, places[-1], value)
+    elif not name.startswith("-"):
+        raise MnistError(f"{name} is no field, and not in the command: to add it there, sweep --{name}")
+    elif value is True:
+        command.append(name)
+    elif value is not None and value is not False:
+        command += [name, str(value)]
+
+
+def _replace_argument(command: list[str], place: int, value: Any) -> None:
+    is_switch, following = isinstance(value, bool), "".join(command[place + 1 : place + 2])
+    word = str(value).lower() if is_switch else str(value)
+    name, equals, _ = command[place].partition("=")
+    if equals:
+        command[place : place + 1] = [] if value is None else [f"{name}={word}"]
+    elif following.lower() in ("true", "false") if is_switch else not re.match(r"$|--?[A-Za-z]", following):
+        command[place : place + 2] = [] if value is None else [name, word]
+    elif value is None or value is False:
+        del command[place]
+    elif not is_switch:
+        command.insert(place + 1, word)
 
 
 def _split(text: str) -> list[str]:
     """At the commas outside brackets and double quotes."""
     values: list[str] = []
-    pieces = (
-        next(csv.reader([text], skipinitialspace=True), [""])
-        if not re.search(r"[\[{]", text)
-        else text.split(",")
-    )
+    has_brackets = re.search(r"[\[{]", text)
+    pieces = text.split(",") if has_brackets else next(csv.reader([text], skipinitialspace=True), [""])
     for piece in pieces:
         if values and sum(map(values[-1].count, "[{")) > sum(map(values[-1].count, "]}")):
             values[-1] += f",{piece}"

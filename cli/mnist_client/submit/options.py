@@ -1,6 +1,5 @@
 """What a new run may be given, under the names of `kubectl mnist submit`'s flags."""
 
-import difflib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from mnist_api.errors import MnistError
 from mnist_api.flags import Flags
+from mnist_client.messages import suggestion
 
 PathArgument = str | PathLike[str]
 
@@ -35,8 +35,7 @@ class Options(Flags, total=False):
 def plain_options(options: Options) -> dict[str, Any]:
     """As JSON has them, and without those that are None."""
     for name in options.keys() - Options.__annotations__.keys():
-        close = difflib.get_close_matches(name, Options.__annotations__, n=1)
-        fix = f"did you mean {close[0]}?" if close else "pass any other field in spec or fields"
+        fix = suggestion(name, Options.__annotations__) or "pass any other field in spec or fields"
         raise MnistError(f"{name} is no option of a run: {fix}")
     given = {name: value for name, value in plain(options).items() if value is not None}
     for name in ("spec", "fields", "labels"):

@@ -1,12 +1,12 @@
 """Refuses a script's command that could only fail in the pod."""
 
-import difflib
 import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
+from mnist_client.messages import suggestion
 from mnist_client.project.archive import Project
 
 _PYTHON = re.compile(r"python[\d.]*")
@@ -49,5 +49,6 @@ def _own_file(command: Sequence[str]) -> str | None:
 
 def _where_else(name: str, project: Project) -> str:
     namesakes = [each for each in project.entries if PurePosixPath(each).name == PurePosixPath(name).name]
-    close = namesakes or difflib.get_close_matches(name, project.entries, n=1, cutoff=0.8)
-    return f"did you mean {close[0]}?" if close else "check the name, and that no .gitignore lists it"
+    if namesakes:
+        return f"did you mean {namesakes[0]}?"
+    return suggestion(name, project.entries, cutoff=0.8) or "check the name, and that no .gitignore lists it"

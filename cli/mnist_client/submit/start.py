@@ -13,7 +13,6 @@ from mnist_client.kube.runs import (
     RunResource,
     deletes_claim,
     edit_run,
-    get_run,
     name_taken,
     once_seen,
     origins,
@@ -126,10 +125,8 @@ def _create(cluster: Connection, resource: Json, *, dry_run: bool = False) -> Ru
 
 
 def _claim_with_uploads(cluster: Connection, first: RunResource) -> Json | None:
-    first = get_run(cluster, first.name)
-    if "claimTemplate" not in first.storage or not (
-        claim := cluster.get("persistentvolumeclaim", str(first.claim))
-    ):
+    is_own = "claimTemplate" in first.storage
+    if not is_own or not (claim := cluster.get("persistentvolumeclaim", str(first.claim))):
         return None
     tell(f"The runs share the claim {first.claim}, which has the upload.")
     if "ReadWriteMany" not in claim["spec"]["accessModes"]:
@@ -146,9 +143,8 @@ def _keep_until_all_are_deleted(cluster: Connection, claim: Json, runs: list[Run
         return
     new = [run for run in runs if run.uid not in {each["uid"] for each in owners}]
     owners += [{"apiVersion": API_VERSION, "kind": KIND, "name": run.name, "uid": run.uid} for run in new]
-    cluster.patch(
-        "persistentvolumeclaim", name := claim["metadata"]["name"], {"metadata": {"ownerReferences": owners}}
-    )
+    name = claim["metadata"]["name"]
+    cluster.patch("persistentvolumeclaim", name, {"metadata": {"ownerReferences": owners}})
     warn(f"the claim {name} is deleted with the last run that uses it: fetch the models before that")
 
 
