@@ -4,15 +4,18 @@ import sys
 import tomllib
 from pathlib import Path
 
-# Only the plugin, the client and the export to ONNX import these, and no pod of ours runs those.
-NOT_IN_IMAGES = ("click>", "onnx", "pathspec>", "rich>", "websocket-client>")
+# Only the plugin and the client import these, and no pod of ours runs those. An extra may still ask for one.
+OF_THE_CLIENT = ("click>", "kubernetes>", "pathspec>", "rich>", "urllib3>", "websocket-client>")
+# Nor does a pod export to ONNX.
+NOT_IN_IMAGES = ("onnx",)
 
 
 def main(extras: list[str]) -> None:
     """Print each requirement once. An extra that names the project itself adds those extras."""
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
     own_extras = f"{project['name']}["
-    pending = [*project.get("dependencies", []), f"{own_extras}{','.join(extras)}]"]
+    pending = [each for each in project["dependencies"] if not each.startswith(OF_THE_CLIENT)]
+    pending.append(f"{own_extras}{','.join(extras)}]")
     found = set()
     while pending:
         requirement = pending.pop()

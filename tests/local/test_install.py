@@ -56,7 +56,7 @@ def test_plugin_and_client_work_without_torch(tmp_path, source):
     assert not (site / "torch").exists()
     assert (site / "mnist_client/py.typed").exists()
     program = (
-        "import mnist_client.kube.service_account; from mnist_client import Client; "
+        "import mnist_client.kube.in_cluster; from mnist_client import Client; "
         "print([each['spec']['workers'] for each in Client().manifests('a', {'workers': [1, 2]})])"
     )
     commands = [programs / "python", "-c", program], [programs / "kubectl-mnist", "submit", "--dry-run"]

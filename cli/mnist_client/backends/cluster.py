@@ -1,6 +1,7 @@
 """Runs on a cluster."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
@@ -30,11 +31,13 @@ from mnist_client.submit.start import preview, start
 
 
 def connect(flags: dict[str, str]) -> Connection:
-    if not shutil.which("kubectl") and not {"kubeconfig", "context"} & flags.keys():
-        from mnist_client.kube import service_account
+    """Through kubectl, except in a pod that has none and has a service account."""
+    is_in_pod = {"KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"} <= os.environ.keys()
+    if is_in_pod and not shutil.which("kubectl") and not {"kubeconfig", "context"} & flags.keys():
+        from mnist_client.kube.in_cluster import TOKEN, InCluster
 
-        if service_account.is_available():
-            return service_account.ServiceAccount(flags)
+        if TOKEN.exists():
+            return InCluster(flags)
     return Kubectl(flags)
 
 

@@ -1,11 +1,12 @@
 """What the client asks of a cluster, whether through kubectl or with a pod's service account."""
 
+import json
 import shlex
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import IO, Self
 
@@ -36,9 +37,22 @@ class ClusterError(MnistError):
         """`text` is in kubectl's words."""
         self.already_exists = "(AlreadyExists)" in text
         self.forbidden = "(Forbidden)" in text
+        self.not_found = "(NotFound)" in text
         self.no_kubelet = any(words in text for words in _NO_KUBELET)
         self.unknown_kind = any(words in text for words in _UNKNOWN_KIND)
         super().__init__(_NO_CRD if self.unknown_kind else _without_noise(text))
+
+    @classmethod
+    def unreachable(cls, cause: Exception) -> Self:
+        return cls(f"cannot reach the API server: {cause}")
+
+    @classmethod
+    def refused(cls, status: int, body: bytes) -> Self:
+        """Puts the API server's answer into kubectl's words."""
+        with suppress(ValueError, KeyError):
+            found = json.loads(body)
+            return cls(f"Error from server ({found.get('reason') or status}): {found['message']}")
+        return cls(_UNKNOWN_KIND[0] if status == 404 else f"the API server answered {status}: try again")
 
 
 @dataclass(frozen=True)
