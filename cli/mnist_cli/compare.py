@@ -55,25 +55,25 @@ def compare(
     entries = entries[::-1] if reverse and not sort_by else entries
     paths = differing_paths(entries)
     if output == "json":
-        runs = [
-            {"name": each.name, "phase": each.phase, "fields": {path: each.value(path) for path in paths}}
-            | {"result": each.result}
-            for each in entries
-        ]
-        say_json({"runs": runs})
-        return
+        say_json({"runs": [_as_json(entry, paths) for entry in entries]})
+    else:
+        say(*_table(entries, paths, wide=output == "wide"))
+
+
+def _as_json(entry: Entry, paths: list[str]) -> dict[str, Any]:
+    fields = {path: entry.value(path) for path in paths}
+    return {"name": entry.name, "phase": entry.phase, "fields": fields, "result": entry.result}
+
+
+def _table(entries: list[Entry], paths: list[str], *, wide: bool) -> list[str]:
     columns = _result_columns(entries)
-    rows = [
-        [
-            entry.name,
-            *(_cell(_shown(path, entry.value(path)), whole=output == "wide") for path in paths),
-            entry.phase,
-            *(_figure(entry.figure(key), form) for key, _, form in columns),
-        ]
-        for entry in entries
-    ]
-    titles = paths if output == "wide" else [_shortest(path, paths) for path in paths]
-    say(*table(["NAME", *titles, "PHASE", *(title for _, title, _ in columns)], rows))
+    rows = []
+    for entry in entries:
+        fields = [_cell(path, entry.value(path), whole=wide) for path in paths]
+        figures = [_figure(entry.figure(key), form) for key, _, form in columns]
+        rows.append([entry.name, *fields, entry.phase, *figures])
+    titles = paths if wide else [_shortest(path, paths) for path in paths]
+    return table(["NAME", *titles, "PHASE", *(title for _, title, _ in columns)], rows)
 
 
 def _result_columns(entries: list[Entry]) -> list[tuple[str, str, str]]:
@@ -94,13 +94,11 @@ def _shortest(path: str, paths: list[str]) -> str:
     return ".".join(parts[-2:] if vague else parts[-1:])
 
 
-def _shown(path: str, value: Any) -> Any:
-    return shlex.join(map(str, value)) if path == "script.command" and isinstance(value, list) else value
-
-
-def _cell(value: Any, *, whole: bool) -> str | None:
+def _cell(path: str, value: Any, *, whole: bool) -> str | None:
     if value is None:
         return None
+    if path == "script.command" and isinstance(value, list):
+        value = shlex.join(map(str, value))
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
     half = _WIDEST_VALUE // 2
     return text if whole or len(text) <= _WIDEST_VALUE else f"{text[: half - 1]}…{text[-half:]}"

@@ -36,29 +36,25 @@ class Dashboard:
         self._run = run
 
     def __rich_console__(self, _: Console, options: ConsoleOptions) -> RenderResult:
-        status, width = self._run.status, min(options.max_width, _WIDEST)
-        display, still = status.display or Display(), time.monotonic() - self._moved
+        status, still = self._run.status, time.monotonic() - self._moved
         colour = "yellow" if status.reason in BLOCKING else _COLOURS.get(status.phase or "", "default")
-        facts = [
-            None if status.finished or not display.ready else f"{display.ready} workers ready",
-            count(restarts, "restart") if (restarts := sum(status.restarts_by_cause.values())) else None,
-            f"no change for {still:.0f}s" if still >= _SILENCE_SECONDS and not status.finished else None,
-        ]
-        yield Text.assemble(
-            (self._run.name, "bold"), "  ", (_headline(status), f"bold {colour}"), "  ", _joined(facts)
-        )
-        if progress := status.progress:
-            room = max(5, width - 2 * len(str(progress.total_steps)) - 15)
-            yield Text.assemble("step  ", _bar(progress, room, colour, ascii_only=options.ascii_only))
-            if losses := list(self._losses.values()):
-                curve = sparkline(losses, room, ascii_only=options.ascii_only)
-                yield Text.assemble("loss  ", (curve, colour), " " if curve else "", display.loss or "")
-            if figures := _joined(_figures(status)):
-                yield Text(f"      {figures}")
-        if message := _message(status) or (
-            NO_OPERATOR if not status.phase and still >= _SILENCE_SECONDS else ""
-        ):
+        headline = _headline(status), f"bold {colour}"
+        yield Text.assemble((self._run.name, "bold"), "  ", headline, "  ", _health(status, still))
+        if status.progress:
+            yield from self._progress(status.progress, colour, options)
+        is_ignored = not status.phase and still >= _SILENCE_SECONDS
+        if message := _message(status) or (NO_OPERATOR if is_ignored else ""):
             yield Text(message, style="default" if status.reason == Reason.COMPLETED else colour)
+
+    def _progress(self, progress: Progress, colour: str, options: ConsoleOptions) -> RenderResult:
+        room = max(5, min(options.max_width, _WIDEST) - 2 * len(str(progress.total_steps)) - 15)
+        yield Text.assemble("step  ", _bar(progress, room, colour, ascii_only=options.ascii_only))
+        if losses := list(self._losses.values()):
+            curve = sparkline(losses, room, ascii_only=options.ascii_only)
+            loss = (self._run.status.display or Display()).loss or ""
+            yield Text.assemble("loss  ", (curve, colour), " " if curve else "", loss)
+        if figures := _joined(_figures(self._run.status)):
+            yield Text(f"      {figures}")
 
 
 def plain_line(run: RunResource) -> str:
@@ -108,6 +104,16 @@ def _headline(status: Status) -> str:
     return one_line(status.phase or "Submitted" if routine else f"{status.phase} ({status.reason})")
 
 
+def _health(status: Status, still: float) -> str:
+    ready, restarts = status.display and status.display.ready, sum(status.restarts_by_cause.values())
+    facts = [
+        f"{ready} workers ready" if ready and not status.finished else None,
+        count(restarts, "restart") if restarts else None,
+        f"no change for {still:.0f}s" if still >= _SILENCE_SECONDS and not status.finished else None,
+    ]
+    return _joined(facts)
+
+
 def _message(status: Status) -> str:
     """While training, the message's first part only repeats the figures. The rest are warnings."""
     message = status.message or ""
@@ -117,13 +123,13 @@ def _message(status: Status) -> str:
 def _figures(status: Status) -> list[str | None]:
     display, newest = status.display or Display(), status.result or status.progress
     logged = (newest and newest.metrics) or {}
-    of_script = bool(status.progress and status.progress.steps_per_second) or not display.throughput
+    counts_steps = bool(status.progress and status.progress.steps_per_second) or not display.throughput
     images = display.throughput and display.throughput.replace("/s", " images/s")
     return [
         display.epoch and f"epoch {display.epoch}",
         display.accuracy and f"accuracy {display.accuracy}",
         *(f"{name} {value:.4g}" for name, value in logged.items()),
-        display.steps_per_second and f"{display.steps_per_second} steps/s" if of_script else images,
+        display.steps_per_second and f"{display.steps_per_second} steps/s" if counts_steps else images,
         display.eta and f"{display.eta} left",
     ]
 

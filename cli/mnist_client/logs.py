@@ -151,16 +151,11 @@ class RunLog:
             for pod in pods:
                 self._continue_reading(pod, pods, lines)
             unfinished = unfinished if over else time.monotonic()
-            busy = any(each.following for each in self._sources.values()) or any(
-                pod.running and pod.node not in self.down for pod in pods
-            )
-            done = over and (not busy or time.monotonic() > unfinished + _AFTER_END_SECONDS)
-            until = time.monotonic() + (0 if done else _POLL_SECONDS)
-            with suppress(queue.Empty):
-                while done or time.monotonic() < until:
-                    yield lines.get(timeout=max(0, until - time.monotonic()))
-            if done:
+            busy = self._any_running(pods) or any(each.following for each in self._sources.values())
+            if over and (not busy or time.monotonic() > unfinished + _AFTER_END_SECONDS):
+                yield from (lines.get() for _ in range(lines.qsize()))
                 return
+            yield from _arriving(lines, _POLL_SECONDS)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -169,6 +164,9 @@ class RunLog:
 
     def _source(self, pod: Pod) -> PodLog:
         return self._sources.setdefault(pod.name, PodLog(self._cluster, pod, self._kubelets))
+
+    def _any_running(self, pods: list[Pod]) -> bool:
+        return any(pod.running and pod.node not in self.down for pod in pods)
 
     def _continue_reading(self, pod: Pod, pods: list[Pod], lines: queue.SimpleQueue[LogLine]) -> None:
         source = self._source(pod)
@@ -201,8 +199,7 @@ class RunLog:
             self._tell_if_waiting(status, pods)
 
     def _tell_if_waiting(self, status: Status, pods: list[Pod]) -> None:
-        alive = any(pod.running and pod.node not in self.down for pod in pods)
-        if not alive and not status.finished and status.reason != self._told:
+        if not self._any_running(pods) and not status.finished and status.reason != self._told:
             self._told = status.reason
             tell(f"Waiting for a worker: {status.message}")
 
@@ -222,13 +219,19 @@ class RunLog:
         self.down.add(outage.node)
         for pod in there:
             self._source(pod).close()
-        workers = sorted({pod.worker for pod in there})
-        whose = (
-            f" of worker{'s' if len(workers) > 1 else ''} {', '.join(map(str, workers))}" if workers else "s"
-        )
+        workers = [str(number) for number in sorted({pod.worker for pod in there})]
+        noun = "workers" if len(workers) > 1 else "worker"
+        what = f"log of {noun} {', '.join(workers)}" if workers else "logs"
         fetch = self._cluster.hint("fetch", self._run.name, "--all")
         rest = f"`{fetch}` gets what was stored" if self._run.status.storage else "the run stores no copy"
-        warn(f"{outage}, so the log{whose} there cannot be read until it is back: {rest}")
+        warn(f"{outage}, so the {what} there cannot be read until it is back: {rest}")
+
+
+def _arriving(lines: queue.SimpleQueue[LogLine], seconds: float) -> Iterator[LogLine]:
+    until = time.monotonic() + seconds
+    with suppress(queue.Empty):
+        while (left := until - time.monotonic()) > 0:
+            yield lines.get(timeout=left)
 
 
 class NoLogError(MnistError):
@@ -254,9 +257,8 @@ def _why_none(cluster: Connection, run: RunResource, workers: tuple[int, ...]) -
     if workers and min(workers) >= size:
         return f"{run.name} has no worker {min(workers)}: choose one from 0 to {size - 1}"
     if not status.finished and status.phase != "Suspended":
-        return (
-            f"no worker of {run.name} is running ({status.message or 'it is new'}): pass -f to wait for one"
-        )
+        why = status.message or "it is new"
+        return f"no worker of {run.name} is running ({why}): pass -f to wait for one"
     if status.storage:
         fetch = cluster.hint("fetch", run.name, "--all")
         return f"the pods of {run.name} are gone: `{fetch}` gets the stored logs"

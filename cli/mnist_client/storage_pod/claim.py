@@ -1,5 +1,6 @@
 """Where a claim can be mounted, and which claims the operator has made for a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mnist_api.errors import MnistError
@@ -8,8 +9,11 @@ from mnist_client.kube.connection import Connection
 from mnist_client.kube.nodes import Kubelets, NodeDownError
 from mnist_client.kube.objects import KubeObject
 from mnist_client.kube.pods import Pod, list_pods
+from mnist_client.storage_pod.manifest import DOWN_TAINTS
 
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
+# The scheduler's words for a volume that is elsewhere, in newer and older releases.
+_VOLUME_ELSEWHERE = ("PersistentVolume's node affinity", "volume node affinity conflict")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,23 +25,34 @@ class Attachment:
     """Where it is or last was, as far as can be told without the right to read volumes."""
     pod: Pod | None
     """The pod that has or had it there."""
+    known_outage: NodeDownError | None
 
     @property
     def holder(self) -> Pod | None:
         return self.pod if self.pod and not self.pod.ended else None
 
-    def outage(self, nodes: Kubelets) -> NodeDownError | None:
-        return (self.pod and nodes.outage(self.pod)) or (nodes.marked(self.node) if self.node else None)
+    def require_reachable(self, waiting: Pod, kubelets: Kubelets) -> None:
+        """Raises if the scheduler finds no node for the pod because the claim's node is down."""
+        why = waiting.unschedulable or ""
+        is_tainted = any(taint in why for taint in DOWN_TAINTS)
+        if not why or not (self.holder or is_tainted or any(words in why for words in _VOLUME_ELSEWHERE)):
+            return
+        if outage := self.known_outage or self._outage(kubelets):
+            raise _unreachable(self.claim, outage)
+        # With no pod there to ask, and no right to read Nodes, the scheduler's word is all there is.
+        if self.node and is_tainted and not (self.pod or kubelets.may_read or "Insufficient" in why):
+            raise _unreachable(self.claim, NodeDownError(self.node, "seems to be down"))
 
-    def unreachable(self, down: NodeDownError) -> MnistError:
-        return MnistError(
-            f"{down}, and claim {self.claim} is tied to it: "
-            "fetch again when the node is back, or when its volume has been detached"
-        )
+    def why_detaching(self, waiting: Pod, kubelets: Kubelets) -> str | None:
+        outage = self.node != waiting.node and self._outage(kubelets)
+        return f"{outage}, and claim {self.claim} must first be detached from it" if outage else None
+
+    def _outage(self, kubelets: Kubelets) -> NodeDownError | None:
+        return (self.pod and kubelets.outage(self.pod)) or (kubelets.marked(self.node) if self.node else None)
 
 
-def find_attachment(cluster: Connection, name: str) -> Attachment | None:
-    """None if any node can mount the claim."""
+def find_attachment(cluster: Connection, name: str, down: Sequence[NodeDownError]) -> Attachment | None:
+    """None if any node can mount the claim. Raises if a pod holds it on a node that is `down`."""
     if (claim := cluster.get("persistentvolumeclaim", name)) is None:
         raise MnistError(f"there is no claim {name} in this namespace: check -n and --claim")
     if "ReadWriteMany" in claim["spec"]["accessModes"]:
@@ -49,8 +64,16 @@ def find_attachment(cluster: Connection, name: str) -> Attachment | None:
         key=lambda pod: (pod.phase == "Running", not pod.ended, not pod.deleted, pod.created),
         default=None,
     )
-    selected = claim.get("metadata", {}).get("annotations", {}).get(_SELECTED_NODE)
-    return Attachment(claim=name, node=pod.node if pod else selected, pod=pod)
+    node = pod.node if pod else claim.get("metadata", {}).get("annotations", {}).get(_SELECTED_NODE)
+    outage = next((each for each in down if node in (each.node, None)), None)
+    if outage and pod and not pod.ended:
+        raise _unreachable(name, outage)
+    return Attachment(claim=name, node=node, pod=pod, known_outage=outage)
+
+
+def _unreachable(claim: str, outage: NodeDownError) -> MnistError:
+    fix = "fetch again when the node is back, or when its volume has been detached"
+    return MnistError(f"{outage}, and claim {claim} is tied to it: {fix}")
 
 
 def own_claims(cluster: Connection, name: str) -> list[KubeObject]:

@@ -16,17 +16,10 @@ from mnist_client.kube.runs import RunResource
 from mnist_client.messages import tell
 from mnist_client.storage_pod.access import StorageAccess, access_to
 from mnist_client.storage_pod.claim import Attachment, find_attachment
-from mnist_client.storage_pod.manifest import DOWN_TAINTS, pod_manifest
+from mnist_client.storage_pod.manifest import pod_manifest
 from mnist_client.storage_pod.store import StoreCommands
 
-_PERMANENT_REASONS = (
-    "ImagePullBackOff",
-    "ErrImageNeverPull",
-    "InvalidImageName",
-    "CreateContainerConfigError",
-)
-# The scheduler's words for a volume that is elsewhere, in newer and older releases.
-_VOLUME_ELSEWHERE = ("PersistentVolume's node affinity", "volume node affinity conflict")
+_PERMANENT = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
 START_SECONDS = 300
 _USUAL_START_SECONDS = 2
 _QUIET_SECONDS = 8
@@ -42,14 +35,11 @@ def storage_pod(
 ) -> Iterator[StoreCommands]:
     """Starts the pod on none of the nodes that are `down`. Raises NodeDownError if its own goes down."""
     name = f"mnist-fetch-{secrets.token_hex(3)}"
-    attachment = find_attachment(cluster, access.claim) if access.claim else None
+    attachment = find_attachment(cluster, access.claim, down) if access.claim else None
     holder = attachment.holder if attachment else None
-    for each in down:
-        if attachment and holder and each.node == holder.node:
-            raise attachment.unreachable(each)
     try:
         cluster.create(pod_manifest(name, access, holder, avoid={each.node for each in down}))
-        with _commands_in(cluster, _once_running(cluster, name, timeout, attachment, down), access) as store:
+        with _commands_in(cluster, _once_running(cluster, name, timeout, attachment), access) as store:
             yield store
     finally:
         cluster.delete("pod", name)
@@ -81,55 +71,30 @@ def _commands_in(cluster: Connection, pod: Pod, access: StorageAccess) -> Iterat
         yield StoreCommands(partial(there.execute, pod.name, *python), access.root, pod.namespace)
 
 
-def _once_running(
-    cluster: Connection,
-    name: str,
-    timeout: float,
-    attachment: Attachment | None,
-    down: Sequence[NodeDownError],
-) -> Pod:
-    nodes, begun, told = Kubelets(cluster), time.monotonic(), None
+def _once_running(cluster: Connection, name: str, timeout: float, attachment: Attachment | None) -> Pod:
+    kubelets, begun, told = Kubelets(cluster), time.monotonic(), None
     while resource := cluster.get("pod", name):
         if (pod := Pod(resource)).running:
             return pod
-        reason, message = pod.waiting or ("", "")
-        obstacle = pod.unschedulable or message or reason or "no reason given"
-        if reason in _PERMANENT_REASONS or pod.ended:
-            raise MnistError(
-                f"the pod that reads the storage cannot run ({obstacle}): check --image and the Secret"
-            )
-        waited = time.monotonic() - begun
-        if waited > _USUAL_START_SECONDS and (outage := nodes.outage(pod)):
+        obstacle, waited = _obstacle(pod), time.monotonic() - begun
+        if waited > _USUAL_START_SECONDS and (outage := kubelets.outage(pod)):
             raise outage
-        if attachment and (outage := _blocking_outage(pod, attachment, nodes, down)):
-            raise attachment.unreachable(outage)
+        if attachment:
+            attachment.require_reachable(pod, kubelets)
         if waited > timeout:
             raise MnistError(f"the pod that reads the storage has not started ({obstacle}): raise --timeout")
         if waited > _QUIET_SECONDS and obstacle != told:
-            told = obstacle
-            if attachment and attachment.node != pod.node and (outage := attachment.outage(nodes)):
-                obstacle = f"{outage}, and claim {attachment.claim} must first be detached from it"
-            where = f" on node {pod.node}" if pod.node else ""
-            tell(f"Waiting up to --timeout for the pod that reads the storage{where}: {obstacle}")
+            told, where = obstacle, f" on node {pod.node}" if pod.node else ""
+            why = (attachment and attachment.why_detaching(pod, kubelets)) or obstacle
+            tell(f"Waiting up to --timeout for the pod that reads the storage{where}: {why}")
         time.sleep(0.3 if waited < _QUIET_SECONDS else 1)
     raise MnistError("the pod that reads the storage was deleted: try again")
 
 
-def _blocking_outage(
-    pod: Pod, attachment: Attachment, nodes: Kubelets, down: Sequence[NodeDownError]
-) -> NodeDownError | None:
-    """The outage of the claim's node, if that is why the scheduler finds no node."""
-    why = pod.unschedulable or ""
-    if not why or not (
-        attachment.holder or any(words in why for words in (*_VOLUME_ELSEWHERE, *DOWN_TAINTS))
-    ):
-        return None
-    if known := next((each for each in down if attachment.node in (each.node, None)), None):
-        return known
-    if outage := attachment.outage(nodes):
-        return outage
-    # With no pod there to ask, and no right to read Nodes, the scheduler's word is all there is.
-    unknown = not attachment.pod and not nodes.may_read and "Insufficient" not in why
-    if attachment.node and unknown and any(taint in why for taint in DOWN_TAINTS):
-        return NodeDownError(attachment.node, "seems to be down")
-    return None
+def _obstacle(pod: Pod) -> str:
+    """Why the pod does not run yet. Raises if it never will."""
+    reason, message = pod.waiting or ("", "")
+    why = pod.unschedulable or message or reason or "no reason given"
+    if reason in _PERMANENT or pod.ended:
+        raise MnistError(f"the pod that reads the storage cannot run ({why}): check --image and the Secret")
+    return why

@@ -10,15 +10,13 @@ from mnist_client.messages import suggestion
 from mnist_client.project.archive import Project
 
 _PYTHON = re.compile(r"python[\d.]*")
-_LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 
 
 def check_command(spec: Json, project: Project | None, *, must_bring: bool = True) -> None:
     """`must_bring` is false where the command runs in the user's own folder."""
     command = spec["script"]["command"]
-    if list(command[:2]) == ["accelerate", "launch"] or (
-        command[1:2] == ["-m"] and any(word in _LAUNCHER_MODULES for word in command[2:3])
-    ):
+    if _is_launcher(command):
         raise MnistError(
             "the command is run once for each rank, so it needs no launcher: "
             "replace the launcher and its flags with python"
@@ -34,6 +32,10 @@ def check_command(spec: Json, project: Project | None, *, must_bring: bool = Tru
         raise MnistError(f"--code holds no {name}: {_where_else(name, project)}")
     elif name == command[0] and name.endswith(".py") and "/" not in name:
         raise MnistError(f"{name} is no program: write the command as python {name}")
+
+
+def _is_launcher(command: list[str]) -> bool:
+    return command[:2] == ["accelerate", "launch"] or any(command[1:3] == ["-m", each] for each in _LAUNCHERS)
 
 
 def _own_file(command: Sequence[str]) -> str | None:

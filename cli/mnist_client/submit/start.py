@@ -39,12 +39,10 @@ def start(cluster: Connection, draft: Draft) -> list[RunResource]:
     try:
         claim = _claim_with_uploads(cluster, runs[0]) if others and uploads else None
         for resource in others:
-            resource["spec"] |= {"storage": {"claimName": claim["metadata"]["name"]}} if claim else {}
+            resource["spec"] |= {"storage": {"claimName": claim}} if claim else {}
             runs.append(_create(cluster, resource))
-        if not claim and origins(first["spec"]) and runs[0].claim:
-            claim = cluster.get("persistentvolumeclaim", runs[0].claim)
-        if claim:
-            _keep_until_all_are_deleted(cluster, claim, runs)
+        if runs[0].claim and (claim or origins(first["spec"])):
+            _keep_until_all_are_deleted(cluster, runs[0].claim, runs)
     except BaseException:
         with suppress(MnistError):
             cluster.delete(RESOURCE, *(run.name for run in runs))
@@ -124,7 +122,7 @@ def _create(cluster: Connection, resource: Json, *, dry_run: bool = False) -> Ru
         raise name_taken(resource["metadata"].get("name")) from None
 
 
-def _claim_with_uploads(cluster: Connection, first: RunResource) -> Json | None:
+def _claim_with_uploads(cluster: Connection, first: RunResource) -> str | None:
     is_own = "claimTemplate" in first.storage
     if not is_own or not (claim := cluster.get("persistentvolumeclaim", str(first.claim))):
         return None
@@ -133,17 +131,17 @@ def _claim_with_uploads(cluster: Connection, first: RunResource) -> Json | None:
         warn(
             "only one node at a time can mount that claim: to use several, give the sweep ReadWriteMany or S3"
         )
-    return claim
+    return first.claim
 
 
-def _keep_until_all_are_deleted(cluster: Connection, claim: Json, runs: list[RunResource]) -> None:
+def _keep_until_all_are_deleted(cluster: Connection, name: str, runs: list[RunResource]) -> None:
     """A claim that goes with one run now holds the files of these too."""
-    owners = claim["metadata"].get("ownerReferences") or []
+    claim = cluster.get("persistentvolumeclaim", name)
+    owners = (claim and claim["metadata"].get("ownerReferences")) or []
     if not any(each["kind"] == KIND for each in owners):
         return
     new = [run for run in runs if run.uid not in {each["uid"] for each in owners}]
     owners += [{"apiVersion": API_VERSION, "kind": KIND, "name": run.name, "uid": run.uid} for run in new]
-    name = claim["metadata"]["name"]
     cluster.patch("persistentvolumeclaim", name, {"metadata": {"ownerReferences": owners}})
     warn(f"the claim {name} is deleted with the last run that uses it: fetch the models before that")
 
