@@ -8,7 +8,7 @@ from mnist_api.model import Json
 from mnist_client.check.finding import Finding
 from mnist_client.check.request import Check
 from mnist_client.kube.connection import ClusterError, Connection
-from mnist_client.kube.objects import KubeObject
+from mnist_client.kube.objects import KubeObject, quantity
 from mnist_client.kube.pods import Pod
 from mnist_client.messages import count, warn
 
@@ -62,7 +62,7 @@ def _unchecked_gpus(node: KubeObject, gpu: str, used: int) -> Iterator[Finding]:
 
 
 def _offered(node: KubeObject, part: str, gpu: str) -> int:
-    return _whole(node.raw_status.get(part, {}).get(gpu))
+    return int(quantity(node.raw_status.get(part, {}).get(gpu, "0")))
 
 
 def _live_pods(cluster: Connection) -> list[Pod]:
@@ -80,13 +80,8 @@ def _gpus_of(pod: Pod, gpu: str) -> int:
     """As the scheduler counts: init containers run before the others, but sidecars run beside them."""
 
     def asked(container: Json) -> int:
-        return _whole(container.get("resources", {}).get("limits", {}).get(gpu))
+        return int(quantity(container.get("resources", {}).get("limits", {}).get(gpu, "0")))
 
     first = pod.spec.get("initContainers", [])
     together = [*pod.spec["containers"], *(each for each in first if each.get("restartPolicy") == "Always")]
     return max([sum(map(asked, together)), *map(asked, first)])
-
-
-def _whole(quantity: str | None) -> int:
-    # The API server writes 1000 as 1k.
-    return int(str(quantity or 0).replace("k", "000").replace("M", "000000"))

@@ -127,11 +127,8 @@ class InCluster(Connection):
         headers, answers = self._headers() | {"Content-Type": kind}, queue.SimpleQueue[Any]()
 
         def send() -> None:
-            api, url = ApiClient(_configuration()), _configuration().host + path
-            api.rest_client.pool_manager.connection_pool_kw["ssl_context"] = _trust()
             try:
-                answer = api.call_api(method, url, headers, body, _request_timeout=(_ANSWER_SECONDS, seconds))
-                answers.put(answer.response)
+                answers.put(_send(method, path, headers, body, seconds))
             except Exception as error:
                 answers.put(error)
 
@@ -159,6 +156,13 @@ def _trust() -> ssl.SSLContext:
     trust = ssl.create_default_context(cafile=_configuration().ssl_ca_cert)
     trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13's default, which older clusters fail
     return trust
+
+
+def _send(method: str, path: str, headers: dict[str, str], body: Json | None, seconds: float) -> Any:
+    """Each request has a connection of its own, so that none is shared with a forked process."""
+    api, url = ApiClient(_configuration()), _configuration().host + path
+    api.rest_client.pool_manager.connection_pool_kw["ssl_context"] = _trust()
+    return api.call_api(method, url, headers, body, _request_timeout=(_ANSWER_SECONDS, seconds)).response
 
 
 def _connect() -> ssl.SSLSocket:

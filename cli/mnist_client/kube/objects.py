@@ -1,5 +1,6 @@
 """An object of the API server. It is not parsed, so that a cluster may be newer than this client."""
 
+import math
 from dataclasses import dataclass
 
 from mnist_api.model import Json
@@ -48,3 +49,11 @@ class KubeObject:
 
     def condition(self, kind: str) -> Json:
         return next((each for each in self.raw_status.get("conditions", []) if each.get("type") == kind), {})
+
+
+def quantity(text: str) -> float:
+    """The number that Kubernetes writes as 8, 1k or 5Gi."""
+    number = text.rstrip("kKMGTPi")
+    unit = text.removeprefix(number).upper()
+    base = 1024 if unit.endswith("I") else 1000
+    return float(number) * math.pow(base, " KMGTP".index(unit[:1] or " "))

@@ -13,6 +13,7 @@ from mnist_api.model import Json
 from mnist_api.recipe import DataName
 from mnist_api.urls import without_secrets
 from mnist_client.kube.connection import Connection
+from mnist_client.kube.objects import KubeObject, quantity
 from mnist_client.kube.runs import chart_defaults, deletes_claim, list_runs
 from mnist_client.messages import tell
 from mnist_client.submit.dataset import Dataset
@@ -84,11 +85,11 @@ def _make_room(spec: Json, template: Json, needed: int) -> None:
     """Enlarges the new claim, unless the user has chosen its size."""
     size, roomy = template.get("size", "1Gi"), 1.1 * needed + _ROOM_FOR_THE_RUN
     if spec.get("storage") and "size" in template:
-        if _in_bytes(size) < needed:
+        if quantity(size) < needed:
             raise MnistError(
                 f"the data needs {needed / 2**30:.1f}Gi, and the claim has {size}: raise its size"
             )
-    elif _in_bytes(size) < roomy:
+    elif quantity(size) < roomy:
         spec["storage"] = {"claimTemplate": template | {"size": f"{math.ceil(roomy / 2**30)}Gi"}}
 
 
@@ -101,13 +102,6 @@ def _holder(cluster: Connection, paths: set[str]) -> tuple[str, str] | None:
         name = status.storage and status.storage.claim_name
         if has and status.start_time and name and not goes:
             claim = cluster.get("persistentvolumeclaim", name)
-            if claim and not claim["metadata"].get("deletionTimestamp"):
+            if claim and not KubeObject(claim).deleted:
                 return run.name, name
     return None
-
-
-def _in_bytes(size: str) -> float:
-    number = size.rstrip("kKMGTPi")
-    unit = size.removeprefix(number).upper()
-    base = 1024 if unit.endswith("I") else 1000
-    return float(number) * math.pow(base, " KMGTP".index(unit[:1] or " "))

@@ -12,13 +12,7 @@ from mnist_api.errors import MnistError
 from mnist_api.export import ARCHIVES_MODULE, UPLOADS_MODULE
 from mnist_api.reasons import Reason
 from mnist_client.kube.connection import ClusterError, Connection
-from mnist_client.kube.runs import (
-    NO_OPERATOR,
-    OPERATOR_PATIENCE_SECONDS,
-    RunResource,
-    get_run,
-    once_seen,
-)
+from mnist_client.kube.runs import NO_OPERATOR, OPERATOR_PATIENCE_SECONDS, RunResource, get_run, once_seen
 from mnist_client.messages import tell
 from mnist_client.project.archive import Project, largest_part
 from mnist_client.storage_pod.access import StorageAccess, access_to
