@@ -1,6 +1,7 @@
 """What submit makes of --dataset and --pretrained, and how the files arrive."""
 
 import io
+import os
 
 import pytest
 
@@ -82,3 +83,21 @@ def test_new_claim_gets_room_for_the_data(cluster, photos, storage, outcome):
     else:
         choose_storage(Kubectl(), spec, [photos])
         assert spec["storage"] == outcome
+
+
+def test_upload_through_kubectl_ends_its_input_and_a_refusal_is_not_a_broken_pipe(
+    photos, tmp_path, monkeypatch
+):
+    (tmp_path / "kubectl").write_text('#!/bin/sh\n[ "$3" = full ] && echo no room >&2 && exit 1\nwc -c\n')
+    (tmp_path / "kubectl").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    def send(pod):
+        with Kubectl().execute(
+            pod, "put", write=lambda stdin: photos.pack(stdin, list(photos.files))
+        ) as output:
+            return output.read()
+
+    assert int(send("pod")) == len(packed(photos, photos.files))
+    with pytest.raises(MnistError, match=r"^no room$"):
+        send("full")

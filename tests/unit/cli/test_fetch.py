@@ -220,3 +220,23 @@ def test_recipes_project_is_unpacked_beside_its_model_and_nowhere_else(plugin, s
     assert files_in(Path()) == {
         f"demo/{name}": text for name, text in (FILES | {"nets/__init__.py": ""}).items()
     }
+
+
+@pytest.mark.parametrize("kind", [{"recipe": {}}, {"script": {"command": ["python"]}}])
+@pytest.mark.parametrize(
+    ("own", "is_charts", "flags", "image"),
+    [
+        (None, True, [], "trainer:1"),
+        (None, False, [], "supervisor:1"),
+        ("mine:1", True, [], "supervisor:1"),
+        ("mine:1", True, ["--image=other:1"], "other:1"),
+    ],
+)
+def test_storage_is_read_with_an_image_of_the_chart(
+    plugin, storage, cluster, kind, own, is_charts, flags, image
+):
+    stored = cluster.answers["get mnist"]
+    stored["spec"] = kind | {"image": own}
+    stored["status"]["defaults"] |= {"supervisorImage": "supervisor:1", "imageHasSupervisor": is_charts}
+    plugin("fetch", "demo", *flags)
+    assert cluster.created[0]["spec"]["containers"][0]["image"] == image
