@@ -9,16 +9,16 @@ import click
 from click.shell_completion import ShellComplete
 
 from mnist_api.errors import MnistError
-from mnist_cli.check.command import check
+from mnist_cli.check import check
 from mnist_cli.compare import compare
 from mnist_cli.delete import delete, prune
-from mnist_cli.fetch.command import fetch
+from mnist_cli.fetch import fetch
 from mnist_cli.logs import logs
 from mnist_cli.options import cluster_options
-from mnist_cli.submit.command import submit
-from mnist_cli.text import tell
+from mnist_cli.submit import submit
 from mnist_cli.track import track
 from mnist_cli.watch import watch
+from mnist_client.messages import tell
 
 _NAME = "kubectl mnist"
 _FILES, _NO_FILES = 0, 4  # cobra's directives for the shell
@@ -42,9 +42,8 @@ def run(arguments: list[str]) -> int:
         click.echo(error.format_message())
         return 0
     except click.UsageError as error:
-        tell(
-            f"error: {error.format_message()} See `{error.ctx.command_path if error.ctx else _NAME} --help`."
-        )
+        command = error.ctx.command_path if error.ctx else _NAME
+        tell(f"error: {error.format_message()} See `{command} --help`.")
         return 2
     except MnistError as error:
         tell(f"error: {error}")

@@ -9,14 +9,13 @@ from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_api.result import Result
 from mnist_api.status import Status
-from mnist_client.backend import Backend, Fetch
-from mnist_client.cluster.run_log import Line, NoLogError
+from mnist_client.backends.base import Backend
+from mnist_client.fetch.copy import FetchRequest
 from mnist_client.fetch.destination import staged
+from mnist_client.kube.runs import RunResource
+from mnist_client.logs import LogLine, NoLogError, last_lines
 from mnist_client.submit.options import PathArgument, plain
-from mnist_client.trainings import Training
 from mnist_client.waiting import wait_for
-
-FETCH_SECONDS = 300
 
 
 class RunFailedError(MnistError):
@@ -26,7 +25,7 @@ class RunFailedError(MnistError):
 
 
 class Run:
-    def __init__(self, backend: Backend, training: Training) -> None:
+    def __init__(self, backend: Backend, training: RunResource) -> None:
         self.backend = backend
         self.last_seen = training
         """As it was at the last request. `last_seen.resource` is the whole MnistTraining."""
@@ -91,23 +90,18 @@ class Run:
     def logs(self, *, worker: int | None = None, tail: int | None = None) -> str:
         """The workers' output so far. Once the pods are gone, what they have stored."""
         workers, run = () if worker is None else (worker,), self._refresh()
+        tail = -1 if tail is None else tail
         try:
-            lines = list(self.backend.lines(run, workers, -1 if tail is None else tail, False))
+            lines = list(self.backend.lines(run, workers, tail, False))
         except NoLogError:
             if workers and workers[0] >= run.spec.get("workers", 1):
                 raise
-            stored = (
-                self.backend.ask_storage(run, "logs") if run.status.start_time and run.status.storage else {}
-            )
-            lines = [
-                Line("", 0, int(number), text)
-                for number, log in stored.items()
-                if worker in (None, int(number))
-                for text in log.splitlines()[0 if tail is None else -tail or len(log) :]
-            ]
+            lines = list(self._stored_lines(worker, tail))
         return "".join(f"{line}\n" for line in lines)
 
-    def lines(self, *, workers: Sequence[int] = (), tail: int = -1, follow: bool = False) -> Iterator[Line]:
+    def lines(
+        self, *, workers: Sequence[int] = (), tail: int = -1, follow: bool = False
+    ) -> Iterator[LogLine]:
         """The pods' output, merged by time. With `follow` it goes on through restarts, until the run ends."""
         return self.backend.lines(self._refresh(), tuple(workers), tail, follow)
 
@@ -116,15 +110,7 @@ class Run:
     ) -> Path:
         """Copies its files to `to`, or ./NAME. `everything` adds checkpoints, and needs no result."""
         self._refresh()
-        request = Fetch(
-            name=self.name,
-            everything=everything,
-            storage=None,
-            folder=None,
-            image=None,
-            timeout=FETCH_SECONDS,
-        )
-        return fetch(self.backend, request, to, overwrite=overwrite)[0]
+        return fetch(self.backend, FetchRequest(self.name, everything), to, overwrite=overwrite)[0]
 
     def suspend(self) -> Self:
         """It saves a checkpoint and frees its nodes."""
@@ -148,13 +134,20 @@ class Run:
 
     def delete(self, *, files: bool = False) -> None:
         """With `files`, also its folder in the storage, and the claim and code that only it uses."""
-        self.backend.removal([self._refresh()], files=files).delete()
+        self.backend.deletion([self._refresh()], files=files).delete()
+
+    def _stored_lines(self, worker: int | None, tail: int) -> Iterator[LogLine]:
+        run = self.last_seen
+        stored = self.backend.ask_storage(run, "logs") if run.status.start_time and run.folder else {}
+        for number, log in stored.items():
+            if worker in (None, int(number)):
+                yield from (LogLine("", 0, int(number), text) for text in last_lines(log.splitlines(), tail))
 
     def _edit(self, changes: Json) -> Self:
         self.last_seen = self.backend.edit(self._refresh(), changes)
         return self
 
-    def _refresh(self) -> Training:
+    def _refresh(self) -> RunResource:
         if (now := self.backend.get(self.name)).uid != self.last_seen.uid:
             raise MnistError(f"the run {self.name} was deleted, and another has its name: get that one")
         self.last_seen = now
@@ -162,13 +155,11 @@ class Run:
 
 
 def fetch(
-    backend: Backend, request: Fetch, to: PathArgument | None, *, overwrite: bool
+    backend: Backend, request: FetchRequest, to: PathArgument | None, *, overwrite: bool
 ) -> tuple[Path, list[str]]:
     """Returns the folder, and the files that have come."""
-    with staged(
-        target := Path(request.name if to is None else to).expanduser(), overwrite=overwrite
-    ) as aside:
+    target = Path(request.name if to is None else to).expanduser()
+    with staged(target, overwrite=overwrite) as aside:
         backend.fetch(request, aside)
-        return target, sorted(
-            path.relative_to(aside).as_posix() for path in aside.rglob("*") if path.is_file()
-        )
+        files = [path.relative_to(aside).as_posix() for path in aside.rglob("*") if path.is_file()]
+    return target, sorted(files)

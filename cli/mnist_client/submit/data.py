@@ -12,10 +12,11 @@ from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.recipe import DataName
 from mnist_api.urls import without_secrets
-from mnist_client.cluster.connection import Cluster
+from mnist_client.kube.connection import Connection
+from mnist_client.kube.objects import KubeObject, quantity
+from mnist_client.kube.runs import chart_defaults, deletes_claim, list_runs
 from mnist_client.messages import tell
 from mnist_client.submit.dataset import Dataset
-from mnist_client.trainings import RESOURCE, Training, chart_defaults, deletes_claim
 
 _ROOM_FOR_THE_RUN = 4 << 30  # its checkpoints and its model
 _BLOCK_BYTES = 4096
@@ -57,7 +58,7 @@ def _names_pictures(table: Path) -> bool:
     return False
 
 
-def choose_storage(cluster: Cluster, spec: Json, uploads: list[Dataset]) -> None:
+def choose_storage(cluster: Connection, spec: Json, uploads: list[Dataset]) -> None:
     """A new claim from a template is empty and small. One that has the files is better, else a larger one."""
     if not (paths := parse_spec(spec).recipe.uploads):
         return
@@ -77,31 +78,30 @@ def choose_storage(cluster: Cluster, spec: Json, uploads: list[Dataset]) -> None
             f"{min(elsewhere)} was uploaded to another run's claim: "
             "pass --dataset and --pretrained again, or --claim with that claim"
         )
-    needed = sum(each.size + _BLOCK_BYTES * len(each.files) for each in uploads)
-    size = template.get("size", "1Gi")
-    if stated and "size" in template and _in_bytes(size) < needed:
-        raise MnistError(f"the data needs {needed / 2**30:.1f}Gi, and the claim has {size}: raise its size")
-    if not (stated and "size" in template) and _in_bytes(size) < (roomy := 1.1 * needed + _ROOM_FOR_THE_RUN):
+    _make_room(spec, template, sum(each.size + _BLOCK_BYTES * len(each.files) for each in uploads))
+
+
+def _make_room(spec: Json, template: Json, needed: int) -> None:
+    """Enlarges the new claim, unless the user has chosen its size."""
+    size, roomy = template.get("size", "1Gi"), 1.1 * needed + _ROOM_FOR_THE_RUN
+    if spec.get("storage") and "size" in template:
+        if quantity(size) < needed:
+            raise MnistError(
+                f"the data needs {needed / 2**30:.1f}Gi, and the claim has {size}: raise its size"
+            )
+    elif quantity(size) < roomy:
         spec["storage"] = {"claimTemplate": template | {"size": f"{math.ceil(roomy / 2**30)}Gi"}}
 
 
-def _holder(cluster: Cluster, paths: set[str]) -> tuple[str, str] | None:
+def _holder(cluster: Connection, paths: set[str]) -> tuple[str, str] | None:
     """A run that has started with these uploads, and its claim, unless that goes with the run."""
-    for run in map(Training, cluster.items(RESOURCE)):
+    for run in list_runs(cluster):
         recipe, status = run.spec.get("recipe") or {}, run.status
         goes = deletes_claim(run.storage)
         has = paths <= {(recipe.get("data") or {}).get("path"), str(recipe.get("pretrained"))}
         name = status.storage and status.storage.claim_name
         if has and status.start_time and name and not goes:
             claim = cluster.get("persistentvolumeclaim", name)
-            if claim and not claim["metadata"].get("deletionTimestamp"):
+            if claim and not KubeObject(claim).deleted:
                 return run.name, name
     return None
-
-
-def _in_bytes(size: str) -> float:
-    number = size.rstrip("kKMGTPi")
-    unit = size.removeprefix(number)
-    return float(
-        float(number) * (1024 if unit.endswith("i") else 1000) ** " KMGTP".index((unit or " ")[0].upper())
-    )

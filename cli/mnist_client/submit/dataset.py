@@ -16,7 +16,7 @@ from mnist_api.export import CHECKSUM_HEADER, UPLOADS_FOLDER
 from mnist_client.messages import count, tell, warn
 
 _PROGRESS_SECONDS = 5
-_LITTER = (".DS_Store", ".git", "._")
+_USUAL_HIDDEN = (".DS_Store", ".git", "._")
 
 
 class File(NamedTuple):
@@ -39,9 +39,14 @@ class Dataset:
             paths = dict(_walk(origin, hidden)) if origin.is_dir() else {origin.name: origin}
             if hidden:
                 warn(f"leaving out {len(hidden)} hidden in {origin}, such as {', '.join(hidden[:10])}")
-            progress = Progress(f"Reading {origin}", sum(path.stat().st_size for path in paths.values()))
+            progress = TransferProgress(
+                f"Reading {origin}", sum(path.stat().st_size for path in paths.values())
+            )
+            files = {}
             with ThreadPoolExecutor(4) as pool:
-                files = dict(zip(paths, map(progress.of, pool.map(_describe, paths.values())), strict=True))
+                for name, file in zip(paths, pool.map(_describe, paths.values()), strict=True):
+                    files[name] = file
+                    progress.add(file.size)
         except OSError as error:
             raise MnistError(
                 f"{error.filename} cannot be read ({error.strerror}): mend or remove it"
@@ -65,7 +70,7 @@ class Dataset:
         return f"{count(len(sizes), 'file')} ({sum(sizes) / 1e6:,.1f} MB) of {self.origin}"
 
     def pack(self, stream: IO[bytes], names: list[str]) -> None:
-        progress = Progress(f"Sending {self.origin}", sum(self.files[name].size for name in names))
+        progress = TransferProgress(f"Sending {self.origin}", sum(self.files[name].size for name in names))
         with tarfile.open(fileobj=stream, mode="w|", format=tarfile.PAX_FORMAT, bufsize=1 << 16) as archive:
             for name in names:
                 file, member = self.files[name], tarfile.TarInfo(name)
@@ -81,7 +86,7 @@ class Dataset:
                     ) from None
 
 
-class Progress:
+class TransferProgress:
     def __init__(self, doing: str, total: int) -> None:
         self._doing, self._total, self._done = doing, total, 0
         self._due = time.monotonic() + _PROGRESS_SECONDS
@@ -92,14 +97,10 @@ class Progress:
             self._due = time.monotonic() + _PROGRESS_SECONDS
             tell(f"{self._doing}: {self._done / 1e6:,.0f} of {self._total / 1e6:,.0f} MB")
 
-    def of(self, file: File) -> File:
-        self.add(file.size)
-        return file
-
 
 class _Counted(NamedTuple):
     content: IO[bytes]
-    progress: Progress
+    progress: TransferProgress
 
     def read(self, most: int = -1, /) -> bytes:
         self.progress.add(len(piece := self.content.read(most)))
@@ -115,7 +116,7 @@ def _walk(root: Path, hidden: list[str]) -> Iterator[tuple[str, Path]]:
     for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         above = {each.resolve() for each in (Path(parent), *Path(parent).absolute().parents)}
         dotted = [
-            name for name in (*folders, *names) if name.startswith(".") and not name.startswith(_LITTER)
+            name for name in (*folders, *names) if name.startswith(".") and not name.startswith(_USUAL_HIDDEN)
         ]
         hidden += [Path(parent, name).relative_to(root).as_posix() for name in sorted(dotted)]
         folders[:] = sorted(

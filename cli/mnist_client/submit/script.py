@@ -1,24 +1,22 @@
 """Refuses a script's command that could only fail in the pod."""
 
-import difflib
 import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
-from mnist_client.submit.project import Project
+from mnist_client.messages import suggestion
+from mnist_client.project.archive import Project
 
 _PYTHON = re.compile(r"python[\d.]*")
-_LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 
 
 def check_command(spec: Json, project: Project | None, *, must_bring: bool = True) -> None:
     """`must_bring` is false where the command runs in the user's own folder."""
     command = spec["script"]["command"]
-    if list(command[:2]) == ["accelerate", "launch"] or (
-        command[1:2] == ["-m"] and any(word in _LAUNCHER_MODULES for word in command[2:3])
-    ):
+    if _is_launcher(command):
         raise MnistError(
             "the command is run once for each rank, so it needs no launcher: "
             "replace the launcher and its flags with python"
@@ -36,6 +34,10 @@ def check_command(spec: Json, project: Project | None, *, must_bring: bool = Tru
         raise MnistError(f"{name} is no program: write the command as python {name}")
 
 
+def _is_launcher(command: list[str]) -> bool:
+    return command[:2] == ["accelerate", "launch"] or any(command[1:3] == ["-m", each] for each in _LAUNCHERS)
+
+
 def _own_file(command: Sequence[str]) -> str | None:
     """The file that the command looks for in its working directory, where that is certain."""
     program, *words = command
@@ -49,5 +51,6 @@ def _own_file(command: Sequence[str]) -> str | None:
 
 def _where_else(name: str, project: Project) -> str:
     namesakes = [each for each in project.entries if PurePosixPath(each).name == PurePosixPath(name).name]
-    close = namesakes or difflib.get_close_matches(name, project.entries, n=1, cutoff=0.8)
-    return f"did you mean {close[0]}?" if close else "check the name, and that no .gitignore lists it"
+    if namesakes:
+        return f"did you mean {namesakes[0]}?"
+    return suggestion(name, project.entries, cutoff=0.8) or "check the name, and that no .gitignore lists it"

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from mnist_api.failure import TrainingError
 from mnist_api.names import UID_LABEL
 from mnist_client import MnistError
-from mnist_client.cluster.kubectl import Kubectl
 from mnist_client.fetch.archive import unpack
-from mnist_client.trainings import manifest
-from mnist_trainer.export import export, find_folder
-from mnist_trainer.failure import TrainingError
+from mnist_client.kube.kubectl import Kubectl
+from mnist_client.kube.runs import manifest
+from mnist_store.export import export, find_folder
 from tests.unit.cli.samples import pod, run
 
 FOLDER = "team/demo-0123abcd-0000-0000-0000-0123456789ab"
@@ -60,7 +60,7 @@ def storage(tmp_path_factory, cluster, monkeypatch):
     }
 
     @contextmanager
-    def stream(_, *arguments):
+    def stream(_, *arguments, write):
         yield io.BytesIO(exported(root, everything="--all" in arguments))
 
     monkeypatch.setattr(Kubectl, "stream", stream)
@@ -220,3 +220,23 @@ def test_recipes_project_is_unpacked_beside_its_model_and_nowhere_else(plugin, s
     assert files_in(Path()) == {
         f"demo/{name}": text for name, text in (FILES | {"nets/__init__.py": ""}).items()
     }
+
+
+@pytest.mark.parametrize("kind", [{"recipe": {}}, {"script": {"command": ["python"]}}])
+@pytest.mark.parametrize(
+    ("own", "is_charts", "flags", "image"),
+    [
+        (None, True, [], "trainer:1"),
+        (None, False, [], "supervisor:1"),
+        ("mine:1", True, [], "supervisor:1"),
+        ("mine:1", True, ["--image=other:1"], "other:1"),
+    ],
+)
+def test_storage_is_read_with_an_image_of_the_chart(
+    plugin, storage, cluster, kind, own, is_charts, flags, image
+):
+    stored = cluster.answers["get mnist"]
+    stored["spec"] = kind | {"image": own}
+    stored["status"]["defaults"] |= {"supervisorImage": "supervisor:1", "imageHasSupervisor": is_charts}
+    plugin("fetch", "demo", *flags)
+    assert cluster.created[0]["spec"]["containers"][0]["image"] == image
