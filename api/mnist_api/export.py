@@ -4,9 +4,7 @@ from typing import Final
 
 from mnist_api.code import ARCHIVES_FOLDER
 
-EXPORT_MODULE: Final = "mnist_trainer.export"
-# The images of older runs have only the first. The supervisor's image has only these.
-STORE_EXPORT_MODULE: Final = "mnist_store.export"
+EXPORT_MODULE: Final = "mnist_store.export"
 ARCHIVES_MODULE: Final = "mnist_store.archives"
 # The last member, a JSON object from each file's name to its SHA-256. A stream that is cut between
 # two members is still a valid tar.

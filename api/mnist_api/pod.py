@@ -1,7 +1,6 @@
 """What every pod of the trainer image needs, whether it trains or only reads a run's files."""
 
 from mnist_api.model import Json
-from mnist_api.names import CODE_MOUNT as CODE_MOUNT
 
 STORAGE_MOUNT = "/mnt/runs"
 _USER = 65532

@@ -5,12 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from mnist_api.code import Code as Code
-from mnist_api.code import Requirements
+from mnist_api.code import Code, Requirements
 from mnist_api.export import UPLOADS_FOLDER
-from mnist_api.model import AnyCase, Input, Json, Rule
-from mnist_api.model import Location as Location
-from mnist_api.model import ObjectName as ObjectName
+from mnist_api.model import AnyCase, Input, Json, Location, Rule
 
 DEFAULT_MODEL = "fast"
 BUILT_IN_MODELS = (DEFAULT_MODEL, "lenet", "convnet", "cnn")

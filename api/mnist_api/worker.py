@@ -94,7 +94,7 @@ class Heartbeat(Record):
     """During the rendezvous, from worker 0: the workers that have not come yet."""
     silent_workers: list[int] | None = None
     """Once all have met: the workers that worker 0 has not heard for some seconds, or [0] from a worker
-    that does not hear worker 0. Older trainers do not say."""
+    that does not hear worker 0."""
     first_step_time: AwareDatetime | None = None
     """When this start finished its first step."""
     progress: Progress | None = None

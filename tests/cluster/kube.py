@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from mnist_api.names import API_VERSION, ATTEMPT_LABEL, KIND, SPARE_LABEL, UID_LABEL
-from mnist_trainer.storage import open_folder
+from mnist_store import open_folder
 
 ROOT = Path(__file__).resolve().parents[2]
 DRIVER = {"1": "native", "kind": "kind"}.get(os.environ.get("MNIST_TEST_CLUSTER"))

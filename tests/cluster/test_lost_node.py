@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mnist_trainer.storage import newest_checkpoint, read_history, read_result
+from mnist_store import newest_checkpoint, read_history, read_result
 from tests.cluster.conftest import fresh_namespace, s3_storage
 from tests.cluster.kube import get, needs_native, ungate, until
 from tests.cluster.node import NODES, leader, outage, switch, without_the_leader

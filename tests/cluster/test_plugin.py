@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from mnist_trainer.storage import open_folder, read_history, read_model, read_result
+from mnist_store import open_folder, read_history, read_model, read_result
 from tests.cluster.kube import manifest, until
 from tests.cluster.plugin import Plugin, press_ctrl_c
 from tests.cluster.recipes import paced

@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from mnist_trainer.storage import read_history, read_log, read_result
+from mnist_store import read_history, read_log, read_result
 from tests.cluster.kube import SYSTEM, get, kubectl, until
 from tests.cluster.node import (
     drop_packets,

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from mnist_trainer.storage import newest_checkpoint
+from mnist_store import newest_checkpoint
 from tests.cluster.kube import kubectl, needs_native
 from tests.cluster.recipes import paced
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mnist_api.names import RENDEZVOUS_PORT
-from mnist_trainer.storage import read_log
+from mnist_store import read_log
 from tests.cluster.kube import example, ungate, until
 from tests.cluster.node import NODES
 from tests.cluster.recipes import APART, GATED, SHARED, brief, helper_container, of_trainer, paced

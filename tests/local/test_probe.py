@@ -23,7 +23,7 @@ def test_every_link_is_timed_and_a_device_that_miscounts_is_named_although_the_w
         ASSIGNMENT_VARIABLE: orders.model_dump_json(by_alias=True),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(*free_ports("127.0.0.1", 1)),
-        "PYTHONPATH": str(Path(__file__).parents[1] / "cluster/code"),
+        "MNIST_CODE_DIR": str(Path(__file__).parents[1] / "cluster/code"),
     }
     command = [sys.executable, "-m", PROBE_MODULE, "--seconds=0.1", "--batch-size=64", "--metrics-port=0"]
     with ExitStack() as running:

@@ -26,11 +26,11 @@ import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from mnist_api.export import EXPORT_MODULE
 from mnist_client import Client
-from mnist_store import read_result
+from mnist_store import open_folder, read_history, read_log, read_result
 from mnist_supervisor import compile_cache
 from mnist_trainer.results.commands import run_command
-from mnist_trainer.storage import open_folder, read_history, read_log
 from tests.local import plain
 from tests.local.processes import PATIENCE_SECONDS, TRAIN, files_in
 from tests.mlflow_server import MlflowServer, pairs
@@ -105,7 +105,7 @@ def test_oldest_model_scores_what_its_result_says(real_mnist, capsys):
 
 @pytest.mark.parametrize("run", [OLDEST, RUNS / "ddp", RUNS / "recipe"], ids=lambda run: run.name)
 def test_folder_is_fetched_whole(run):
-    command = ["-m", "mnist_trainer.export", "--root", run.parent, "--folder", run.name, "--all"]
+    command = ["-m", EXPORT_MODULE, "--root", run.parent, "--folder", run.name, "--all"]
     sent = subprocess.run([sys.executable, *command], capture_output=True, check=True).stdout
     with tarfile.open(fileobj=io.BytesIO(sent)) as archive:
         fetched = {run / each.name: archive.extractfile(each).read() for each in archive}
@@ -219,13 +219,3 @@ def test_compile_cache_is_unpacked_where_torch_looks(tmp_path, monkeypatch):
         tmp_path / "ab/kernel.so": b"a kernel",
         tmp_path / "fxgraph/cd/key/entry": b"a graph",
     }
-
-
-def test_earlier_module_names_give_the_same_classes():
-    from mnist_trainer.storage.folder import StorageError
-
-    import mnist_api.failure
-    import mnist_store
-    from mnist_trainer.failure import TrainingError
-
-    assert (TrainingError, StorageError) == (mnist_api.failure.TrainingError, mnist_store.StorageError)

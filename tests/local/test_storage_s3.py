@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Iterator
 
 import pytest
-from mnist_trainer.storage.starts import require_newest
 
 from mnist_api.reasons import Reason
 from mnist_store import (
@@ -24,6 +23,7 @@ from mnist_store import (
     read_result,
     s3,
 )
+from mnist_store.starts import require_newest
 from tests import s3_proxy as servers
 from tests.s3_server import S3Server
 from tests.unit.storage.samples import newest, result, row, save

@@ -4,7 +4,6 @@ import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
-from mnist_api.names import CODE_DIR_VARIABLE, CODE_MOUNT
 from mnist_supervisor.main import Invocation, run_worker
 from mnist_trainer.results import COMMANDS
 
@@ -32,9 +31,6 @@ def main() -> NoReturn:
 
 
 def _make_worker(invocation: Invocation) -> "Worker | int":
-    # An operator puts the code there for older trainers. It is found anyway, and could hide a library.
-    mount = os.environ.get(CODE_DIR_VARIABLE) or CODE_MOUNT
-    sys.path[:] = [each for each in sys.path if each != mount]
     from mnist_trainer.command import make_worker
 
     return make_worker(sys.argv[1:], invocation)

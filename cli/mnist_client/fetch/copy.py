@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from mnist_api.errors import MnistError
-from mnist_api.export import ARCHIVES_MODULE
+from mnist_api.export import ARCHIVES_MODULE, EXPORT_MODULE
 from mnist_client.cluster.connection import Cluster
 from mnist_client.cluster.nodes import NodeDownError, Nodes
 from mnist_client.cluster.pods import Pod
@@ -32,7 +32,7 @@ def copy_run(
                 which = f"--run={run}" if run else f"--folder={source.folder}"
                 with Nodes(cluster).reaching(pod) as there:
                     python = partial(_python, there, pod, source)
-                    with python(source.export_module, which, *["--all"] * everything) as stream:
+                    with python(EXPORT_MODULE, which, *["--all"] * everything) as stream:
                         unpack(stream, folder)
                     return add_code(cluster, folder, partial(python, ARCHIVES_MODULE, "get", "--"))
         except NodeDownError as outage:

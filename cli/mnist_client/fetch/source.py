@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from mnist_api.errors import MnistError
-from mnist_api.export import EXPORT_MODULE, STORE_EXPORT_MODULE
 from mnist_api.model import Json
 from mnist_api.names import NAME_LABEL
 from mnist_api.pod import STORAGE_MOUNT
@@ -33,11 +32,6 @@ class Source:
     @property
     def where(self) -> str:
         return f"on claim {self.claim}" if self.claim else f"in {self.root}"
-
-    @property
-    def export_module(self) -> str:
-        is_new = "script" in self.spec or self.image == self.defaults.get("supervisorImage")
-        return STORE_EXPORT_MODULE if is_new else EXPORT_MODULE
 
 
 def locate(

@@ -18,7 +18,7 @@ from typing import IO, Any, Self
 
 from mnist_api.code import ARCHIVES_FOLDER
 from mnist_api.errors import MnistError
-from mnist_api.export import ARCHIVES_MODULE, COMMANDS_MODULE, STORE_EXPORT_MODULE
+from mnist_api.export import ARCHIVES_MODULE, COMMANDS_MODULE, EXPORT_MODULE
 from mnist_api.fields import assign, flatten
 from mnist_api.flags import data_source
 from mnist_api.manifest import parse_spec
@@ -152,7 +152,7 @@ class LocalBackend:
         if not (self._root / request.name).is_dir():
             self.get(request.name)
         with self._python(
-            STORE_EXPORT_MODULE, f"--folder={request.name}", *["--all"] * request.everything
+            EXPORT_MODULE, f"--folder={request.name}", *["--all"] * request.everything
         ) as stream:
             unpack(stream, into)
         add_code(None, into, partial(self._python, ARCHIVES_MODULE, "get", "--"))

@@ -1,17 +1,15 @@
 """The variables of a trainer container."""
 
-from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import (
     ASSIGNMENT_VARIABLE,
-    CONTAINER,
     CPU_REQUEST_VARIABLE,
     DISK_LIMIT_VARIABLE,
     INDEX_ANNOTATION,
     POD_IP_VARIABLE,
     RENDEZVOUS_PORT,
 )
-from mnist_api.pod import CODE_MOUNT, STORAGE_MOUNT, literal, s3_variables
+from mnist_api.pod import STORAGE_MOUNT, literal, s3_variables
 from mnist_api.tracking import tracking_variables
 from mnist_api.worker import Assignment
 from mnist_operator.training import Training
@@ -64,25 +62,6 @@ def other_variables(training: Training) -> list[Json]:
     return variables + tracking_variables(
         training.spec.tracking.to_json() if training.spec.tracking else None
     )
-
-
-def with_code_on_path(template: Json, training: Training) -> Json:
-    """For older trainers, which find a recipe's code only there. The user's own PYTHONPATH follows it."""
-    code = training.spec.recipe.code
-    if code is None or code.config_map_name is None:
-        return template
-    trainer = next(each for each in _objects(template["spec"]["containers"]) if each.get("name") == CONTAINER)
-    stated = next((each for each in _objects(trainer["env"]) if each.get("name") == "PYTHONPATH"), {})
-    if "valueFrom" in stated:
-        return template
-    value = f"{CODE_MOUNT}:{stated['value']}" if stated.get("value") else CODE_MOUNT
-    patch = {"name": CONTAINER, "env": [{"name": "PYTHONPATH", "value": value}]}
-    return merge(template, {"spec": {"containers": [patch]}})
-
-
-def _objects(items: list[object]) -> list[Json]:
-    """Anything else is left for the API server to refuse, with its own message."""
-    return [each for each in items if isinstance(each, dict)]
 
 
 def _assignment(training: Training, attempt: int, grace_seconds: int) -> str:

@@ -4,6 +4,7 @@ from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import (
     ATTEMPT_LABEL,
+    CODE_MOUNT,
     CONTAINER,
     HEALTH_ROUTE,
     METRICS_PORT,
@@ -14,8 +15,8 @@ from mnist_api.names import (
     TERMINATION_LOG,
     UID_LABEL,
 )
-from mnist_api.pod import CODE_MOUNT, CONTAINER_SECURITY, STORAGE_MOUNT
-from mnist_operator.manifests.environment import other_variables, rendezvous_variables, with_code_on_path
+from mnist_api.pod import CONTAINER_SECURITY, STORAGE_MOUNT
+from mnist_operator.manifests.environment import other_variables, rendezvous_variables
 from mnist_operator.manifests.supervisor import with_supervisor
 from mnist_operator.training import Training
 
@@ -46,9 +47,7 @@ def pod_template(training: Training, attempt: int, *, one_node: bool) -> Json:
     template = merge({}, essentials)  # first too, so that the user's variables can refer to ours
     for layer in layers:
         template = merge(template, layer)
-    if training.spec.script:
-        return with_supervisor(template, training.defaults)
-    return with_code_on_path(template, training)
+    return with_supervisor(template, training.defaults) if training.spec.script else template
 
 
 def _of_trainer(**fields: object) -> Json:

@@ -9,8 +9,6 @@ from mnist_operator.observed import QUEUE_LABEL, Claim, Job, Observed, Worker
 from mnist_operator.policies import liveness, placement, queue
 from mnist_operator.policies.cause import Cause, listed
 from mnist_operator.policies.claims import SHARE
-from mnist_operator.policies.claims import claim_obstacle as claim_obstacle  # released here
-from mnist_operator.policies.claims import needs_one_node as needs_one_node
 from mnist_operator.policies.startup import running_since
 from mnist_operator.training import Training
 

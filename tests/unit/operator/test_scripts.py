@@ -79,10 +79,10 @@ def test_recipe_in_an_image_of_its_own_is_told_nothing_of_scripts():
         of_trainer(env=[{"name": "PYTHONPATH", "value": "/a"}]),
     ],
 )
-def test_users_pythonpath_does_not_hide_a_recipes_code(fields):
-    assert (
-        variables(pod({"recipe": {"code": {"configMapName": "c"}}} | fields))["PYTHONPATH"] == "/mnt/code:/a"
-    )
+def test_users_pythonpath_is_left_as_it_is_beside_a_recipes_code(fields):
+    spec = pod({"recipe": {"code": {"configMapName": "c"}}} | fields)
+    assert variables(spec)["PYTHONPATH"] == "/a"
+    assert {"name": "code", "mountPath": "/mnt/code"} in spec["containers"][0]["volumeMounts"]
 
 
 def test_code_in_the_storage_needs_no_volume():

@@ -56,6 +56,3 @@ class SampleOrder:
         batch = self.batch(step)
         count = min(accumulation, len(share(batch, 0, world_size)))
         return [share(share(batch, rank, world_size), index, count) for index in range(count)]
-
-
-Order = SampleOrder  # its earlier name

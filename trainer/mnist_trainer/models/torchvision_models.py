@@ -8,7 +8,6 @@ from torch import nn
 from mnist_api.failure import invalid_config
 from mnist_api.model import Json
 from mnist_trainer.models.published import PublishedInput
-from mnist_trainer.recipe.kinds import is_torchvision as is_torchvision  # released here
 
 # Their published weights expect pixels from -1 to 1, and have side outputs that a recipe does not train.
 _INCEPTIONS = ("googlenet", "inception_v3")

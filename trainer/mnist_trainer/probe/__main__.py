@@ -10,7 +10,7 @@ from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import NoReturn
 
-from mnist_api.names import TERMINATION_LOG
+from mnist_api.names import CODE_DIR_VARIABLE, CODE_MOUNT, TERMINATION_LOG
 from mnist_api.reasons import Reason
 from mnist_api.worker import Heartbeat, Report, exit_code
 from mnist_supervisor import host
@@ -46,6 +46,7 @@ def main() -> NoReturn:
     parser.add_argument("--report", type=Path, default=Path(TERMINATION_LOG), help="where the last words go")
     parser.add_argument("--metrics-port", help="the port for the kubelet's probes")
     flags = parser.parse_args()
+    sys.path.append(os.environ.get(CODE_DIR_VARIABLE) or CODE_MOUNT)  # the files of `check --code`
     config = read_config(parse_flags([f"--metrics-port={flags.metrics_port}"] if flags.metrics_port else []))
     stopped = f"worker {config.worker} was asked to stop"
     signal.signal(signal.SIGTERM, lambda *_: _end(report(Reason.INTERRUPTED, stopped), flags.report))

@@ -12,7 +12,7 @@ AUTO = "auto"
 
 
 class Section:
-    """Each getter consumes its key. An absent key gives `absent`, and "auto" gives None."""
+    """Each getter consumes its key. An absent key and "auto" give None."""
 
     def __init__(self, values: Any, path: str, unsupported: list[str] | None = None) -> None:
         self.path = path
@@ -28,8 +28,8 @@ class Section:
     def refusal(self, key: str, why: str) -> TrainingError:
         return TrainingError(Reason.INVALID_CONFIG, f"{self.path}.{key} {why}")
 
-    def take(self, key: str, absent: Any = None) -> Any:
-        value = self._unread.pop(key, absent)
+    def take(self, key: str) -> Any:
+        value = self._unread.pop(key, None)
         return None if isinstance(value, str) and value.lower() == AUTO else value
 
     def section(self, key: str) -> "Section":
@@ -39,8 +39,8 @@ class Section:
         """Returns the paths of those that ask for something."""
         return [f"{self.path}.{key}" for key in keys if not _is_off(self._unread.pop(key, False))]
 
-    def number(self, key: str, absent: float | None = None, *, below: float = math.inf) -> float | None:
-        value = self.take(key, absent)
+    def number(self, key: str, *, below: float = math.inf) -> float | None:
+        value = self.take(key)
         if value is not None and (type(value) not in (int, float) or not 0 <= value < below):
             bounds = "0 or more" if below == math.inf else f"from 0 to below {below}"
             raise self.refusal(key, f'is {value!r}, but should be "auto" or a number, {bounds}')
@@ -53,8 +53,8 @@ class Section:
             raise self.refusal(key, f'is {value!r}, but should be "auto" or a whole number, {bounds}')
         return None if value is None else int(value)
 
-    def switch(self, key: str, absent: bool | None = None) -> bool | None:
-        value = self.take(key, absent)
+    def switch(self, key: str) -> bool | None:
+        value = self.take(key)
         if value is not None and not isinstance(value, bool):
             raise self.refusal(key, f'is {value!r}, but should be true, false or "auto"')
         return value

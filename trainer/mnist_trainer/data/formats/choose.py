@@ -35,10 +35,6 @@ _OF_ARRAYS: dict[str, Callable[[list[Path], Path, Data, Limit], Parts]] = {
 _KNOWN = "pictures in a folder for each class or with a CSV of labels, Parquet, IDX files, an .npz or a CSV"
 
 
-def read_path(path: Path, options: Data) -> Parts:
-    return read_location(str(path), options, Needs())[0]
-
-
 def read_location(location: str, options: Data, needs: Needs) -> Found:
     if "://" in location:
         return _read_bucket(BucketTree(location), options, needs)

@@ -5,22 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mnist_api.recipe import Data
-from mnist_trainer.data.dataset import Needs, Parts, invalid_data
+from mnist_trainer.data.dataset import invalid_data
 from mnist_trainer.data.formats.roles import role_of, role_of_name
 from mnist_trainer.data.labels import say_merged, summarise
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.picture import EXTENSIONS, UnreadableError, open_picture, refusing_unreadable
 from mnist_trainer.data.streaming.encoded import FileSource
-from mnist_trainer.data.streaming.survey import Listing, hold_or_stream
-from mnist_trainer.data.trees import LocalTree, Sizes, Tree
+from mnist_trainer.data.streaming.survey import Listing
+from mnist_trainer.data.trees import Sizes, Tree
 
 _LAYOUT = "put the images in CLASS/, or in train/CLASS/ and test/CLASS/, or list their labels in a labels.csv"
 _TRIED = 8
-
-
-def read_images(paths: list[Path], root: Path, options: Data, limit: Limit) -> Parts:
-    sizes = {path.relative_to(root).as_posix(): path.stat().st_size for path in paths}
-    return hold_or_stream(list_folders(LocalTree(root), sizes, options), Needs(), limit)
 
 
 def find_pictures(tree: Tree, sizes: Sizes) -> Sizes:

@@ -20,9 +20,9 @@ def is_number(cell: str) -> bool:
 class Rows:
     """Iterates over line numbers and cells, from the header or the first image on. It can do so again."""
 
-    def __init__(self, path: Path, options: Data | None = None) -> None:
+    def __init__(self, path: Path, options: Data) -> None:
         self.path = path
-        self._lines = Lines(path, options or Data())
+        self._lines = Lines(path, options)
         sample = self._lines.sample()
         widths = {each: _usual_width(sample, each) for each in DELIMITERS}
         # With decimal commas a line has more commas than semicolons, so the order decides, not the count.
