@@ -1,17 +1,17 @@
-"""How a run's files travel from a trainer pod to `kubectl mnist fetch`: as one tar of plain files."""
+"""How files travel between a run's storage and the client: the store's commands, and their tar files."""
 
 from typing import Final
 
 from mnist_api.code import ARCHIVES_FOLDER
 
+COMMANDS_MODULE: Final = "mnist_store.commands"
 EXPORT_MODULE: Final = "mnist_store.export"
 ARCHIVES_MODULE: Final = "mnist_store.archives"
-# The last member, a JSON object from each file's name to its SHA-256. A stream that is cut between
+UPLOADS_MODULE: Final = "mnist_store.uploads"
+
+# An export's last member, a JSON object from each file's name to its SHA-256. A stream that is cut between
 # two members is still a valid tar.
 INVENTORY: Final = ".inventory.json"
-
-COMMANDS_MODULE: Final = "mnist_store.commands"
-UPLOADS_MODULE: Final = "mnist_store.uploads"
 UPLOADS_FOLDER: Final = "datasets"
 """In the storage. It has a folder for each upload, named after the digest of its files."""
 UPLOAD_PATTERN: Final = rf"{UPLOADS_FOLDER}/[0-9a-f]{{32}}|{ARCHIVES_FOLDER}/[0-9a-f]{{64}}\.tar\.gz"

@@ -1,22 +1,46 @@
-"""What the client asks of a storage, from a pod or on this machine. It prints each answer as JSON."""
+"""All that the client asks of a storage, from a pod or on this machine.
+
+| python -m … --root ROOT | does |
+| --- | --- |
+| mnist_store.commands | history, logs, contents and remove, which print their answer as JSON |
+| mnist_store.export | Writes a run's files to standard output, for `fetch` |
+| mnist_store.archives | put and get, for a project's archive |
+| mnist_store.uploads | put and list, for a data set |
+
+The client runs these in the run's own image, which may be of an earlier release. So their names and
+arguments never change. The last three modules only call `main`.
+"""
 
 import argparse
+import collections
+import functools
+import hashlib
+import io
 import json
 import re
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tarfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import PurePosixPath
+from typing import IO
 
-from mnist_api.export import UID_PATTERN, UPLOAD_PATTERN
+from mnist_api.code import ARCHIVE_BYTES, ARCHIVES_FOLDER
+from mnist_api.export import CHECKSUM_HEADER, INVENTORY, UID_PATTERN, UPLOAD_PATTERN, UPLOADS_FOLDER
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
-from mnist_api.names import LOGS_FOLDER
+from mnist_api.names import CHECKPOINTS_FOLDER, LOGS_FOLDER, RESULT_FILE
 from mnist_store import open_folder, read_history, read_log, read_manifest_text, resolve
+from mnist_store.folder import StorageError, patiently
+from mnist_store.location import read_file
 from mnist_store.logs import LOG_NAME
 from mnist_store.volume import VolumeFolder
 
 _RUN = rf"[a-z0-9][-a-z0-9]*/[a-z0-9][-a-z0-9.]*-{UID_PATTERN}"
 _OURS = re.compile(rf"({_RUN}|{UPLOAD_PATTERN})(?=/|$)")
+_WRITERS = 16  # a write mostly waits, for a disk or for a server
+_SMALL_BYTES, _PIECE_BYTES = 8 << 20, 64 << 20
 
 
 def history(root: str, folder: str) -> list[dict[str, float]]:
@@ -59,7 +83,7 @@ def remove(root: str, *paths: str) -> None:
             continue
         if isinstance(storage, VolumeFolder):  # with the links and empty folders that a script may have left
             shutil.rmtree(storage.path / path, ignore_errors=True)
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(_WRITERS) as pool:
             list(pool.map(storage.delete, storage.names(path)))
 
 
@@ -71,18 +95,151 @@ def _all_names(root: str) -> list[str]:
     return [name for top in tops for name in (storage.names(top.name) if top.is_dir() else [top.name])]
 
 
-def main() -> None:
-    verbs = {each.__name__: each for each in (history, logs, contents, remove)}
-    parser = argparse.ArgumentParser(description=__doc__)
+def find_folder(root: str, run: str) -> str:
+    """The folder of NAMESPACE/NAME, whose uid is forgotten."""
+    namespace, _, name = run.partition("/")
+    pattern = re.compile(rf"{re.escape(namespace)}/{re.escape(name[:200])}-{UID_PATTERN}(?=/)")
+    folders = sorted(
+        {match[0] for file in open_folder(root).names(namespace) if (match := pattern.match(file))}
+    )
+    if not folders:
+        raise invalid_config(
+            f"the storage holds no folder of {run}: check the name, and pass its --claim or --s3"
+        )
+    if len(folders) > 1:
+        raise invalid_config(f"{len(folders)} runs were named {name}: pass --folder {' or '.join(folders)}")
+    return folders[0]
+
+
+def export(root: str, folder: str, stream: IO[bytes], *, everything: bool) -> None:
+    """Writes a run's files as a tar that ends with their checksums. It only reads."""
+    parent, _, leaf = resolve(root, folder.strip("/")).rpartition("/")
+    storage = open_folder(parent)
+    names = [name.removeprefix(f"{leaf}/") for name in storage.names(leaf)]
+    if not names:
+        raise invalid_config(
+            f"the storage holds nothing in {folder}: the run never began, or its files were removed"
+        )
+    if RESULT_FILE not in names and not everything:
+        raise invalid_config(
+            f"{folder} holds no finished model: pass --all to get its checkpoints, history and logs"
+        )
+    inventory = {}
+    with tarfile.open(fileobj=stream, mode="w|") as archive:
+        for name in names:
+            if name.startswith(".") or (name.startswith(f"{CHECKPOINTS_FOLDER}/") and not everything):
+                continue
+            with storage.stream(f"{leaf}/{name}") as found:
+                if found:  # a live run prunes its checkpoints
+                    inventory[name] = _add(archive, name, *found)
+        listing = json.dumps(inventory).encode()
+        _add(archive, INVENTORY, len(listing), io.BytesIO(listing))
+
+
+def _add(archive: tarfile.TarFile, name: str, size: int, content: IO[bytes]) -> str:
+    """Adds a file, and returns its SHA-256."""
+    digest, member = hashlib.sha256(), tarfile.TarInfo(name)
+
+    class Hashed:
+        def read(self, most: int = -1, /) -> bytes:
+            digest.update(piece := content.read(most))
+            return piece
+
+    member.size = size
+    archive.addfile(member, Hashed())
+    return digest.hexdigest()
+
+
+def put_archive(root: str, digest: str) -> None:
+    archive = sys.stdin.buffer.read(ARCHIVE_BYTES + 1)
+    if hashlib.sha256(archive).hexdigest() != digest:
+        raise StorageError("the code was cut short or damaged on its way: try again")
+    open_folder(root).write(f"{ARCHIVES_FOLDER}/{digest}.tar.gz", archive)
+
+
+def get_archive(root: str, path: str) -> None:
+    if (archive := read_file(resolve(root, path))) is None:
+        raise invalid_config(f"the storage no longer holds {path}")
+    sys.stdout.buffer.write(archive)
+
+
+def stored_names(root: str, digest: str) -> list[str]:
+    """The files of an upload that have arrived."""
+    folder = f"{UPLOADS_FOLDER}/{digest}"
+    return [name.removeprefix(f"{folder}/") for name in open_folder(root).names(folder)]
+
+
+def put_upload(root: str, digest: str, stream: IO[bytes]) -> None:
+    """Stores the files of a tar. Each appears only whole and checked, so a cut upload can go on."""
+    folder, writes = open_folder(root), collections.deque[Future[None]]()
+    try:
+        with ThreadPoolExecutor(_WRITERS) as pool, tarfile.open(fileobj=stream, mode="r|") as archive:
+            for member in archive:
+                path = PurePosixPath(member.name)
+                if path.is_absolute() or ".." in path.parts or not member.isreg():
+                    raise StorageError(f"{member.name!r} is no plain file within the data: leave it out")
+                content = archive.extractfile(member)
+                assert content
+                name, pieces = f"{UPLOADS_FOLDER}/{digest}/{path}", _checked(member, content)
+                if member.size > _SMALL_BYTES:
+                    folder.write_pieces(name, pieces, guard=lambda: None)
+                    continue
+                write = functools.partial(folder.write, name, b"".join(pieces))
+                writes.append(pool.submit(patiently, write))
+                if len(writes) > 2 * _WRITERS:
+                    writes.popleft().result()
+            for each in writes:
+                each.result()
+    except tarfile.TarError as error:
+        raise StorageError(
+            f"the data was cut short on its way ({error}): submit again to send the rest"
+        ) from None
+
+
+def _checked(member: tarfile.TarInfo, content: IO[bytes]) -> Iterator[bytes]:
+    digest = hashlib.sha256()
+    while piece := content.read(_PIECE_BYTES):
+        digest.update(piece)
+        yield piece
+    if digest.hexdigest() != member.pax_headers.get(CHECKSUM_HEADER):
+        raise StorageError(f"{member.name} changed while it was sent: submit again")
+
+
+def _printing(command: Callable[..., object]) -> Callable[..., None]:
+    return lambda *arguments: json.dump(command(*arguments), sys.stdout)
+
+
+_VERBS: dict[str, dict[str, Callable[..., None]]] = {
+    "commands": {each.__name__: _printing(each) for each in (history, logs, contents, remove)},
+    "archives": {"put": put_archive, "get": get_archive},
+    "uploads": {
+        "put": lambda root, digest: put_upload(root, digest, sys.stdin.buffer),
+        "list": _printing(stored_names),
+    },
+}
+
+
+def main(module: str) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--root", required=True, help="the storage: a mounted path or an s3:// URL")
-    parser.add_argument("verb", choices=verbs)
-    parser.add_argument("paths", nargs="*", help="within the storage")
+    if verbs := _VERBS.get(module):
+        parser.add_argument("verb", choices=verbs)
+        parser.add_argument("arguments", nargs="*", help="paths within the storage, or an upload's digest")
+    else:
+        which = parser.add_mutually_exclusive_group(required=True)
+        which.add_argument("--folder", help="the run's folder within it")
+        which.add_argument("--run", metavar="NAMESPACE/NAME", help="the run whose folder to look for")
+        parser.add_argument("--all", action="store_true", help="checkpoints too, and of an unfinished run")
     flags = parser.parse_args()
     try:
-        json.dump(verbs[flags.verb](flags.root, *flags.paths), sys.stdout)
+        if verbs:
+            verbs[flags.verb](flags.root, *flags.arguments)
+        else:
+            folder = flags.folder or find_folder(flags.root, flags.run)
+            export(flags.root, folder, sys.stdout.buffer, everything=flags.all)
     except TrainingError as error:
         sys.exit(error.message)
 
 
 if __name__ == "__main__":
-    main()
+    main("commands")

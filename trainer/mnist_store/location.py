@@ -26,6 +26,11 @@ def open_folder(location: str) -> Folder:
     return S3Folder(url[1], "/".join(part for part in (url[2] or "").split("/") if part))
 
 
+def read_file(location: str) -> bytes | None:
+    folder, _, name = location.rpartition("/")
+    return open_folder(folder or "/").read(name)
+
+
 def resolve(root: str | None, relative_or_url: str) -> str:
     """The location of a folder in the storage at `root`. A URL or an absolute path stands for itself."""
     if root is None or _URL.match(relative_or_url) or relative_or_url.startswith("/"):

@@ -27,7 +27,7 @@ from mnist_api.names import (
 from mnist_api.result import SCRIPT_RESULT_FORMAT, Result
 from mnist_store.checkpoints import CHECKPOINT_NAME, CheckpointWriter
 from mnist_store.container import Checkpoint
-from mnist_store.folder import Folder, StorageError, patiently
+from mnist_store.folder import RETRY_SECONDS, Folder, StorageError, patiently
 from mnist_store.history import HISTORY_NAME, HistoryRow, HistoryWriter, read_history
 from mnist_store.logs import LOG_NAME
 from mnist_store.parts import PART_NAME
@@ -37,7 +37,6 @@ from mnist_store.tensorboard import EVENTS_NAME
 from mnist_store.versioned import decode_versioned
 
 log = logging.getLogger(__name__)
-_PATIENCE_SECONDS = 20.0
 _HISTORY_SECONDS = 10.0
 LOCK_HEADER = "# format 1: what this run installed beside its image's packages\n"
 WORK_MARKER = ".work-filled"
@@ -58,7 +57,7 @@ class RunStore:
         self._unwritten_manifest: str | None = None
 
     @classmethod
-    def begin(cls, folder: Folder, attempt: int | None, *, patience: float = _PATIENCE_SECONDS) -> Self:
+    def begin(cls, folder: Folder, attempt: int | None, *, patience: float = RETRY_SECONDS) -> Self:
         """Supersedes all earlier starts, or raises SupersededError if a later attempt has begun.
 
         A local run has no attempt. It locks the folder until `close` or its death, because a second run
@@ -124,7 +123,7 @@ class RunStore:
         for step in steps:
             patiently(step, self._patience)
 
-    def close(self, timeout: float | None = _PATIENCE_SECONDS) -> bool:
+    def close(self, timeout: float | None = RETRY_SECONDS) -> bool:
         """Frees the folder. Returns whether the rest of the history was stored within `timeout`."""
         with self._held:
             return self._flusher.close(timeout)

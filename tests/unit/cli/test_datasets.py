@@ -10,7 +10,7 @@ from mnist_client import MnistError
 from mnist_client.cluster.kubectl import Kubectl
 from mnist_client.submit.data import choose_storage
 from mnist_client.submit.dataset import Dataset
-from mnist_store.uploads import put, stored_names
+from mnist_store.commands import put_upload, stored_names
 
 FILES = {"a/1.jpg": b"one", "a/é $(x).jpg": b"", "b/large.jpg": bytes(9 << 20)}
 
@@ -47,10 +47,10 @@ def test_flags_name_what_is_uploaded_by_its_content(plugin, photos, tmp_path):
 def test_upload_that_is_cut_short_leaves_whole_files_and_goes_on(photos, tmp_path):
     root = str(tmp_path / "storage")
     with pytest.raises(TrainingError, match="cut short"):
-        put(root, photos.digest, io.BytesIO(packed(photos, photos.files)[: 5 << 20]))
+        put_upload(root, photos.digest, io.BytesIO(packed(photos, photos.files)[: 5 << 20]))
     rest = photos.files.keys() - stored_names(root, photos.digest)
     assert rest == {"b/large.jpg"}
-    put(root, photos.digest, io.BytesIO(packed(photos, rest)))
+    put_upload(root, photos.digest, io.BytesIO(packed(photos, rest)))
     there = tmp_path / "storage" / photos.path
     assert {
         str(each.relative_to(there)): each.read_bytes() for each in there.rglob("*") if each.is_file()
@@ -60,7 +60,7 @@ def test_upload_that_is_cut_short_leaves_whole_files_and_goes_on(photos, tmp_pat
 def test_file_that_changes_on_its_way_is_not_stored(photos, tmp_path):
     (tmp_path / "photos/a/1.jpg").write_bytes(b"two")
     with pytest.raises(TrainingError, match="changed while it was sent"):
-        put(str(tmp_path / "storage"), photos.digest, io.BytesIO(packed(photos, photos.files)))
+        put_upload(str(tmp_path / "storage"), photos.digest, io.BytesIO(packed(photos, photos.files)))
     assert not stored_names(str(tmp_path / "storage"), photos.digest)
 
 

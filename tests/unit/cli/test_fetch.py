@@ -13,7 +13,7 @@ from mnist_client import MnistError
 from mnist_client.cluster.kubectl import Kubectl
 from mnist_client.fetch.archive import unpack
 from mnist_client.trainings import manifest
-from mnist_store.export import export, find_folder
+from mnist_store.commands import export, find_folder
 from tests.unit.cli.samples import pod, run
 
 FOLDER = "team/demo-0123abcd-0000-0000-0000-0123456789ab"

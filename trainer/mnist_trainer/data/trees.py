@@ -26,7 +26,6 @@ Sizes = dict[str, int]
 # What operating systems and tools leave lying about, which is not worth a line.
 _LITTER = {".ds_store", ".git", ".gitattributes", ".gitignore", ".lock", "__macosx", "lost+found"}
 _LITTER |= {"desktop.ini", "thumbs.db"}
-_PATIENCE_SECONDS = 20
 _REQUEST_BYTES = 8 << 20
 
 
@@ -79,13 +78,13 @@ class BucketTree:
 
     def sizes(self) -> Sizes:
         doing = f"listing the files of {self.location}"
-        found = patiently(lambda: dict(with_progress(self._folder.sizes(), doing)), _PATIENCE_SECONDS)
+        found = patiently(lambda: dict(with_progress(self._folder.sizes(), doing)))
         names = [name for name in found if not any(map(_is_litter, name.split("/")))]
         _say_hidden([name for name in names if "/." in f"/{name}"], self.location)
         return {name: found[name] for name in sorted(names, key=_walking_order) if "/." not in f"/{name}"}
 
     def size_of(self, name: str) -> int | None:
-        first = patiently(lambda: next(self._folder.sizes(name), None), _PATIENCE_SECONDS)
+        first = patiently(lambda: next(self._folder.sizes(name), None))
         return first[1] if first and first[0] == name else None
 
     def open(self, name: str, size: int, *, whole: bool = True) -> BinaryIO:
@@ -124,7 +123,7 @@ class _Ranges(io.RawIOBase):
         start, stop = self._position, min(self._size, self._position + len(buffer))
         if start >= stop:
             return 0
-        content = patiently(lambda: self._folder.read_range(self._name, start, stop), _PATIENCE_SECONDS)
+        content = patiently(lambda: self._folder.read_range(self._name, start, stop))
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

@@ -11,7 +11,7 @@ from torch import Tensor
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.reasons import Reason
 from mnist_api.worker import one_line
-from mnist_store import open_folder
+from mnist_store.location import read_file
 from mnist_trainer.data.labels import summarise
 from mnist_trainer.models.classifier import Classifier
 from mnist_trainer.models.timm_models import build_timm
@@ -58,8 +58,7 @@ def download_weights(settings: Settings, input_shape: tuple[int, ...]) -> Weight
 def read_weights(location: str) -> Weights:
     import safetensors.torch
 
-    folder, _, name = location.rpartition("/")
-    if (content := open_folder(folder or "/").read(name)) is None:
+    if (content := read_file(location)) is None:
         raise invalid_config(f"there is no {location}: correct recipe.pretrained")
     try:
         if content[8:9] == b"{":  # after the length of its header
