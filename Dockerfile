@@ -104,7 +104,7 @@ ARG MNIST_MIRRORS
 COPY --from=trainer-code /out /opt/venv
 # Pods have a read-only root and maybe no internet, so Fashion-MNIST goes in too if it can be had.
 RUN --mount=type=cache,target=/var/cache/mnist \
-    fashion() { python -m mnist_trainer.data.fashion /var/cache/mnist; } \
+    fashion() { python -m mnist_trainer.data.mnist --dataset fashion-mnist /var/cache/mnist; } \
     && python -m mnist_trainer.data.mnist /var/cache/mnist \
     && { fashion || { apt-get update && apt-get install --yes dataset-fashion-mnist && fashion; } \
         || echo "warning: this image holds no Fashion-MNIST"; } \

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from mnist_trainer.data.fashion import CLASS_NAMES, load_fashion
+from mnist_trainer.data.mnist import load_mnist
 from tests.cluster.kube import ROOT
 from tests.cluster.plugin import Plugin
 from tests.installs import install_without_extras
@@ -38,9 +38,10 @@ def test_own_model_learns_fashion_and_is_fetched_to_predict_a_png(namespace, tmp
 
     # The trainer extra. A path in a .pth file does not bring that folder's own, which name the checkout.
     Path(site, "trainer.pth").write_text(sysconfig.get_path("purelib"))
-    data = load_fashion(None)
+    data = load_mnist(None, "fashion-mnist")
     Image.fromarray(data.test_images[0]).save(home / "boot.png")
     predicted = subprocess.run(
         [programs / "mnist-train", "predict", "fashion", "boot.png"], cwd=home, capture_output=True, text=True
     )
-    assert predicted.stdout.startswith(f"boot.png: {CLASS_NAMES[data.test_labels[0]]} ("), predicted.stderr
+    wanted = data.class_names[data.test_labels[0]]
+    assert predicted.stdout.startswith(f"boot.png: {wanted} ("), predicted.stderr

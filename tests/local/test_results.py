@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mnist_trainer.data.fashion import DEBIAN_FOLDER
+from mnist_trainer.data.mnist import VARIANTS
 from mnist_trainer.results.commands import run_command
 from tests.local.processes import TRAIN
 
@@ -42,7 +42,7 @@ def test_copied_run_reads_dark_digits_on_white_paper(trainers, real_mnist):
 
 
 def test_fashion_run_is_evaluated_and_reported_as_it_ended(trainers, capsys):
-    if not DEBIAN_FOLDER.is_dir():
+    if not VARIANTS["fashion-mnist"].installed[0].is_dir():
         reason = "Fashion-MNIST is missing: install Debian's dataset-fashion-mnist"
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
     flags = ["--dataset", "fashion-mnist", "--validation-fraction", 0.05, "--max-steps", 60, "--workers", 2]

@@ -10,8 +10,9 @@ import pytest
 from mnist_api.failure import TrainingError
 from mnist_api.recipe import Data
 from mnist_api.urls import without_secrets
-from mnist_trainer.data import download, fashion
+from mnist_trainer.data import download
 from mnist_trainer.data.load import load_data
+from mnist_trainer.data.mnist import VARIANTS, load_mnist
 from mnist_trainer.data.source import with_source
 from tests.file_server import serve_files
 from tests.own_data import bars, write_csv, write_idx
@@ -101,10 +102,10 @@ def small_fashion(tmp_path, monkeypatch, server):
             shape=(20, *file.shape[1:]),
             sha256=hashlib.sha256((tmp_path / "original" / file.name).read_bytes()).hexdigest(),
         )
-        for file in fashion.FILES
+        for file in VARIANTS["fashion-mnist"].files
     ]
-    monkeypatch.setattr(fashion, "FILES", files)
-    monkeypatch.setattr(fashion, "DEBIAN_FOLDER", tmp_path / "debian")
+    small = replace(VARIANTS["fashion-mnist"], files=files, installed=(tmp_path / "debian",))
+    monkeypatch.setitem(VARIANTS, "fashion-mnist", small)
     return lambda: load_data(Data(name="fashion-mnist"), tmp_path / "data")
 
 
@@ -123,6 +124,22 @@ def test_fashion_comes_from_a_mirror_once_and_never_when_mirrors_are_off(server,
     monkeypatch.setenv("MNIST_MIRRORS", server.url)
     assert small_fashion().fingerprint == small_fashion().fingerprint
     assert server.requests == 4
+
+
+def test_fashion_is_fetched_where_nothing_can_be_written(server, small_fashion, monkeypatch, tmp_path):
+    write_four(server.folder / "fashion-mnist", zipped=True)
+    monkeypatch.setenv("MNIST_MIRRORS", server.url)
+    (tmp_path / "cache").touch()
+    np.testing.assert_array_equal(small_fashion().train.images, IMAGES)
+    assert not (tmp_path / "data").exists()
+
+
+def test_image_build_copies_fashion_from_the_debian_package(tmp_path, small_fashion):
+    write_four(tmp_path / "data", IMAGES[::-1])
+    write_four(tmp_path / "debian", zipped=True)
+    load_mnist(tmp_path / "data", "fashion-mnist")
+    for original in (tmp_path / "original").iterdir():
+        assert (tmp_path / "data/fashion-mnist" / original.name).read_bytes() == original.read_bytes()
 
 
 def test_damaged_fashion_is_named(tmp_path, small_fashion):

@@ -16,7 +16,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _UNSIGNED_BYTE = 0x08
 
 
-class DamagedError(Exception):
+class IdxError(Exception):
     """Says what is wrong with a file, as the rest of a sentence that begins with its name."""
 
 
@@ -45,13 +45,13 @@ class IdxFile:
             count = source.readinto(content.data)
             surplus = source.read(1)
         except EOFError:
-            raise DamagedError("is truncated (its gzip stream ends early)") from None
+            raise IdxError("is truncated (its gzip stream ends early)") from None
         except (gzip.BadGzipFile, zlib.error) as error:
-            raise DamagedError(f"has a wrong checksum or is not valid gzip ({error})") from None
+            raise IdxError(f"has a wrong checksum or is not valid gzip ({error})") from None
         if count < self.size:
-            raise DamagedError(f"is truncated ({count} of {self.size} bytes)")
+            raise IdxError(f"is truncated ({count} of {self.size} bytes)")
         if surplus or hashlib.sha256(content.data).hexdigest() != self.sha256:
-            raise DamagedError(f"has a wrong checksum (the original's SHA-256 is {self.sha256[:12]}…)")
+            raise IdxError(f"has a wrong checksum (the original's SHA-256 is {self.sha256[:12]}…)")
         return content[len(self.header) :].reshape(self.shape)
 
     def encode(self, array: Bytes) -> bytes:

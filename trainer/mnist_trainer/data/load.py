@@ -12,8 +12,9 @@ from mnist_api.recipe import Data
 from mnist_api.urls import without_secrets
 from mnist_store import resolve
 from mnist_trainer.data.dataset import DataSet, Needs, Parts, Split, describe_shape, invalid_data
+from mnist_trainer.data.download import download
 from mnist_trainer.data.idx import FILES
-from mnist_trainer.data.mnist import Mnist, find_file, load_mnist
+from mnist_trainer.data.mnist import find_file, load_mnist
 
 log = logging.getLogger(__name__)
 _VALIDATION_FRACTION = 0.1
@@ -30,14 +31,8 @@ def load_data(
     options, needs = options or Data(), needs or Needs()
     if options.path or options.url or options.factory:
         data = _own(options, bases, needs)
-    elif options.name == "fashion-mnist":
-        from mnist_trainer.data import fashion
-
-        data = _named(fashion.load_fashion(directory), fashion.CLASS_NAMES, options)
     else:
-        if directory and not options.name:
-            _refuse_other_images(directory)
-        data = _named(load_mnist(directory), tuple("0123456789"), options)
+        data = _named(options, directory)
     if needs.validation and not data.validation and not options.validation_fraction:
         options = options.replace(validation_fraction=_VALIDATION_FRACTION)
         data = replace(data, source=data.source.replace(validation_fraction=_VALIDATION_FRACTION))
@@ -60,10 +55,6 @@ def describe(data: DataSet) -> str:
         f"in {len(data.class_names)} classes "
         f"({summarise(data.class_names)}); fingerprint {data.fingerprint[:12]}"
     )
-
-
-def locate(path: str, bases: Sequence[str]) -> Path:
-    return Path(find_location(path, bases))
 
 
 def find_location(path: str, bases: Sequence[str], field: str = "recipe.data.path") -> str:
@@ -99,13 +90,18 @@ def _refuse_other_images(directory: Path) -> None:
         )
 
 
-def _named(known: Mnist, class_names: tuple[str, ...], source: Data) -> DataSet:
+def _named(options: Data, directory: Path | None) -> DataSet:
+    if directory and not options.name:
+        _refuse_other_images(directory)
+    name = options.name or "mnist"
+    # For the others `directory` is only read: in a pod it is a part of the image, which may lack them.
+    known = load_mnist(directory, name, fill=name == "mnist")
     return DataSet(
         train=Split(known.train_images[:, None], known.train_labels.astype(np.int64)),
         test=Split(known.test_images[:, None], known.test_labels.astype(np.int64)),
-        class_names=class_names,
+        class_names=known.class_names,
         fingerprint=known.fingerprint,
-        source=source,
+        source=options,
     )
 
 
@@ -117,7 +113,6 @@ def read_parts(
         from mnist_trainer.data.factory import read_factory
 
         return read_factory(options)
-    from mnist_trainer.data.download import download
     from mnist_trainer.data.formats.choose import read_location
 
     try:
