@@ -81,7 +81,7 @@ class OperatorMetric(Enum):
     GOODPUT = _of_run("goodput_ratio", "Time in work that was kept, over the time since the first step.")
     LOST_TIME = _of_run("lost_seconds", "The rest of that time, by cause.", "cause")
     NODE_FAILURES = _of_run(
-        "node_failures", "Failures blamed on a node. They drop when the same fault comes on another.", "node"
+        "node_failures", "Failures blamed on a node. A fault that also came on another is not.", "node"
     )
     RESTARTS = Metric(
         "mnist_run_restarts_total",

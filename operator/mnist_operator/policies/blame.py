@@ -50,9 +50,9 @@ def move(before: Status, after: Status, observed: Observed) -> Cause | None:
 
 
 def blames(faults: list[NodeFault]) -> Counter[str]:
-    """By node. A fault that follows the run is its own: each time on another node outweighs two here."""
+    """Counts the failures of each node. A fault that also came on another node is the run's own."""
+    nodes_with = Counter(each.fault for each in faults)
     counts: Counter[str] = Counter()
     for each in faults:
-        elsewhere = [other.count for other in faults if other.fault == each.fault and other.node != each.node]
-        counts[each.node] += max(0, each.count - 2 * max(elsewhere, default=0))
+        counts[each.node] += each.count if nodes_with[each.fault] == 1 else 0
     return counts

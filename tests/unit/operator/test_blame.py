@@ -27,7 +27,7 @@ def after(*failures, **spec):
         pytest.param([("a", SEGFAULT), ("a", BUG)], ["a"], id="two faults"),
         pytest.param([("a", BUG), ("a", BUG), ("b", BUG)], [], id="it follows the run"),
         pytest.param([("a", SEGFAULT), ("a", SEGFAULT), ("b", BUG)], ["a"], id="another comes elsewhere"),
-        pytest.param([("b", SEGFAULT)] + [("a", SEGFAULT)] * 4, ["a"], id="far more often than elsewhere"),
+        pytest.param([("b", SEGFAULT)] + [("a", SEGFAULT)] * 4, [], id="it came elsewhere before"),
         pytest.param([("a", ("GpuOutOfMemory", "worker 1"))] * 2, [], id="a model that is too large"),
         pytest.param([("a", ("Stalled", "all workers wait"))] * 2, [], id="nobody's in particular"),
         pytest.param([("a", ("StorageFailed", "worker 1"))] * 2, [], id="the storage"),
