@@ -31,7 +31,7 @@ _COLUMNS = (
 )
 
 
-def custom_resource_definition() -> Json:
+def _version() -> Json:
     schema = {
         "type": "object",
         "description": "A distributed PyTorch training run that survives failures and explains itself.",
@@ -51,7 +51,7 @@ def custom_resource_definition() -> Json:
             },
         },
     }
-    version = {
+    return {
         "name": VERSION,
         "served": True,
         "storage": True,
@@ -69,22 +69,22 @@ def custom_resource_definition() -> Json:
         ],
         "schema": {"openAPIV3Schema": schema},
     }
+
+
+def custom_resource_definition() -> Json:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
             "name": f"{PLURAL}.{GROUP}",
             # Deleting the definition would delete every run.
-            "annotations": {
-                "helm.sh/resource-policy": "keep",
-                **ARGO_KEEP,
-            },
+            "annotations": {"helm.sh/resource-policy": "keep", **ARGO_KEEP},
         },
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
             "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": [SHORT_NAME]},
-            "versions": [version],
+            "versions": [_version()],
         },
     }
 
@@ -121,7 +121,8 @@ class _WithRules(GenerateJsonSchema):
         return generated
 
 
-def _structural(schema: Json, definitions: Json, *, defaults: bool) -> Json:
+def _inlined(schema: Json, definitions: Json) -> Json:
+    """Resolves a reference, a choice of types and a choice of words into the schema itself."""
     schema = dict(schema)
     if "anyOf" in schema:
         choice, *others = (choice for choice in schema.pop("anyOf") if choice != {"type": "null"})
@@ -129,9 +130,13 @@ def _structural(schema: Json, definitions: Json, *, defaults: bool) -> Json:
         schema = ({"x-kubernetes-preserve-unknown-fields": True} if others else choice) | schema
     if "$ref" in schema:
         schema = definitions[schema.pop("$ref").rpartition("/")[2]] | schema
-
     if (choices := schema.pop("choices", None)) and "description" in schema:
         schema["description"] += f" One of {', '.join(choices)}, in any letter case."
+    return schema
+
+
+def _structural(schema: Json, definitions: Json, *, defaults: bool) -> Json:
+    schema = _inlined(schema, definitions)
 
     def nested(child: Json) -> Json:
         return _structural(child, definitions, defaults=defaults)

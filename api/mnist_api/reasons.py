@@ -13,7 +13,7 @@ class Reason(StrEnum):
     SUSPENDED = "Suspended"
     COMPLETED = "Completed"
 
-    # Not moving until something is mended.
+    # BLOCKING: not moving until something is mended.
     INVALID_SPEC = "InvalidSpec"
     CREATE_REFUSED = "CreateRefused"
     PODS_REFUSED = "PodsRefused"
@@ -29,7 +29,7 @@ class Reason(StrEnum):
     WORKER_SILENT = "WorkerSilent"
     DEACTIVATED = "Deactivated"
 
-    # An attempt ended, free of charge.
+    # UNCHARGED: an attempt ended, and does not count towards maxRestarts.
     EVICTED = "Evicted"
     NODE_LOST = "NodeLost"
     INTERRUPTED = "Interrupted"
@@ -51,7 +51,7 @@ class Reason(StrEnum):
     STORAGE_FAILED = "StorageFailed"
     GPU_UNAVAILABLE = "GpuUnavailable"
 
-    # The run failed, and a retry would not help.
+    # PERMANENT: the run failed, and a retry would not help.
     INVALID_CONFIG = "InvalidConfig"
     INVALID_DATA = "InvalidData"
     CHECKPOINT_REFUSED = "CheckpointRefused"
@@ -60,44 +60,12 @@ class Reason(StrEnum):
     DEADLINE_EXCEEDED = "DeadlineExceeded"
 
 
-BLOCKING = frozenset(
-    {
-        Reason.INVALID_SPEC,
-        Reason.CREATE_REFUSED,
-        Reason.PODS_REFUSED,
-        Reason.UNSCHEDULABLE,
-        Reason.IMAGE_PULL_FAILED,
-        Reason.SECRET_MISSING,
-        Reason.CONFIG_MAP_MISSING,
-        Reason.CLAIM_MISSING,
-        Reason.CLAIM_UNBOUND,
-        Reason.CLAIM_NOT_SHARED,
-        Reason.POD_SETUP_FAILED,
-        Reason.RENDEZVOUS_PENDING,
-        Reason.WORKER_SILENT,
-        Reason.DEACTIVATED,
-    }
-)
-UNCHARGED = frozenset(
-    {
-        Reason.EVICTED,
-        Reason.NODE_LOST,
-        Reason.INTERRUPTED,
-        Reason.NODE_REFUSED,
-        Reason.SPEC_CHANGED,
-        Reason.START_TIMEOUT,
-        Reason.YIELDED,
-        Reason.RESIZED,
-        Reason.MOVED,
-    }
-)
-PERMANENT = frozenset(
-    {
-        Reason.INVALID_CONFIG,
-        Reason.INVALID_DATA,
-        Reason.CHECKPOINT_REFUSED,
-        Reason.NON_FINITE_LOSS,
-        Reason.ACCURACY_TOO_LOW,
-        Reason.DEADLINE_EXCEEDED,
-    }
-)
+def _group(first: Reason, last: Reason) -> frozenset[Reason]:
+    """The reasons from `first` to `last`, in the order above."""
+    reasons = list(Reason)
+    return frozenset(reasons[reasons.index(first) : reasons.index(last) + 1])
+
+
+BLOCKING = _group(Reason.INVALID_SPEC, Reason.DEACTIVATED)
+UNCHARGED = _group(Reason.EVICTED, Reason.MOVED)
+PERMANENT = _group(Reason.INVALID_CONFIG, Reason.DEADLINE_EXCEEDED)

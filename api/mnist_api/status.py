@@ -163,5 +163,9 @@ class Status(Record):
     """When all workers of the current attempt were running."""
 
     @property
+    def saved_step(self) -> int | None:
+        return self.checkpoint.step if self.checkpoint else None
+
+    @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")

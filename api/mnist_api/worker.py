@@ -18,7 +18,7 @@ _REPORT_BYTES = 4096  # the kubelet cuts a termination message here
 
 
 class Assignment(Record):
-    """A trainer pod's orders, as JSON in MNIST_ASSIGNMENT."""
+    """What a trainer pod is to do, as JSON in MNIST_ASSIGNMENT."""
 
     namespace: str
     name: str
@@ -85,16 +85,9 @@ class CheckpointState(Record):
     """Why the last save failed. Absent once one succeeds."""
 
 
-class Heartbeat(Record):
-    """The answer to GET /progress."""
+class WorkerNews(Record):
+    """What a worker says of the training, both while it runs and when it ends."""
 
-    stage: Stage
-    stage_seconds: float = 0
-    missing_workers: list[int] = Field(default=[])
-    """During the rendezvous, from worker 0: the workers that have not come yet."""
-    silent_workers: list[int] | None = None
-    """Once all have met: the workers that worker 0 has not heard for some seconds, or [0] from a worker
-    that does not hear worker 0."""
     first_step_time: AwareDatetime | None = None
     """When this start finished its first step."""
     progress: Progress | None = None
@@ -105,26 +98,31 @@ class Heartbeat(Record):
     resume: Resume | None = None
 
 
-class Report(Record):
-    """A worker's last words, as JSON in its termination message."""
+class Heartbeat(WorkerNews):
+    """The answer to GET /progress."""
+
+    stage: Stage
+    stage_seconds: float = 0
+    missing_workers: list[int] = Field(default=[])
+    """During the rendezvous, from worker 0: the workers that have not come yet."""
+    silent_workers: list[int] | None = None
+    """Once all have met: the workers that worker 0 has not heard for some seconds, or [0] from a worker
+    that does not hear worker 0."""
+
+
+class Report(WorkerNews):
+    """Why a worker ended, as JSON in its termination message."""
 
     reason: str
     """A Reason: Completed, Interrupted (it was asked to stop), or the failure."""
     message: str
     """One line with the cause and the fix. It names the worker or rank at fault."""
     time: AwareDatetime
-    """When the worker first saw this, so that the first failure of a run can be told from its echoes."""
+    """When the worker first saw this, so that the first failure of a run can be told from its effects."""
     culprit: int | None = None
     """The worker at fault, where that is known and is not this one."""
-    first_step_time: AwareDatetime | None = None
-    progress: Progress | None = None
-    checkpoint: CheckpointState | None = None
-    tracking: TrackingState | None = None
     result: Result | None = None
     """From worker 0, once the model and the result are stored."""
-    rounds: Rounds | None = None
-    account: TimeAccount | None = None
-    resume: Resume | None = None
 
     @property
     def is_witness(self) -> bool:

@@ -132,7 +132,7 @@ class Executor:
 
     async def _claim(self, training: Training) -> None:
         # A claim that held checkpoints is never made anew, and a restored one need not look like ours.
-        if (template := training.storage.claim_template) and not training.saved_step:
+        if (template := training.storage.claim_template) and not training.status.saved_step:
             await self._ensure(training, Kind.CLAIM, children.claim(training, template))
 
     async def _start(self, training: Training, start: StartAttempt) -> None:
@@ -173,7 +173,7 @@ def _of_restarts(training: Training, status: Status, reason: str, times: int) ->
     last = status.last_failure
     is_known = last and last.reason == reason and last != training.status.last_failure
     what = last.message if last and is_known else "a worker failed: see the workers' logs"
-    return f"{what}; restarted in place{f' {times} times' * (times > 1)}"
+    return f"{what}; restarted in place{f' {times} times' if times > 1 else ''}"
 
 
 def _is_refusal(error: ApiError) -> bool:

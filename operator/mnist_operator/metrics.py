@@ -89,18 +89,20 @@ class _Runs(Collector):
             yield OperatorMetric.LOST_TIME, seconds, cause
         for node, count in blames(status.node_faults).items():
             yield OperatorMetric.NODE_FAILURES, count, node
-        if progress := status.progress:
-            yield OperatorMetric.STEP, progress.step
-            yield OperatorMetric.PLANNED_STEPS, progress.total_steps or None
-        if status.first_step_time:
-            yield (
-                OperatorMetric.TIME_TO_FIRST_STEP,
-                (status.first_step_time - training.created).total_seconds(),
-            )
-        if status.completion_time:
-            yield OperatorMetric.COMPLETION_TIME, status.completion_time.timestamp()
-        if result := status.result:
-            yield OperatorMetric.RESULT_ACCURACY, result.accuracy
-            yield OperatorMetric.RESULT_TEST_LOSS, result.test_loss
-            yield OperatorMetric.RESULT_TRAIN_TIME, result.train_seconds
-            yield OperatorMetric.RESULT_THROUGHPUT, result.samples_per_second
+        yield from _progress_samples(training)
+
+
+def _progress_samples(training: Training) -> Iterator[_Sample]:
+    status = training.status
+    if progress := status.progress:
+        yield OperatorMetric.STEP, progress.step
+        yield OperatorMetric.PLANNED_STEPS, progress.total_steps or None
+    if status.first_step_time:
+        yield OperatorMetric.TIME_TO_FIRST_STEP, (status.first_step_time - training.created).total_seconds()
+    if status.completion_time:
+        yield OperatorMetric.COMPLETION_TIME, status.completion_time.timestamp()
+    if result := status.result:
+        yield OperatorMetric.RESULT_ACCURACY, result.accuracy
+        yield OperatorMetric.RESULT_TEST_LOSS, result.test_loss
+        yield OperatorMetric.RESULT_TRAIN_TIME, result.train_seconds
+        yield OperatorMetric.RESULT_THROUGHPUT, result.samples_per_second

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from mnist_api.model import Json, Record
 from mnist_api.names import ATTEMPT_LABEL, CONTAINER, GROUP, INDEX_ANNOTATION, SPARE_LABEL
@@ -21,6 +21,7 @@ _LONGEST_GRACE = 10**9  # a date cannot hold every int64
 # Time for a pod whose trainer has exited to end by itself. After that a sidecar is keeping it.
 LINGER = timedelta(seconds=5)
 
+_CONTAINER_STATUSES = ("containerStatuses", "initContainerStatuses")
 _JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
 _SELECTED_NODE_ANNOTATION = "volume.kubernetes.io/selected-node"
 
@@ -47,13 +48,24 @@ def _time(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text else None
 
 
+def _created(resource: Json) -> datetime:
+    return datetime.fromisoformat(resource["metadata"]["creationTimestamp"])
+
+
+def _at(resource: Json, *path: str) -> Json:
+    """The object at `path`, or an empty one."""
+    for key in path:
+        resource = resource.get(key) or {}
+    return resource
+
+
 def _controller(resource: Json) -> Json:
     owners = resource["metadata"].get("ownerReferences") or []
     return next((owner for owner in owners if owner.get("controller")), {})
 
 
 def _conditions(resource: Json) -> dict[str, Json]:
-    return {each["type"]: each for each in (resource.get("status") or {}).get("conditions") or []}
+    return {each["type"]: each for each in _at(resource, "status").get("conditions") or []}
 
 
 def _true(conditions: dict[str, Json], kind: str) -> Json:
@@ -134,7 +146,7 @@ class Worker:
     """An ordinary container beside the trainer. Those among the init containers are the kubelet's to end."""
     ended: bool = False
     """The whole pod has ended, sidecars too, and holds nothing."""
-    verdict: Note | None = None
+    end_reason: Note | None = None
     """Why the kubelet refused or ended the pod."""
     disruption: Note | None = None
     deleted_by: datetime | None = None
@@ -184,19 +196,8 @@ class Worker:
 
     @classmethod
     def parse(cls, pod: Json) -> Self:
-        metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
-        annotations, conditions = metadata.get("annotations") or {}, _conditions(pod)
-        created = datetime.fromisoformat(metadata["creationTimestamp"])
-        containers = status.get("containerStatuses") or []
-        state = _named(containers).get("state") or {}
-        terminated = state.get("terminated") or {}
-        rebooted = terminated.get("reason") == "Unknown"
-        if terminated.get("reason") in ("ContainerStatusUnknown", "Unknown"):  # made up, as after a reboot
-            terminated = {}
-        scheduled = conditions.get("PodScheduled", {})
-        deleted_by = _time(metadata.get("deletionTimestamp"))
-        # No kubelet will ever report on a pod that was deleted before it had a node.
-        ended = status.get("phase") in ("Succeeded", "Failed") or bool(deleted_by and "nodeName" not in spec)
+        metadata, spec, conditions = pod["metadata"], pod["spec"], _conditions(pod)
+        annotations, created, end = _at(metadata, "annotations"), _created(pod), _end_fields(pod, conditions)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -205,38 +206,62 @@ class Worker:
             index=int(annotations[INDEX_ANNOTATION]),
             created=created,
             grace=timedelta(seconds=min(spec.get("terminationGracePeriodSeconds", 30), _LONGEST_GRACE)),
-            memory_limit=((_named(spec["containers"]).get("resources") or {}).get("limits") or {}).get(
-                "memory"
-            ),
-            node=spec.get("nodeName"),
-            placed_at=_time(scheduled.get("lastTransitionTime")) or created if spec.get("nodeName") else None,
-            acknowledged="startTime" in status or bool(containers),
-            node_selector={} if spec.get("nodeName") else spec.get("nodeSelector") or {},
-            initializing=None if _true(conditions, "Initialized") else _initializing(status),
-            unschedulable=scheduled.get("message", "")
-            if scheduled.get("reason") == "Unschedulable"
-            else None,
-            address=status.get("podIP"),
-            waiting=_waiting([*(status.get("initContainerStatuses") or []), *containers]),
-            started_at=_time((state.get("running") or terminated).get("startedAt")),
-            ready=bool(_named(containers).get("ready")) and not ended and not deleted_by,
-            exit=Exit.of(terminated, created) if terminated else None,
-            sidecar_runs=any(
-                each["name"] != CONTAINER and "running" in (each.get("state") or {}) for each in containers
-            ),
-            ended=ended,
-            verdict=Note.of(status) or _failed_setup(status) if ended else None,
-            # The condition comes first, and is withdrawn if no deletion follows.
-            disruption=Note.of(_true(conditions, "DisruptionTarget")) if ended or deleted_by else None,
-            deleted_by=deleted_by,
+            memory_limit=_at(_named(spec["containers"]), "resources", "limits").get("memory"),
             halted_at=_time(annotations.get(HALTED_ANNOTATION)),
             orphaned=not _controller(pod),
-            marked_down=bool(_true(conditions, "ContainersReady"))
-            and not _true(conditions, "Ready")
-            and conditions.get("Ready", {}).get("reason") != "ReadinessGatesNotReady",
-            rebooted=rebooted,
             spare=SPARE_LABEL in metadata["labels"],
+            **_node_fields(pod, conditions, created),
+            **_container_fields(pod, conditions, created, leaving=bool(end["ended"] or end["deleted_by"])),
+            **end,
         )
+
+
+def _node_fields(pod: Json, conditions: dict[str, Json], created: datetime) -> Json:
+    node, status, scheduled = pod["spec"].get("nodeName"), _at(pod, "status"), _at(conditions, "PodScheduled")
+    gated = _at(conditions, "Ready").get("reason") == "ReadinessGatesNotReady"
+    return {
+        "node": node,
+        "placed_at": (_time(scheduled.get("lastTransitionTime")) or created) if node else None,
+        "acknowledged": "startTime" in status or bool(status.get("containerStatuses")),
+        "node_selector": {} if node else _at(pod, "spec", "nodeSelector"),
+        "unschedulable": scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else None,
+        "address": status.get("podIP"),
+        "marked_down": bool(_true(conditions, "ContainersReady"))
+        and not (_true(conditions, "Ready") or gated),
+    }
+
+
+def _container_fields(pod: Json, conditions: dict[str, Json], created: datetime, *, leaving: bool) -> Json:
+    containers, init = (_at(pod, "status").get(key) or [] for key in _CONTAINER_STATUSES)
+    trainer = _named(containers)
+    terminated = _at(trainer, "state", "terminated")
+    rebooted = terminated.get("reason") == "Unknown"
+    if terminated.get("reason") in ("ContainerStatusUnknown", "Unknown"):  # made up, as after a reboot
+        terminated = {}
+    return {
+        "initializing": None if _true(conditions, "Initialized") else _initializing(init),
+        "waiting": _waiting([*init, *containers]),
+        "started_at": _time((_at(trainer, "state", "running") or terminated).get("startedAt")),
+        "ready": bool(trainer.get("ready")) and not leaving,
+        "exit": Exit.of(terminated, created) if terminated else None,
+        "sidecar_runs": any(each is not trainer and "running" in _at(each, "state") for each in containers),
+        "rebooted": rebooted,
+    }
+
+
+def _end_fields(pod: Json, conditions: dict[str, Json]) -> Json:
+    status, deleted_by = _at(pod, "status"), _time(pod["metadata"].get("deletionTimestamp"))
+    # No kubelet will ever report on a pod that was deleted before it had a node.
+    ended = status.get("phase") in ("Succeeded", "Failed") or bool(
+        deleted_by and "nodeName" not in pod["spec"]
+    )
+    return {
+        "ended": ended,
+        "deleted_by": deleted_by,
+        "end_reason": (Note.of(status) or _failed_setup(status)) if ended else None,
+        # The condition comes first, and is withdrawn if no deletion follows.
+        "disruption": Note.of(_true(conditions, "DisruptionTarget")) if ended or deleted_by else None,
+    }
 
 
 def _named(containers: list[Json]) -> Json:
@@ -244,15 +269,14 @@ def _named(containers: list[Json]) -> Json:
 
 
 def _waiting(containers: list[Json]) -> Note | None:
-    notes = [Note.of((container.get("state") or {}).get("waiting")) for container in containers]
+    notes = [Note.of(_at(container, "state", "waiting")) for container in containers]
     return max(filter(None, notes), key=lambda note: bool(note.message), default=None)
 
 
-def _initializing(status: Json) -> InitContainer | None:
+def _initializing(containers: list[Json]) -> InitContainer | None:
     """Init containers start in order, so the last that runs is the one in the way."""
-    for container in reversed(status.get("initContainerStatuses") or []):
-        state = container.get("state") or {}
-        if started_at := _time((state.get("running") or {}).get("startedAt")):
+    for container in reversed(containers):
+        if started_at := _time(_at(container, "state", "running").get("startedAt")):
             is_ready_sidecar = container.get("started") and container.get("ready")
             return None if is_ready_sidecar else InitContainer(name=container["name"], started_at=started_at)
     return None
@@ -260,7 +284,7 @@ def _initializing(status: Json) -> InitContainer | None:
 
 def _failed_setup(status: Json) -> Note | None:
     for container in status.get("initContainerStatuses") or []:
-        if code := ((container.get("state") or {}).get("terminated") or {}).get("exitCode"):
+        if code := _at(container, "state", "terminated").get("exitCode"):
             return Note(reason="InitError", message=f"init container {container['name']} exited with {code}")
     return None
 
@@ -290,7 +314,7 @@ class Job:
 
     @classmethod
     def parse(cls, job: Json) -> Self:
-        metadata, status, conditions = job["metadata"], job.get("status") or {}, _conditions(job)
+        metadata, status, conditions = job["metadata"], _at(job, "status"), _conditions(job)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -298,7 +322,7 @@ class Job:
             attempt=int(metadata["labels"][ATTEMPT_LABEL]),
             size=job["spec"]["completions"],
             shape=metadata["annotations"][SHAPE_ANNOTATION],
-            created=datetime.fromisoformat(metadata["creationTimestamp"]),
+            created=_created(job),
             defaults=metadata["annotations"].get(DEFAULTS_ANNOTATION),
             untouched="startTime" not in status,
             in_queue=QUEUE_LABEL in metadata["labels"],
@@ -328,14 +352,13 @@ class Claim:
 
     @classmethod
     def parse(cls, claim: Json) -> Self:
-        status: dict[str, Any] = claim.get("status") or {}
         return cls(
             uid=claim["metadata"]["uid"],
-            created=datetime.fromisoformat(claim["metadata"]["creationTimestamp"]),
-            bound=status.get("phase") == "Bound",
+            created=_created(claim),
+            bound=_at(claim, "status").get("phase") == "Bound",
             access_modes=tuple(claim["spec"].get("accessModes") or ()),
             deleting="deletionTimestamp" in claim["metadata"],
-            node=(claim["metadata"].get("annotations") or {}).get(_SELECTED_NODE_ANNOTATION),
+            node=_at(claim, "metadata", "annotations").get(_SELECTED_NODE_ANNOTATION),
         )
 
 
@@ -351,10 +374,10 @@ class Node:
     @classmethod
     def parse(cls, node: Json) -> Self:
         ready = _conditions(node).get("Ready", {}).get("status", "True") == "True"
-        taints = (node.get("spec") or {}).get("taints") or []
+        taints = _at(node, "spec").get("taints") or []
         return cls(
             ready=ready,
-            labels={} if ready else node["metadata"].get("labels") or {},
+            labels={} if ready else _at(node, "metadata", "labels"),
             taints=tuple(taint["key"] for taint in taints if taint["effect"] != "PreferNoSchedule"),
         )
 

@@ -1,14 +1,15 @@
 """Decides, from a run and what is there, its next status and what to do. Pure.
 
-The status is written before any action is taken but a run's first start, and an attempt is closed by the
-same write that counts it. So a pass can die anywhere, and the next one comes to the same decisions.
+The status is written before any action is taken, and the write that counts an attempt also closes it. So a
+pass can die anywhere, and the next one comes to the same decisions. Only a run's first Job comes before its
+status: see reconcile.py.
 """
 
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from mnist_api.reasons import BLOCKING, Reason
-from mnist_api.status import Status
+from mnist_api.status import Phase, Status
 from mnist_operator.actions import Action, CreateClaim, DeleteJob, StartAttempt
 from mnist_operator.observed import LINGER, Job, Observed, Worker
 from mnist_operator.policies import (
@@ -60,7 +61,7 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
             decided = Plan(restart.next_attempt(status, now))
         elif status.job_name:
             cause = Cause(Reason.INTERRUPTED, f"Job {status.job_name} was deleted")
-            decided = Plan(restart.restart_or_fail(training, status, cause, ended=now, now=now))
+            decided = _end_attempt(training, status, cause, now)
         else:
             decided = _between_attempts(training, status, observed, now)
         decided = _with_spares(training, decided, observed)
@@ -78,82 +79,102 @@ def _with_spares(training: Training, decided: Plan, observed: Observed) -> Plan:
     return replace(decided, actions=[*decided.actions, *size.keep_spares(training, decided.status, observed)])
 
 
-def _resized(training: Training, status: Status, resize: size.Resize, now: datetime) -> Plan:
+def _end_attempt(training: Training, status: Status, cause: Cause, now: datetime) -> Plan:
+    return Plan(restart.restart_or_fail(training, status, cause, ended=now, now=now))
+
+
+def _resize(training: Training, status: Status, resize: size.Resize, now: datetime) -> Plan:
     status = status.replace(size=resize.size if resize.size < training.spec.workers else None)
-    return Plan(restart.restart_or_fail(training, status, resize.cause, ended=now, now=now))
+    return _end_attempt(training, status, resize.cause, now)
 
 
 def _during_attempt(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Plan:
-    workers = observed.workers_of(job.attempt)
-    if status.phase is None:
-        status = _creating(status)
-    status = absorb(status.replace(job_name=job.name), observed.heartbeat).replace(
+    """Takes in what the workers say. Then the attempt ends, or trains, or is still starting."""
+    workers, heartbeat = observed.workers_of(job.attempt), observed.heartbeat
+    status = absorb(_with_job(status, job, workers), heartbeat)
+    status, too_many = rounds.count(training, status, workers, heartbeat, now)
+    status = _read_final_report(training, status, workers, now)
+    if status.finished:
+        return Plan(status)
+    if too_many:
+        return _end_attempt(training, status, too_many, now)
+    if cause := failure.first_failure(job, workers, all_ran=status.active_since is not None, now=now):
+        return _stop_survivors(training, status, cause, workers, now)
+    if ending := _planned_end(training, status, job, observed, now):
+        return ending
+    met = heartbeat is not None and heartbeat.stage not in ("Starting", "Rendezvous")
+    if status.phase == "Running" or met or sum(worker.ready for worker in workers) >= job.size:
+        return _while_training(training, status, job, observed, now)
+    return _while_starting(training, status, job, observed, now)
+
+
+def _with_job(status: Status, job: Job, workers: list[Worker]) -> Status:
+    return (status if status.phase else _creating(status)).replace(
+        job_name=job.name,
         next_attempt_time=None,
         start_time=status.start_time or job.created,
         active_since=status.active_since or startup.running_since(job, workers),
     )
-    status, too_many = rounds.count(training, status, workers, observed.heartbeat, now)
-    status = _hear_last_words(training, status, workers, now)
-    if status.finished:
-        return Plan(status)
-    if too_many:
-        return Plan(restart.restart_or_fail(training, status, too_many, ended=now, now=now))
-    if cause := failure.first_failure(job, workers, all_ran=status.active_since is not None, now=now):
-        return _wind_down(training, status, cause, workers, now)
 
-    deadline = restart.deadline(training, status)
-    if deadline and now >= deadline:
-        limit = training.spec.active_deadline_seconds
-        cause = Cause(Reason.DEADLINE_EXCEEDED, f"the run used up its activeDeadlineSeconds of {limit}")
-    elif training.spec.suspend:
+
+def _planned_end(
+    training: Training, status: Status, job: Job, observed: Observed, now: datetime
+) -> Plan | None:
+    """Ends an attempt that has not failed: for its deadline, a suspension, an edit or a bad node."""
+    if (deadline := restart.deadline(training, status)) and now >= deadline:
+        message = f"the run used up its activeDeadlineSeconds of {training.spec.active_deadline_seconds}"
+        return _end_attempt(training, status, Cause(Reason.DEADLINE_EXCEEDED, message), now)
+    if training.spec.suspend:
         return Plan(_suspended(training, restart.next_attempt(status, now), stopping=True))
-    elif job.shape != training.shape or job.size < training.least_size:
-        status, cause = status.replace(size=None), Cause(Reason.SPEC_CHANGED, "the spec changed")
-    if cause := cause or blame.move(training.status, status, observed):
-        return Plan(restart.restart_or_fail(training, status, cause, ended=now, now=now))
+    if job.shape != training.shape or job.size < training.least_size:
+        edit = Cause(Reason.SPEC_CHANGED, "the spec changed")
+        return _end_attempt(training, status.replace(size=None), edit, now)
+    move = blame.move(training.status, status, observed)
+    return _end_attempt(training, status, move, now) if move else None
 
-    # The last failure's pods stay, for their logs.
-    kept = (job.attempt, status.last_failure.attempt if status.last_failure else None)
-    older = _attempts(observed) - {job.attempt}
-    actions = _retire(training, observed, older & set(kept), now)
-    actions += [DeleteJob(each) for each in observed.jobs if each.attempt not in kept and not each.deleting]
 
-    heartbeat = observed.heartbeat
-    met = heartbeat is not None and heartbeat.stage not in ("Starting", "Rendezvous")
-    if status.phase == "Running" or met or sum(worker.ready for worker in workers) >= job.size:
-        growth = size.grow(training, status, job, observed)
-        if growth and now >= growth.due and not liveness.silence(training.status, observed, workers):
-            return _resized(training, status, growth, now)
-        wakes = [deadline, growth.due if growth and now < growth.due else None]
-        status = _running(training, status, job, observed, now)
-        return Plan(status, actions, wake_at=min(filter(None, wakes), default=None))
+def _while_training(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Plan:
+    workers, growth = observed.workers_of(job.attempt), size.grow(training, status, job, observed)
+    if growth and now >= growth.due and not liveness.silence(training.status, observed, workers):
+        return _resize(training, status, growth, now)
+    wakes = [restart.deadline(training, status), growth.due if growth and now < growth.due else None]
+    status = _running(training, status, job, observed, now)
+    actions = _clear_earlier_attempts(training, status, observed, now)
+    return Plan(status, actions, wake_at=min(filter(None, wakes), default=None))
 
+
+def _while_starting(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Plan:
+    workers = observed.workers_of(job.attempt)
     obstacle = diagnosis.diagnose(training, job, workers, observed, now)
-    if (shrinking := size.shrink(training, job, workers, obstacle)) and now >= shrinking.due:
-        return _resized(training, status, shrinking, now)
-    rivals = (
-        () if size.can_do_without(training, job, workers) else observed.rivals
-    )  # it blocks nobody for ever
-    if not shrinking and (
-        cause := startup.give_up(training, job, workers, rivals, obstacle=obstacle, now=now)
-    ):
-        return Plan(restart.restart_or_fail(training, status, cause, ended=now, now=now))
+    if shrinking := size.shrink(training, job, workers, obstacle):
+        if now >= shrinking.due:
+            return _resize(training, status, shrinking, now)
+    elif cause := startup.give_up(training, job, workers, observed.rivals, obstacle=obstacle, now=now):
+        return _end_attempt(training, status, cause, now)
     # A restart keeps showing its cause until training goes on or something else is in the way.
     held_up = obstacle.reason in (*BLOCKING, Reason.QUEUED) or any(each.initializing for each in workers)
     if status.phase != "Restarting" or held_up:
         placed = sum(worker.node is not None for worker in workers) >= job.size
-        status = explain(
-            status.replace(phase="Starting" if placed else "Pending"), obstacle.reason, obstacle.message
-        )
+        status = _explained(status, "Starting" if placed else "Pending", obstacle)
+    actions = _clear_earlier_attempts(training, status, observed, now)
     if job.queued:
         return Plan(status, actions, wake_at=now + queue.RECHECK)
-    return Plan(status, actions, wake_at=deadline, poll=True)
+    return Plan(status, actions, wake_at=restart.deadline(training, status), poll=True)
+
+
+def _clear_earlier_attempts(
+    training: Training, status: Status, observed: Observed, now: datetime
+) -> list[Action]:
+    """Deletes their Jobs, but for that of the last failure, whose pods stay for their logs."""
+    kept = {status.attempt, status.last_failure.attempt if status.last_failure else None}
+    actions = _retire(training, observed, (_attempts(observed) & kept) - {status.attempt}, now)
+    return actions + [DeleteJob(job) for job in observed.jobs if job.attempt not in kept and not job.deleting]
 
 
 def _running(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Status:
     workers = observed.workers_of(job.attempt)
     if silence := liveness.silence(training.status, observed, workers):
-        return explain(status.replace(phase="Running"), silence.reason, silence.message)
+        return _explained(status, "Running", silence)
     notes = [f"training on {size.describe(training, job, observed, now)}"]
     if down := sorted({each.node or "" for each in workers if liveness.on_down_node(each, observed, now)}):
         notes.append(f"Kubernetes has lost sight of {listed('node', down)}, but the run goes on there")
@@ -171,14 +192,14 @@ def _running(training: Training, status: Status, job: Job, observed: Observed, n
     return explain(status.replace(phase="Running"), Reason.TRAINING, "; ".join(notes))
 
 
-def _wind_down(
+def _stop_survivors(
     training: Training, status: Status, cause: Cause, workers: list[Worker], now: datetime
 ) -> Plan:
-    """Stops the survivors. The attempt is judged once all have spoken, since the last may be the culprit."""
+    """The attempt ends only once all workers have, since the last to report may be the culprit."""
     if not any(worker.alive(now) or worker.unexplained(now) for worker in workers):
         exits = [worker.exit.time if worker.exit else now for worker in workers]
         return Plan(restart.restart_or_fail(training, status, cause, ended=max(exits, default=now), now=now))
-    if cause.reason != Reason.PEER_LOST:  # an echo: the real cause is about to be heard
+    if cause.reason != Reason.PEER_LOST:  # only an effect: the cause is about to be reported
         final = restart.why_final(training, status, cause) is not None
         status = status.replace(phase=status.phase if final else "Restarting")
         status = explain(status, cause.reason, f"{cause.message}; stopping the workers")
@@ -187,7 +208,7 @@ def _wind_down(
 
 def _between_attempts(training: Training, status: Status, observed: Observed, now: datetime) -> Plan:
     stopped = observed.workers_of(status.attempt - 1)
-    status = _hear_last_words(training, rounds.count(training, status, stopped, None, now)[0], stopped, now)
+    status = _read_final_report(training, rounds.count(training, status, stopped, None, now)[0], stopped, now)
     if status.finished:  # it got there while it was being stopped
         return Plan(status)
     actions = _retire(training, observed, _attempts(observed), now)
@@ -202,28 +223,36 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
             status = explain(status, Reason.CREATE_REFUSED, observed.refusal) if observed.refusal else status
         return Plan(status, actions, poll=stopping or lingering)
     if aside := queue.deactivation(training, status, observed):  # the Job stays, and with it the Workload
-        status = explain(status.replace(phase="Pending", next_attempt_time=None), aside.reason, aside.message)
+        status = _explained(status.replace(next_attempt_time=None), "Pending", aside)
         return Plan(status, cleanup.stop(observed.workers, now), poll=True)
-
-    if status.phase in (None, "Suspended") or status.reason in BLOCKING:
-        status = _creating(status)
-    yielded = status.reason == Reason.YIELDED
-    edited = status.observed_generation != training.generation
-    if edited or (yielded and startup.elder_of(training, observed.rivals) is None):
-        status = status.replace(next_attempt_time=None)
+    status = _awaiting_attempt(training, status, observed)
     if stopping:
         return Plan(status, actions, poll=True)
-    if status.next_attempt_time and now < status.next_attempt_time:
-        return Plan(status, actions, wake_at=status.next_attempt_time, poll=yielded or lingering)
+    if (due := status.next_attempt_time) and now < due:
+        return Plan(status, actions, wake_at=due, poll=lingering or status.reason == Reason.YIELDED)
+    return _start_attempt(training, status, observed, actions)
 
+
+def _awaiting_attempt(training: Training, status: Status, observed: Observed) -> Status:
+    """An edit cuts the wait short. So does the start of the run that this one made way for."""
+    if status.phase in (None, "Suspended") or status.reason in BLOCKING:
+        status = _creating(status)
+    edited = status.observed_generation != training.generation
+    way_is_free = status.reason == Reason.YIELDED and startup.older_rival(training, observed.rivals) is None
+    return status.replace(next_attempt_time=None) if edited or way_is_free else status
+
+
+def _start_attempt(training: Training, status: Status, observed: Observed, actions: list[Action]) -> Plan:
     if obstacle := claims.claim_obstacle(replace(training, status=status), observed.claim):
-        return Plan(
-            explain(status.replace(phase="Pending"), obstacle.reason, obstacle.message), actions, poll=True
-        )
+        return Plan(_explained(status, "Pending", obstacle), actions, poll=True)
     if observed.refusal:
-        status = explain(status.replace(phase="Pending"), Reason.CREATE_REFUSED, observed.refusal)
+        status = _explained(status, "Pending", Cause(Reason.CREATE_REFUSED, observed.refusal))
     start = StartAttempt(status.attempt, one_node=claims.needs_one_node(training, observed.claim))
     return Plan(status, [*actions, start], poll=True)
+
+
+def _explained(status: Status, phase: Phase, cause: Cause) -> Status:
+    return explain(status.replace(phase=phase), cause.reason, cause.message)
 
 
 def _creating(status: Status) -> Status:
@@ -236,13 +265,13 @@ def _suspended(training: Training, status: Status, *, stopping: bool) -> Status:
     elif training.location is None:
         message = "set suspend to false to start; with no storage that is from step 0"
     else:
-        step = status.checkpoint.step if status.checkpoint else None
+        step = status.saved_step
         message = f"set suspend to false to {'start' if step is None else f'go on from step {step}'}"
     status = status.replace(phase="Suspended", next_attempt_time=None, size=None)
     return explain(status, Reason.SUSPENDED, message)
 
 
-def _hear_last_words(training: Training, status: Status, workers: list[Worker], now: datetime) -> Status:
+def _read_final_report(training: Training, status: Status, workers: list[Worker], now: datetime) -> Status:
     for worker in workers:
         if worker.index == 0 and worker.exit and (report := worker.exit.report):
             status = absorb(status, report)

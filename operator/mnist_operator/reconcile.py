@@ -11,7 +11,7 @@ from mnist_operator.cluster import ApiError, Cluster, Kind
 from mnist_operator.executor import Executor, RefusedError
 from mnist_operator.heartbeats import Heartbeats
 from mnist_operator.listing import list_run, read_run, read_workload
-from mnist_operator.observed import Claim, Note, Observed
+from mnist_operator.observed import Claim, Note, Observed, Worker
 from mnist_operator.plan import Plan, plan
 from mnist_operator.policies import claims, liveness, queue
 from mnist_operator.policies.diagnosis import COMPLAINTS, suspects
@@ -45,7 +45,7 @@ class Reconciler:
         decision = await self._decide(run)
         if decision and await self._start_at_once(*decision):
             return _POLL_SECONDS
-        if decision and _weighty(*decision):
+        if decision and _is_irreversible(*decision):
             # The watches lag, each by its own amount. That may colour a message, but never ends an attempt.
             await list_run(self._cluster, self._cache, decision[0])
             decision = await self._decide(run)
@@ -114,16 +114,7 @@ class Reconciler:
         """Adds what no watch reports."""
         status = training.status
         current = [] if status.finished else observed.workers_of(status.attempt)
-        first = next((worker for worker in current if worker.index == 0), None)
-        if listener := self._heartbeats.follow(training.uid, first):
-            listener.doubtful, listener.witnesses = liveness.whom_to_ask(current, observed, self._clock())
-            observed = replace(
-                observed,
-                heartbeat=listener.latest,
-                unreachable=listener.unreachable,
-                answers=dict(listener.answers),
-                ever_answered=listener.ever_answered,
-            )
+        observed = self._with_heartbeats(training.uid, current, observed)
         at_rest = training.spec.suspend and not claims.awaits_code(training)
         if status.finished or status.phase == "Running" or at_rest:
             return observed
@@ -144,6 +135,19 @@ class Reconciler:
         rivals = self._cache.rivals(training) if contends else ()
         return replace(observed, claim=claim, complaints=complaints, rivals=rivals)
 
+    def _with_heartbeats(self, run: str, workers: list[Worker], observed: Observed) -> Observed:
+        first = next((worker for worker in workers if worker.index == 0), None)
+        if (listener := self._heartbeats.follow(run, first)) is None:
+            return observed
+        listener.doubtful, listener.witnesses = liveness.whom_to_ask(workers, observed, self._clock())
+        return replace(
+            observed,
+            heartbeat=listener.latest,
+            unreachable=listener.unreachable,
+            answers=dict(listener.answers),
+            ever_answered=listener.ever_answered,
+        )
+
     async def _complaint(self, namespace: str, uid: str) -> Note | None:
         pages = self._cluster.pages(Kind.EVENT, namespace, fieldSelector=f"involvedObject.uid={uid}")
         events = [event async for page in pages for event in page["items"]]
@@ -158,6 +162,5 @@ class Reconciler:
         return min(delays, default=None)
 
 
-def _weighty(training: Training, decided: Plan) -> bool:
-    """Whether the plan does anything that cannot be taken back."""
+def _is_irreversible(training: Training, decided: Plan) -> bool:
     return bool(decided.actions) or ends_attempt(training.status, decided.status)

@@ -8,7 +8,7 @@ from mnist_api.reasons import Reason
 from mnist_api.resume import worst
 from mnist_api.status import Condition, Status
 from mnist_api.tracking import TrackingState
-from mnist_api.worker import CheckpointState, Heartbeat, Progress, Report, one_line
+from mnist_api.worker import CheckpointState, Progress, WorkerNews, one_line
 from mnist_operator.observed import Worker
 from mnist_operator.training import Training
 
@@ -27,7 +27,7 @@ def explain(status: Status, reason: Reason, message: str) -> Status:
     return status.replace(reason=reason.value, message=one_line(message, 2048))
 
 
-def absorb(status: Status, news: Heartbeat | Report | None) -> Status:
+def absorb(status: Status, news: WorkerNews | None) -> Status:
     """Takes over what worker 0 says of the training, and keeps what it does not mention."""
     if news is None:
         return status

@@ -160,10 +160,6 @@ class Training:
         return limit
 
     @property
-    def saved_step(self) -> int | None:
-        return self.status.checkpoint.step if self.status.checkpoint else None
-
-    @property
     def gpu_resource(self) -> str | None:
         if not self.spec.gpus_per_worker:
             return None

@@ -9,7 +9,7 @@ from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 
 _T = TypeVar("_T")
-RETRY_SECONDS = 20.0
+RETRY_SECONDS = 20
 
 
 class StorageError(TrainingError):

@@ -13,7 +13,7 @@ from mnist_operator.training import TIME_LIMIT_LABEL, Training
 
 def job(training: Training, attempt: int, *, one_node: bool, watches_nodes: bool = False) -> Json:
     template = avoiding(pod_template(training, attempt, one_node=one_node), training.status.avoided_nodes)
-    metadata = _metadata(training, training.job_name(attempt))
+    metadata = _metadata(training) | {"name": training.job_name(attempt)}
     metadata["labels"] |= training.queue_labels | {ATTEMPT_LABEL: str(attempt)}
     if training.seconds_left_in_queue is not None:
         metadata["labels"][TIME_LIMIT_LABEL] = str(training.seconds_left_in_queue)
@@ -46,12 +46,7 @@ def service(training: Training) -> Json:
         "selector": {UID_LABEL: training.uid},
         "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
     }
-    return {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": _metadata(training, training.stem),
-        "spec": spec,
-    }
+    return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(training), "spec": spec}
 
 
 def network_policy(training: Training, settings: NetworkPolicySettings) -> Json:
@@ -63,13 +58,13 @@ def network_policy(training: Training, settings: NetworkPolicySettings) -> Json:
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": _metadata(training, training.stem),
+        "metadata": _metadata(training),
         "spec": {"podSelector": workers, "policyTypes": ["Ingress"], "ingress": ingress},
     }
 
 
 def claim(training: Training, template: ClaimTemplate) -> Json:
-    metadata = _metadata(training, training.stem)
+    metadata = _metadata(training)
     if template.when_deleted == "Retain":
         del metadata["ownerReferences"]
         metadata["annotations"] = ARGO_KEEP
@@ -82,10 +77,10 @@ def claim(training: Training, template: ClaimTemplate) -> Json:
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
 
 
-def _metadata(training: Training, name: str) -> Json:
+def _metadata(training: Training) -> Json:
     owner = training.reference | {"controller": True, "blockOwnerDeletion": True}
     return {
-        "name": name,
+        "name": training.stem,
         "namespace": training.namespace,
         "labels": training.labels,
         "ownerReferences": [owner],

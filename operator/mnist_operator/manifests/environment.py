@@ -80,7 +80,7 @@ def _assignment(training: Training, attempt: int, grace_seconds: int) -> str:
         folder=training.folder,
         resume_hint=continuation and f"if this run was deleted, to continue it {continuation}",
         grace_seconds=grace_seconds,
-        saved_step=training.saved_step,
+        saved_step=status.saved_step,
         restarts=status.restarts,
         restarts_in_place=status.restarts_in_place,
         restarts_left=max(0, recovery.max_restarts - status.restarts) if recovery.in_place else 0,

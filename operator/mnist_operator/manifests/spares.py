@@ -17,7 +17,7 @@ def spare_job(workers_job: Json, count: int) -> Json:
         return {
             **{key: container[key] for key in _KEPT if key in container},
             **{key: trainer[key] for key in ("image", "imagePullPolicy") if key in trainer},
-            "command": ["sleep", str(_LARGEST * lasts)],
+            "command": ["sleep", str(_LARGEST if lasts else 0)],
             # Without their names, by which Prometheus would find them.
             "ports": [
                 {key: value for key, value in port.items() if key != "name"}

@@ -22,8 +22,8 @@ class Cause:
 
 def listed(noun: str, names: Sequence[object]) -> str:
     """As in `worker 1` and `workers 1, 2`."""
-    shown = ", ".join(map(str, names[:_MOST_LISTED])) + " and more" * (len(names) > _MOST_LISTED)
-    return f"{noun}{'s' * (len(names) > 1)} {shown}"
+    shown = ", ".join(map(str, names[:_MOST_LISTED])) + (" and more" if len(names) > _MOST_LISTED else "")
+    return f"{noun}{'s' if len(names) > 1 else ''} {shown}"
 
 
 def lacks_quota(state: Cause | Status) -> bool:

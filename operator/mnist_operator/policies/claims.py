@@ -11,7 +11,7 @@ SHARE = "use a ReadWriteMany claim or S3"
 def claim_obstacle(training: Training, claim: Claim | None) -> Cause | None:
     """What rules out an attempt before it has any pods."""
     # A new claim in place of one that held checkpoints would begin the run again.
-    to_create = claim is None and training.storage.claim_template and not training.saved_step
+    to_create = claim is None and training.storage.claim_template and not training.status.saved_step
     return (None if to_create else claim_missing(training, claim)) or _for_one_pod(training, claim)
 
 
@@ -24,7 +24,7 @@ def awaits_code(training: Training) -> bool:
 
 
 def claim_missing(training: Training, claim: Claim | None) -> Cause | None:
-    name, step = training.claim_name, training.saved_step
+    name, step = training.claim_name, training.status.saved_step
     if name is None or (claim and not claim.deleting):
         return None
     if claim:

@@ -76,6 +76,10 @@ def diagnose(training: Training, job: Job, workers: list[Worker], observed: Obse
         return fault
     if sum(worker.node is not None for worker in workers) < job.size:
         return Cause(Reason.SCHEDULING, "waiting for nodes")
+    return _of_placed_workers(job, workers, observed, now)
+
+
+def _of_placed_workers(job: Job, workers: list[Worker], observed: Observed, now: datetime) -> Cause:
     for worker in workers:
         if (init := worker.initializing) and init.name != SUPERVISOR_CONTAINER:
             logs = f"see `kubectl logs {worker.name} -c {init.name}`"
@@ -98,24 +102,18 @@ def _of_container(training: Training, worker: Worker, observed: Observed) -> Cau
         return None
     who = f"worker {worker.index}"
     if note.reason in _PULL_FAILURES:
-        lender = training.defaults.supervisor_image
-        if lender and lender in note.message:
+        fix = "correct spec.image, or the image pull secrets"
+        if (image := training.defaults.supervisor_image) and image in note.message:
             fix = (
                 "ask the cluster's admin to push it beside the trainer image, or check the image pull secrets"
             )
-        else:
-            fix = "correct spec.image, or the image pull secrets"
-        return Cause(
-            Reason.IMAGE_PULL_FAILED, f"{who} cannot pull its image ({note.message}): {fix}", worker.index
-        )
+        message = f"{who} cannot pull its image ({note.message}): {fix}"
+        return Cause(Reason.IMAGE_PULL_FAILED, message, worker.index)
     if "Multi-Attach" in note.message:
         return _of_attached_volume(training, worker)
     if missing := _MISSING.search(note.message):
-        reason = (
-            Reason.SECRET_MISSING
-            if (missing[1] or missing[2]).lower() == "secret"
-            else Reason.CONFIG_MAP_MISSING
-        )
+        is_secret = (missing[1] or missing[2]).lower() == "secret"
+        reason = Reason.SECRET_MISSING if is_secret else Reason.CONFIG_MAP_MISSING
         fix = "create it in the run's namespace"
         return Cause(reason, f"{who} cannot start ({missing[0]}): {fix}", worker.index)
     message = f"{who} cannot start ({note.message}): see `kubectl describe pod {worker.name}`"
@@ -134,10 +132,8 @@ def _of_attached_volume(training: Training, worker: Worker) -> Cause:
 
 
 def _of_rendezvous(observed: Observed, workers: list[Worker], waited: timedelta) -> Cause | None:
-    heartbeat, fix = (
-        observed.heartbeat,
-        "check cluster DNS, and that network policies let the run's pods talk",
-    )
+    heartbeat = observed.heartbeat
+    fix = "check cluster DNS, and that network policies let the run's pods talk"
     if heartbeat is None:
         if waited >= _SILENT_PATIENCE:
             return Cause(Reason.RENDEZVOUS_PENDING, f"all workers run, but they have not met: {fix}")

@@ -1,4 +1,4 @@
-"""Why did this attempt break? Finds the first failure among its echoes."""
+"""Why did this attempt break? Tells the first failure from those that it caused."""
 
 import signal
 from collections import Counter
@@ -6,8 +6,8 @@ from dataclasses import replace
 from datetime import datetime
 
 from mnist_api.reasons import PERMANENT, Reason
-from mnist_api.worker import one_line
-from mnist_operator.observed import Job, Worker
+from mnist_api.worker import Report, one_line
+from mnist_operator.observed import Exit, Job, Worker
 from mnist_operator.policies.cause import Cause
 
 # The most telling first. When a worker dies or is taken away, its peers stall, lose it or are interrupted.
@@ -29,6 +29,7 @@ _DISRUPTIONS = {
     "PreemptionByScheduler": "was preempted by a pod of higher priority",
     "TerminationByKubelet": "was ended by its node, which is short of resources or shutting down",
 }
+_QUOTA_TAKEN_BACK = _TAKEN_AWAY, Cause(Reason.EVICTED, "the queue took its quota back")
 _NODE_LOSSES = ("DeletionByTaintManager", "DeletionByPodGC")
 
 
@@ -65,14 +66,14 @@ def _of_worker(worker: Worker, job: Job, now: datetime) -> tuple[int, Cause] | N
     if worker.disruption:
         what = _DISRUPTIONS.get(worker.disruption.reason, f"was disrupted ({worker.disruption.reason})")
         return _TAKEN_AWAY, Cause(Reason.EVICTED, f"{who} {what}", index)
-    verdict = worker.verdict
-    if verdict and verdict.reason == "Evicted" and "rejected" not in verdict.message:
+    end = worker.end_reason
+    if end and end.reason == "Evicted" and "rejected" not in end.message:
         # With no DisruptionTarget it has exceeded a limit of its own, and would do so again.
-        return _OWN_FAULT, Cause(Reason.KILLED, f"{who} was ended by its node: {verdict.message}", index)
+        return _OWN_FAULT, Cause(Reason.KILLED, f"{who} was ended by its node: {end.message}", index)
     finding = _of_exit(worker) or _of_kubelet(worker, node_lost)
     if worker.deleted_by and not (finding and finding[0] < _DELETED):
         if job.queued:
-            return _TAKEN_AWAY, Cause(Reason.EVICTED, "the queue took its quota back")
+            return _QUOTA_TAKEN_BACK
         if worker.halted_at is None:
             return _DELETED, Cause(Reason.INTERRUPTED, f"the pod of {who} was deleted", index)
     return finding
@@ -87,24 +88,26 @@ def _of_exit(worker: Worker) -> tuple[int, Cause] | None:
         return None
     if end.out_of_memory or (report and report.reason == Reason.OUT_OF_MEMORY):
         limit = f"limit {worker.memory_limit}" if worker.memory_limit else "no limit, so the node's"
-        fix = "raise spec.resources.limits.memory"
-        return _OWN_FAULT, Cause(
-            Reason.OUT_OF_MEMORY, f"{who} ran out of memory ({limit}): {fix}", index, step
-        )
-
-    asked_to_stop = worker.deleted_by is not None or (
-        worker.halted_at is not None and worker.halted_at < end.time
-    )
+        message = f"{who} ran out of memory ({limit}): raise spec.resources.limits.memory"
+        return _OWN_FAULT, Cause(Reason.OUT_OF_MEMORY, message, index, step)
     if report and report.reason != Reason.COMPLETED:
-        reason = Reason(report.reason) if report.reason in _RANK_OF_REPORT else Reason.EXCEPTION
-        if reason == Reason.INTERRUPTED and (worker.halted_at or worker.deleted_by):
-            return None
-        culprit = index if report.culprit is None else report.culprit
-        message = one_line(report.message, 700)
-        message = message if "worker" in message.lower() else f"{who}: {message}"
-        return _RANK_OF_REPORT[reason], Cause(reason, message, culprit, step, is_witness=report.is_witness)
-    if asked_to_stop:
+        return _of_report(worker, report, step)
+    asked_to_stop = worker.deleted_by or (worker.halted_at and worker.halted_at < end.time)
+    return None if asked_to_stop else _of_exit_code(worker, end)
+
+
+def _of_report(worker: Worker, report: Report, step: int | None) -> tuple[int, Cause] | None:
+    reason = Reason(report.reason) if report.reason in _RANK_OF_REPORT else Reason.EXCEPTION
+    if reason == Reason.INTERRUPTED and (worker.halted_at or worker.deleted_by):
         return None
+    culprit = worker.index if report.culprit is None else report.culprit
+    message = one_line(report.message, 700)
+    message = message if "worker" in message.lower() else f"worker {worker.index}: {message}"
+    return _RANK_OF_REPORT[reason], Cause(reason, message, culprit, step, is_witness=report.is_witness)
+
+
+def _of_exit_code(worker: Worker, end: Exit) -> tuple[int, Cause] | None:
+    index, who = worker.index, f"worker {worker.index}"
     if end.code == 0:
         if index != 0:
             return None
@@ -120,16 +123,16 @@ def _of_exit(worker: Worker) -> tuple[int, Cause] | None:
 
 
 def _of_kubelet(worker: Worker, node_lost: Cause) -> tuple[int, Cause] | None:
-    """A pod that ended with no word of its trainer."""
+    """For a pod that ended although its trainer has no exit code."""
     if not worker.ended or worker.exit or worker.halted_at or worker.deleted_by:
         return None
-    index, verdict = worker.index, worker.verdict
-    if verdict is None:  # the node came back without the container
+    index, end = worker.index, worker.end_reason
+    if end is None:  # the node came back without the container
         return _TAKEN_AWAY, node_lost
-    if verdict.reason in ("InitError", "DeadlineExceeded"):
-        message = f"worker {index} failed ({verdict.message}): see `kubectl describe pod {worker.name}`"
+    if end.reason in ("InitError", "DeadlineExceeded"):
+        message = f"worker {index} failed ({end.message}): see `kubectl describe pod {worker.name}`"
         return _OWN_FAULT, Cause(Reason.EXCEPTION, message, index)
-    message = f"node {worker.node} refused worker {index} ({verdict.reason}: {verdict.message})"
+    message = f"node {worker.node} refused worker {index} ({end.reason}: {end.message})"
     return _TAKEN_AWAY, Cause(Reason.NODE_REFUSED, message, index)
 
 
@@ -142,7 +145,7 @@ def _of_job(job: Job, workers: list[Worker], *, all_ran: bool) -> tuple[int, Cau
     expected = set(range(job.size)) if all_ran else job.failed_indexes
     if gone := sorted(expected - {worker.index for worker in workers}):
         if job.queued:
-            return _TAKEN_AWAY, Cause(Reason.EVICTED, "the queue took its quota back")
+            return _QUOTA_TAKEN_BACK
         # A pod that never ran may be one that we removed after another had failed.
         rank = _DELETED if all_ran else _INTERRUPTED
         return rank, Cause(Reason.INTERRUPTED, f"the pod of worker {gone[0]} was deleted", gone[0])

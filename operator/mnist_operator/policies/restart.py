@@ -30,11 +30,8 @@ def why_final(training: Training, status: Status, cause: Cause) -> str | None:
         return ""
     if cause.reason in UNCHARGED:
         return None
-    if (
-        cause.reason in _OUT_OF_MEMORY
-        and last
-        and (last.reason, last.step) == (cause.reason, _step(status, cause))
-    ):
+    is_same = last and (last.reason, last.step) == (cause.reason, _step(status, cause))
+    if is_same and cause.reason in _OUT_OF_MEMORY:
         when = "with no checkpoint in between" if cause.step is None else "at the same step"
         return f"; it did so twice {when}"
     if training.spec.script and last and _repeats(cause, last):
@@ -63,14 +60,7 @@ def restart_or_fail(
         cause.reason.value: status.restarts_by_cause.get(cause.reason, 0) + 1
     }
     restarts = status.restarts + (cause.reason not in UNCHARGED)
-    in_a_row, delay = status.restarts_in_a_row, 0
-    if cause.reason in _NO_ROOM:
-        delay = _doubled(10, counts[cause.reason] - 1)
-    elif cause.reason not in _PLANNED:
-        in_a_row = restarts_in_a_row(status, now) + 1
-        at_once = _TAKEN_AWAY_WITHOUT_DELAY if cause.reason in _TAKEN_AWAY else 1
-        delay = _doubled(5, in_a_row - at_once - 1) if in_a_row > at_once else 0
-
+    in_a_row, delay = _backoff(status, cause.reason, now)
     when = f" in {delay} s" if delay else ""
     if cause.reason in _NO_ROOM:
         sequel = f"trying again{when}"
@@ -89,10 +79,21 @@ def restart_or_fail(
     return explain(status.replace(phase=phase), cause.reason, f"{cause.message}; {sequel}")
 
 
+def _backoff(status: Status, reason: Reason, now: datetime) -> tuple[int, int]:
+    """The restarts in a row with this one, and the seconds to wait before it."""
+    if reason in _PLANNED:
+        return status.restarts_in_a_row, 0
+    if reason in _NO_ROOM:
+        return status.restarts_in_a_row, _doubled(10, status.restarts_by_cause.get(reason, 0))
+    in_a_row = restarts_in_a_row(status, now) + 1
+    at_once = _TAKEN_AWAY_WITHOUT_DELAY if reason in _TAKEN_AWAY else 1
+    return in_a_row, _doubled(5, in_a_row - at_once - 1) if in_a_row > at_once else 0
+
+
 def _origin(training: Training, status: Status) -> str:
     if training.location is None:
         return "step 0, as there is no storage"
-    if training.spec.script and not (status.checkpoint and status.checkpoint.step is not None):
+    if training.spec.script and status.saved_step is None:
         return "whatever the script has saved"
     return "the newest checkpoint"
 
@@ -113,7 +114,7 @@ def fail(
     training: Training, status: Status, cause: Cause, ending: str, *, ended: datetime, now: datetime
 ) -> Status:
     # A recipe that meets its deadline saves on its way out.
-    saved = (status.checkpoint and status.checkpoint.step is not None) or (
+    saved = status.saved_step is not None or (
         cause.reason == Reason.DEADLINE_EXCEEDED and status.phase == "Running" and not training.spec.script
     )
     if saved and cause.reason not in _NOT_RESUMABLE and (how := training.continuation("resumeFrom")):
@@ -126,7 +127,7 @@ def fail(
 def complete(training: Training, status: Status, result: Result, *, ended: datetime, now: datetime) -> Status:
     status = status.replace(result=result, resume=worst(status.resume, result.resume))
     location, script = training.location, training.spec.script
-    if shortfall := _shortfall(training, result):
+    if shortfall := result.shortfall(training.spec.min_accuracy):
         how = None if script else training.continuation("recipe.initFrom")
         ending = f"; to train on, {how}" if how else ""
         return fail(training, status, Cause(Reason.ACCURACY_TOO_LOW, shortfall), ending, ended=ended, now=now)
@@ -141,17 +142,6 @@ def complete(training: Training, status: Status, result: Result, *, ended: datet
         phase="Succeeded", completion_time=whole_second(now), next_attempt_time=None
     )
     return explain(status, Reason.COMPLETED, f"{outcome}{steps}; {kept}")
-
-
-def _shortfall(training: Training, result: Result) -> str | None:
-    if (least := training.spec.min_accuracy) is None:
-        return None
-    if result.accuracy is None:
-        return "the script logged no accuracy: call mnist_runtime.log(accuracy=…), or remove minAccuracy"
-    if result.accuracy >= least:
-        return None
-    fix = f"train longer or change the {'script' if training.spec.script else 'recipe'}"
-    return f"accuracy {result.accuracy:.2%} is below minAccuracy {least:.2%}: {fix}"
 
 
 def deadline(training: Training, status: Status) -> datetime | None:
@@ -183,9 +173,7 @@ def with_failure(status: Status, cause: Cause, now: datetime) -> Status:
 def _step(status: Status, cause: Cause) -> int | None:
     # A container that is killed whole leaves no step, and live progress is too coarse to compare.
     # Dying twice with no checkpoint in between is as hopeless.
-    if cause.step is None and cause.reason in _OUT_OF_MEMORY and status.checkpoint:
-        return status.checkpoint.step
-    return cause.step
+    return status.saved_step if cause.step is None and cause.reason in _OUT_OF_MEMORY else cause.step
 
 
 def _doubled(first: int, times: int) -> int:

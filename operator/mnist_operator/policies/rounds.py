@@ -4,7 +4,7 @@ from collections import Counter
 from datetime import datetime
 
 from mnist_api.reasons import Reason
-from mnist_api.rounds import IN_PLACE, FailedRound, Rounds
+from mnist_api.rounds import IN_PLACE, FailedRound
 from mnist_api.status import CountedRounds, Status
 from mnist_api.worker import Heartbeat, one_line
 from mnist_operator.observed import Worker
@@ -18,7 +18,9 @@ def count(
 ) -> tuple[Status, Cause | None]:
     """Of one attempt's workers. With it the failure that was one too many, if maxRestarts was lowered."""
     news = [heartbeat, *(worker.report for worker in workers)]
-    heard = max((each.rounds for each in news if each and each.rounds), key=_count, default=None)
+    heard = max(
+        (each.rounds for each in news if each and each.rounds), key=lambda each: each.count, default=None
+    )
     if heard is None or not workers:
         return status, None
     counted = counted_in(status, workers[0].attempt)
@@ -62,7 +64,3 @@ def newly_counted(before: Status, after: Status) -> Counter[str]:
 def _cause_of(failed: FailedRound) -> Cause:
     message = one_line(failed.message, 700)
     return Cause(Reason(failed.reason), message, failed.worker, failed.step, is_witness=failed.is_witness)
-
-
-def _count(rounds: Rounds) -> int:
-    return rounds.count

@@ -71,7 +71,7 @@ def grow(training: Training, status: Status, job: Job, observed: Observed) -> Re
 def describe(training: Training, job: Job, observed: Observed, now: datetime) -> str:
     """What follows `training on`."""
     if job.size >= training.spec.workers:
-        return f"{job.size} worker{'s' * (job.size > 1)}"
+        return f"{job.size} worker{'s' if job.size > 1 else ''}"
     awaited = [each for each in observed.spare_jobs if each.attempt == job.attempt]
     if training.location is None:
         why = "it does not grow, as that takes a restart"

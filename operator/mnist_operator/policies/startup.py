@@ -1,13 +1,16 @@
 """Has this attempt waited long enough to start, or should it make way for another run?"""
 
 from datetime import datetime, timedelta
+from operator import attrgetter
 
 from mnist_api.reasons import Reason
 from mnist_operator.observed import Job, Rival, Worker
 from mnist_operator.policies.cause import Cause, lacks_quota
+from mnist_operator.policies.size import can_do_without
 from mnist_operator.training import Training
 
-_COURTESIES = 2
+_AGE = attrgetter("created", "namespace", "name")
+_MOST_YIELDS = 2  # to a run that holds nothing: that is no deadlock, and it may never fit at all
 
 
 def running_since(job: Job, workers: list[Worker]) -> datetime | None:
@@ -33,18 +36,23 @@ def give_up(
     # With nothing placed there is nothing to give back, and waiting pods keep an autoscaler working.
     if 0 < len(placed) < job.size:
         held = f"{len(placed)} of {job.size} workers"
-        # An elder that holds nothing is no deadlock, and may never fit at all: it gets a few chances.
-        if training.status.restarts_by_cause.get(Reason.YIELDED, 0) >= _COURTESIES:
-            rivals = tuple(rival for rival in rivals if rival.holds_nodes)
         is_short = lacks_quota(obstacle) or any(worker.lacks_room for worker in workers)
-        if is_short and (elder := elder_of(training, rivals)):
-            # A run in another namespace is another tenant's business.
-            other = f"the older run {elder.name}" if elder.namespace == training.namespace else "an older run"
+        may_shrink = can_do_without(training, job, workers)  # then it blocks nobody for ever
+        if is_short and not may_shrink and (other := _make_way_for(training, rivals)):
             found = "fit into the quota" if lacks_quota(obstacle) else "found a node"
             return Cause(Reason.YIELDED, f"only {held} {found}, and they make way for {other}")
         if now >= min(placed) + timeout:
             return Cause(Reason.START_TIMEOUT, f"only {held} were placed in {seconds} s ({obstacle.message})")
+    if cause := _stuck_worker(workers, seconds, now):
+        return cause
+    if (since := running_since(job, workers)) and now >= since + timeout:
+        message = f"the workers did not meet in {seconds} s ({obstacle.message})"
+        return Cause(Reason.RENDEZVOUS_TIMEOUT, message, obstacle.worker)
+    return None
 
+
+def _stuck_worker(workers: list[Worker], seconds: int, now: datetime) -> Cause | None:
+    timeout = timedelta(seconds=seconds)
     for worker in workers:
         if not worker.acknowledged and worker.placed_at and now >= worker.placed_at + timeout:
             message = (
@@ -57,24 +65,26 @@ def give_up(
                 f"`kubectl logs {worker.name} -c {init.name}`, or raise recovery.startTimeoutSeconds"
             )
             return Cause(Reason.START_TIMEOUT, message, worker.index, node=worker.node)
-
-    if (since := running_since(job, workers)) and now >= since + timeout:
-        message = f"the workers did not meet in {seconds} s ({obstacle.message})"
-        return Cause(Reason.RENDEZVOUS_TIMEOUT, message, obstacle.worker)
     return None
 
 
-def elder_of(training: Training, rivals: tuple[Rival, ...]) -> Rival | None:
-    """An older run that waits for the same kind of room. No two are each other's elder."""
-    age, selector = (training.created, training.namespace, training.name), training.node_selector
+def _make_way_for(training: Training, rivals: tuple[Rival, ...]) -> str | None:
+    """Names the run to yield to, if there is one. That of another namespace is another tenant's business."""
+    if training.status.restarts_by_cause.get(Reason.YIELDED, 0) >= _MOST_YIELDS:
+        rivals = tuple(rival for rival in rivals if rival.holds_nodes)
+    if (older := older_rival(training, rivals)) is None:
+        return None
+    return f"the older run {older.name}" if older.namespace == training.namespace else "an older run"
+
+
+def older_rival(training: Training, rivals: tuple[Rival, ...]) -> Rival | None:
+    """The oldest run that waits for the same kind of room, if it is older. No two runs name each other."""
+    selector = training.node_selector
 
     def shares_nodes(rival: Rival) -> bool:
         overlaps = all(selector.get(key, value) == value for key, value in rival.node_selector.items())
         return overlaps and rival.gpu_resource == training.gpu_resource
 
-    elders = [
-        rival
-        for rival in rivals
-        if (rival.created, rival.namespace, rival.name) < age and (rival.lacks_quota or shares_nodes(rival))
-    ]
-    return min(elders, key=lambda rival: (rival.created, rival.namespace, rival.name), default=None)
+    competing = (rival for rival in rivals if rival.lacks_quota or shares_nodes(rival))
+    oldest = min(competing, key=_AGE, default=None)
+    return oldest if oldest and _AGE(oldest) < _AGE(training) else None

@@ -44,11 +44,11 @@ def blames(culprit):
         ([exited(0, "PeerLost"), exited(1, code=137, deleted_by=at(20))], "Interrupted", 1, False),
         ([exited(0, "PeerLost")], "Interrupted", 1, False),
         ([exited(0, "Exception"), placed(1, deleted_by=at(30))], "Exception", 0, True),  # in a long pull
-        ([exited(0, "Interrupted"), exited(1, "Interrupted", verdict=OVER_ITS_LIMIT)], "Killed", 1, True),
+        ([exited(0, "Interrupted"), exited(1, "Interrupted", end_reason=OVER_ITS_LIMIT)], "Killed", 1, True),
         ([exited(0, "PeerLost"), placed(1, ended=True)], "NodeLost", 1, False),  # a reboot
         ([exited(0, "Stalled", **blames(1)), running(1, **HALTED)], "NodeLost", 1, False),
         (
-            [exited(0, "Interrupted", **HALTED), placed(1, ended=True, verdict=Note(reason="OutOfcpu"))],
+            [exited(0, "Interrupted", **HALTED), placed(1, ended=True, end_reason=Note(reason="OutOfcpu"))],
             "NodeRefused",
             1,
             False,

@@ -294,7 +294,7 @@ def test_partly_placed_run_yields_to_an_older_one_that_wants_its_room(rival, yie
 
 
 @pytest.mark.parametrize(("holds_nodes", "reason"), [(False, "Unschedulable"), (True, "Yielded")])
-def test_elder_that_never_fits_does_not_starve_a_younger_run(holds_nodes, reason):
+def test_older_run_that_never_fits_does_not_starve_a_younger_run(holds_nodes, reason):
     run = training({"gpusPerWorker": 1}, {"phase": "Pending", "restartsByCause": {"Yielded": 2}})
     workers = placed(0), pending(1, unschedulable="1 Insufficient nvidia.com/gpu")
     assert decide(run, *workers, rivals=(replace(ELDER, holds_nodes=holds_nodes),)).status.reason == reason
