@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import invalid_config
 from mnist_store.folder import Folder
 from mnist_store.volume import VolumeFolder
 
@@ -18,9 +17,7 @@ def open_folder(location: str) -> Folder:
     if not _URL.match(location):
         return VolumeFolder(Path(location).absolute())
     if not (url := _S3_URL.fullmatch(location)):
-        raise TrainingError(
-            Reason.INVALID_CONFIG, f"{location} is not a usable location: give a path or s3://bucket/prefix"
-        )
+        raise invalid_config(f"{location} is not a usable location: give a path or s3://bucket/prefix")
     from mnist_store.s3 import S3Folder  # boto3 is slow to import
 
     return S3Folder(url[1], "/".join(part for part in (url[2] or "").split("/") if part))
@@ -37,8 +34,7 @@ def resolve(root: str | None, relative_or_url: str) -> str:
         return relative_or_url
     parts = [part for part in relative_or_url.split("/") if part not in ("", ".")]
     if ".." in parts:
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
-            f"{relative_or_url} leads out of the storage: give a run's status.storage.folder or an s3:// URL",
+        raise invalid_config(
+            f"{relative_or_url} leads out of the storage: give a run's status.storage.folder or an s3:// URL"
         )
     return "/".join([root.rstrip("/"), *parts])

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import invalid_config
 from mnist_store.folder import StorageError
 
 _ASIDE = re.compile(r"\..+\.[0-9a-f]{16}\.partial")
@@ -121,9 +120,8 @@ class VolumeFolder:
             try:
                 lock.acquire()
             except Timeout:
-                raise TrainingError(
-                    Reason.INVALID_CONFIG,
-                    f"another run is using {self.path}: wait for it to end, or choose another --output",
+                raise invalid_config(
+                    f"another run is using {self.path}: wait for it to end, or choose another --output"
                 ) from None
         try:
             yield

@@ -86,4 +86,4 @@ def invalid_data(message: str) -> TrainingError:
 
 def describe_shape(shape: tuple[int, ...]) -> str:
     channels, height, width = shape
-    return f"{height}x{width} pixels with {channels} channel{'s' * (channels != 1)}"
+    return f"{height}x{width} pixels with {channels} channel{'' if channels == 1 else 's'}"

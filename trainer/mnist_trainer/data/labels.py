@@ -96,7 +96,7 @@ def find_classes(parts: Parts, stated_names: list[str] | None) -> tuple[tuple[st
             )
     if not 2 <= len(labels) <= _MOST_CLASSES:
         raise invalid_data(
-            f"the data has {len(labels)} class{'es' * (len(labels) > 1)} ({summarise(labels)}): "
+            f"the data has {len(labels)} class{'es' if len(labels) > 1 else ''} ({summarise(labels)}): "
             f"give it from 2 to {_MOST_CLASSES}, and check that these are the labels"
         )
     _check_strays(Counter(parts["train"].labels))
@@ -131,4 +131,4 @@ def _check_strays(counts: Counter[str]) -> None:
 
 def summarise(names: Iterable[object], most: int = 10) -> str:
     listed = [one_line(str(name), 80) for name in names]
-    return ", ".join(listed[:most] + ["…"] * (len(listed) > most))
+    return ", ".join([*listed[:most], "…"] if len(listed) > most else listed)

@@ -38,8 +38,7 @@ class DdpEngine:
     ) -> None:
         self._classifier, self._settings = classifier, settings
         self._loss_scale, self._stopwatch = loss_scale, stopwatch
-        named = classifier.network.named_parameters()
-        trainable: dict[str, Tensor] = {name: each for name, each in named if each.requires_grad}
+        trainable = classifier.trainable()
         self._parameters = list(trainable.values())
         self._optimizer = FusedOptimizer(trainable, settings.optimizer, saved, classifier.head())
         self._ddp: DistributedDataParallel | None = None

@@ -44,8 +44,7 @@ class DeepSpeedEngine:
         """`images` are some that the model can be tried on. With `shard_to` both are still on the host."""
         self._network, self._settings = classifier.network, resolution.settings
         self._stage, self._world_size, self._loss_scale = resolution.zero_stage or 0, world_size, loss_scale
-        named = self._network.named_parameters()
-        trainable: dict[str, Tensor] = {name: each for name, each in named if each.requires_grad}
+        trainable = classifier.trainable()
         self._parameters = list(trainable.values())
         groups = rate_groups(trainable, self._settings.optimizer, classifier.head())
         self._factors = [factor for factor, _ in groups]

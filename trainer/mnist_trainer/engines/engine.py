@@ -9,8 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import invalid_config
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.models.own_state import OwnState
 
@@ -66,8 +65,7 @@ def _reloaded(name: str, value: Any) -> Any:
         stream.seek(0)
         return torch.load(stream, map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             f"the model's {name} holds an object that cannot be loaded without running code: "
-            "let get_extra_state() return only tensors, numbers, strings, and lists or dicts of those",
+            "let get_extra_state() return only tensors, numbers, strings, and lists or dicts of those"
         ) from None

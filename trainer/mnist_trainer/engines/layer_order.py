@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_trainer.engines.collectives import same_on_all_ranks
 from mnist_trainer.models.classifier import Classifier
 from mnist_trainer.models.own_state import without_trace
@@ -64,8 +63,7 @@ class LayerOrder:
             raise self._refusal()
 
     def _refusal(self) -> TrainingError:
-        return TrainingError(
-            Reason.INVALID_CONFIG,
+        return invalid_config(
             f"the model does not run the same layers in every pass, which ZeRO {self._stage} needs: "
-            "set engine to ddp, or run every layer and multiply by 0 what it skips",
+            "set engine to ddp, or run every layer and multiply by 0 what it skips"
         )

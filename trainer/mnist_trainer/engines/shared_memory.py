@@ -42,7 +42,7 @@ class SharedMemorySum:
 
     def _await_peers(self) -> None:
         """A peer may be one exchange ahead, but only once it has heard from all in this one."""
-        awaited, until = len(self._peers), time.perf_counter() + _SPIN_SECONDS * self._spins
+        awaited, until = len(self._peers), time.perf_counter() + (_SPIN_SECONDS if self._spins else 0)
         while awaited := awaited - len(self._signals.read(awaited) or b""):
             if time.perf_counter() < until:
                 os.sched_yield()

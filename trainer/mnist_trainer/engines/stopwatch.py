@@ -83,19 +83,17 @@ class Stopwatch:
     def read(self) -> tuple[list[float], float]:
         """The seconds of each step since `restart`, and how many of them were spent waiting."""
         self._steps[-1] = self._mark()  # the last step pays for the exchange that followed it
-        if self._device.type == "cuda":
+        if self._on_gpu:
             torch.cuda.synchronize(self._device)
         steps = [self._between(*marks) for marks in pairwise(self._steps)]
         return steps, min(sum(steps), sum(self._between(*marks) for marks in self._waits))
 
     def _mark(self) -> Any:
-        if self._device.type != "cuda":
+        if not self._on_gpu:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
 
     def _between(self, first: Any, second: Any) -> float:
-        return float(
-            max(0, first.elapsed_time(second) / 1000 if self._device.type == "cuda" else second - first)
-        )
+        return float(max(0, first.elapsed_time(second) / 1000 if self._on_gpu else second - first))

@@ -49,6 +49,9 @@ class Classifier(nn.Module):
             for name, values in (("_means", mean), ("_stds", std)):
                 self.register_buffer(name, torch.tensor(values).float(), persistent=False)
 
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self.network.named_parameters() if each.requires_grad}
+
     def head(self) -> dict[str, nn.Parameter]:
         """The parameters of the layers that give the logits, by their names in the network."""
         layers: Any = getattr(self.network, "get_classifier", tuple)()  # as timm's models have

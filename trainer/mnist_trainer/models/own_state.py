@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import invalid_config
 
 OwnState = dict[str, Any]
 """By their names in a state_dict. Buffers that are not persistent, or None, are in it too."""
@@ -24,10 +23,9 @@ def read(network: nn.Module) -> OwnState:
             state[prefix + key] = None if buffer is None else buffer.detach().clone()
         if _overrides(module, "get_extra_state"):
             if not _overrides(module, "set_extra_state"):
-                raise TrainingError(
-                    Reason.INVALID_CONFIG,
+                raise invalid_config(
                     f"{type(module).__name__} has get_extra_state() but no set_extra_state(), "
-                    "so it could never be loaded: add one",
+                    "so it could never be loaded: add one"
                 )
             state[prefix + _EXTRA] = copy.deepcopy(module.get_extra_state())
     return state

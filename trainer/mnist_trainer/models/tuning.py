@@ -27,7 +27,7 @@ def try_channels_last(classifier: Classifier, batch: Batch, *, with_parameters: 
     # Not the rank's own images, so that all ranks and starts decide alike.
     noise = torch.randint(256, (2, *batch.images.shape[1:]), generator=torch.Generator().manual_seed(0))
     batch = resized(batch, 2)._replace(images=noise.to(batch.images))
-    devices = [batch.images.device] * batch.images.is_cuda
+    devices = [batch.images.device] if batch.images.is_cuda else []
     with without_trace(classifier):
         try:
             with torch.no_grad(), torch.random.fork_rng(devices):

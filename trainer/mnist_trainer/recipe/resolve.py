@@ -14,6 +14,9 @@ from mnist_trainer.recipe.defaults import fine_tuning_defaults, model_defaults, 
 from mnist_trainer.recipe.kinds import is_published
 from mnist_trainer.recipe.settings import OptimizerSettings, Settings
 
+_PLAIN_FIELDS = {"model", "model_args", "epochs", "max_steps", "label_smoothing", "seed", "init_from"}
+_PLAIN_FIELDS |= {"class_weights", "pretrained", "keep_best", "early_stopping", "compile"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Resolution:
@@ -35,22 +38,13 @@ def resolve(
     values = base.deepspeed_config if recipe.deepspeed_config is None else recipe.deepspeed_config
     config = parse_deepspeed_config(values)
     batch_size = _batch_size(recipe, config, base, world_size, resumed=saved is not None)
-    plain = ("model", "model_args", "epochs", "max_steps", "label_smoothing", "seed", "init_from")
-    settings = base.replace(
-        **recipe.model_dump(include={*plain, "class_weights"}, exclude_none=True),
-        pretrained=base.pretrained if recipe.pretrained is None else recipe.pretrained or None,
-        keep_best=(base.keep_best if recipe.keep_best is None else recipe.keep_best) or None,
-        early_stopping=recipe.early_stopping or base.early_stopping,
-        compile=(base.compile if recipe.compile is None else recipe.compile) or None,
+    settings = _with_plain_fields(base, recipe).replace(
         global_batch_size=batch_size,
         optimizer=_optimizer(recipe.optimizer or Optimizer(), config, base.optimizer, resumed=bool(saved)),
-        augmentation=_augmentation(recipe.augmentation, base.augmentation),
         precision=_precision(recipe, config, base),
         loss_scaling=config.loss_scaling or base.loss_scaling,
         deepspeed_config=values,
     )
-    if settings.early_stopping:
-        settings = settings.replace(keep_best=True)
     if saved:
         _refuse_changes(saved, settings)
     if settings.model_args and settings.model in BUILT_IN_MODELS:
@@ -92,8 +86,14 @@ def _defaults(recipe: Recipe) -> Settings:
     return fine_tuning_defaults(model, photos=is_published(model) and bool(data.path or data.url))
 
 
-def _augmentation(stated: Augmentation | None, base: Augmentation | None) -> Augmentation | None:
-    return base.replace(**stated.model_dump(exclude_none=True)) if stated and base else stated or base
+def _with_plain_fields(base: Settings, recipe: Recipe) -> Settings:
+    """Takes over the fields that no DeepSpeed config speaks of. A switch that is off is stored as absent."""
+    stated = {name: value for name, value in recipe if name in _PLAIN_FIELDS and value is not None}
+    settings = base.replace(**{name: None if value is False else value for name, value in stated.items()})
+    if recipe.augmentation:
+        changes = recipe.augmentation.model_dump(exclude_none=True)
+        settings = settings.replace(augmentation=(base.augmentation or Augmentation()).replace(**changes))
+    return settings.replace(keep_best=True) if settings.early_stopping else settings
 
 
 def _check_built_in_arguments(model: str, arguments: Json) -> None:

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
-from mnist_api.reasons import Reason
 
 AUTO = "auto"
 
@@ -19,14 +18,14 @@ class Section:
         self.unsupported = [] if unsupported is None else unsupported
         """The paths of the keys that `finish` has found left over, here and in the sections within."""
         if not isinstance(values, dict):
-            raise TrainingError(Reason.INVALID_CONFIG, f"{path} is {values!r}, but should be a mapping")
+            raise invalid_config(f"{path} is {values!r}, but should be a mapping")
         self._unread: Json = {key: value for key, value in values.items() if value is not None}
 
     def __contains__(self, key: str) -> bool:
         return key in self._unread
 
     def refusal(self, key: str, why: str) -> TrainingError:
-        return TrainingError(Reason.INVALID_CONFIG, f"{self.path}.{key} {why}")
+        return invalid_config(f"{self.path}.{key} {why}")
 
     def take(self, key: str) -> Any:
         value = self._unread.pop(key, None)

@@ -94,33 +94,8 @@ class Settings(Record):
 
     def as_recipe(self) -> recipe.Recipe:
         """A recipe that resolves to these settings whatever the model's defaults are."""
-        optimizer = self.optimizer
-        return recipe.Recipe(
-            model=self.model,
-            model_args=self.model_args or None,
-            epochs=self.epochs,
-            max_steps=self.max_steps,
-            global_batch_size=self.global_batch_size,
-            optimizer=recipe.Optimizer.model_validate(
-                {
-                    "name": optimizer.name,
-                    "learningRate": optimizer.learning_rate,
-                    "backboneLearningRate": optimizer.backbone_learning_rate,
-                    "warmupSteps": optimizer.warmup_steps,
-                    "momentum": optimizer.momentum,
-                    "weightDecay": optimizer.weight_decay,
-                    "schedule": None if optimizer.warmup or optimizer.cycle else optimizer.schedule,
-                }
-            ),
-            label_smoothing=self.label_smoothing,
-            augmentation=self.augmentation,
-            precision=self.precision,
-            seed=self.seed,
-            deepspeed_config=self.deepspeed_config or None,
-            init_from=self.init_from,
-            pretrained=self.pretrained,
-            class_weights=self.class_weights,
-            keep_best=self.keep_best,
-            early_stopping=self.early_stopping,
-            compile=self.compile,
-        )
+        optimizer = self.optimizer.model_dump(include=set(recipe.Optimizer.model_fields))
+        if self.optimizer.warmup or self.optimizer.cycle:  # that schedule is the DeepSpeed config's
+            del optimizer["schedule"]
+        fields = {name: value for name, value in self if name in recipe.Recipe.model_fields and value != {}}
+        return recipe.Recipe.model_validate(fields | {"optimizer": optimizer})

@@ -10,7 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.names import MANIFEST_FILE, MODEL_FILES, REPORT_FILE, RESULT_FILE
 from mnist_api.reasons import Reason
 from mnist_api.worker import exit_code
@@ -87,7 +87,7 @@ def _shown(text: object) -> str:
 
 def _split(run: SavedRun, flags: argparse.Namespace) -> Split:
     if flags.on and (flags.split or flags.dataset):
-        raise TrainingError(Reason.INVALID_CONFIG, "--on is for other data: leave out --split and --dataset")
+        raise invalid_config("--on is for other data: leave out --split and --dataset")
     if flags.on:
         return samples.other_split(run.card, flags.on, flags.data)
     return samples.own_split(run, flags.split or "test", moved_to=flags.dataset, directory=flags.data)
@@ -180,14 +180,12 @@ def _export(run: SavedRun, flags: argparse.Namespace) -> int:
 
     named = flags.to and flags.to.suffix.removeprefix(".").lower()
     if (kind := flags.format or (named if named and not flags.to.is_dir() else "onnx")) not in _EXPORTS:
-        raise TrainingError(
-            Reason.INVALID_CONFIG, f"{flags.to} names no format: end it in .onnx or .safetensors"
-        )
+        raise invalid_config(f"{flags.to} names no format: end it in .onnx or .safetensors")
     target: Path = flags.to or Path(f"{run.name}.{kind}")
     if target.is_dir():
         target /= f"{run.name}.{kind}"
     if target.name in (*MODEL_FILES, RESULT_FILE, MANIFEST_FILE) and target.exists():
-        raise TrainingError(Reason.INVALID_CONFIG, f"{target} is a file of a run: choose another --to")
+        raise invalid_config(f"{target} is a file of a run: choose another --to")
     export_model(load_classifier(run), run.card, kind, target)
     print(f"the model is in {_shown(target)}")
     return 0

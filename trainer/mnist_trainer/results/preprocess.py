@@ -58,9 +58,16 @@ def fit_picture(
                 scale(part, framing).transpose(2, 0, 1).copy(), [] if whole else ["cropped", "scaled"]
             )
         picture = flatten(opened, white).convert("RGB")
-    sized = picture.size == (width, height)
     if as_is or look.polarity == "none":
-        return Fitted(to_array(picture, channels=channels, size=(height, width)), ["scaled"] * (not sized))
+        steps = [] if picture.size == (width, height) else ["scaled"]
+        return Fitted(to_array(picture, channels=channels, size=(height, width)), steps)
+    return _fit_subject(picture, shape, look, path)
+
+
+def _fit_subject(picture: Image.Image, shape: tuple[int, ...], look: ImageStats, path: Path) -> Fitted:
+    """Lifts the subject from its background, and gives it the polarity and the place that `look` has."""
+    channels, height, width = shape
+    sized = picture.size == (width, height)
     side = max(_WORKING_SIDE, 2 * height, 2 * width)
     picture.thumbnail((side, side))
     pixels = to_array(picture, channels=channels).astype(np.float32)
@@ -74,9 +81,9 @@ def fit_picture(
     if sized and abs(255 - shade - look.background) <= _LEAST_CONTRAST:
         return Fitted(255 - pixels.astype(np.uint8), ["inverted"])
     ink = _ink(np.stack([plane - _paper(plane) for plane in pixels]) * (-1 if dark_ink else 1), path)
-    steps = ["inverted"] * bool(dark_ink == dark_ground)
+    steps = ["inverted"] if dark_ink == dark_ground else []
     if look.centring == "none":
-        ink, steps = _resize(ink, height, width), steps + ["scaled"] * (not sized)
+        ink, steps = _resize(ink, height, width), steps if sized else [*steps, "scaled"]
     else:
         ink, steps = _place(ink, height, width, look), [*steps, "cropped", "centred"]
     full = 255 if dark_ground else 0

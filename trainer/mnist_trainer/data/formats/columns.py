@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from mnist_trainer.data.dataset import invalid_data
@@ -33,8 +34,11 @@ def find_columns(rows: Rows, stated: str | None) -> Columns:
     _, first = next(iter(rows))
     header = first if _is_header(first, stated) else None
     headings = [_heading(cell) for cell in header or ()]
-    label = _stated_label(stated, headings, len(first), rows) if stated else _headed_label(headings, rows)
-    if label is None:
+    if stated:
+        label = _stated_label(stated, headings, len(first), rows)
+    elif heading := _label_heading(headings, LABEL_HEADINGS, rows.path):
+        label = headings.index(heading)
+    else:
         label = _evident_label(rows, header, headings)
     others = [column for column in range(len(first)) if column != label]
     pixels = _pixel_columns(headings, others) if header else others
@@ -72,19 +76,6 @@ def _stated_label(stated: str, headings: list[str], width: int, rows: Rows) -> i
     )
 
 
-def _headed_label(headings: list[str], rows: Rows) -> int | None:
-    for group in LABEL_HEADINGS:
-        columns = [column for column, heading in enumerate(headings) if heading in group]
-        if len(columns) > 1:
-            raise invalid_data(
-                f"{rows.path} has several columns that may be the label "
-                f"({summarise(headings[column] for column in columns)}): set recipe.data.labelColumn"
-            )
-        if columns:
-            return columns[0]
-    return None
-
-
 def _evident_label(rows: Rows, header: list[str] | None, headings: list[str]) -> int:
     """Where no heading names it: the one column that is not like the pixels."""
     every = list(range(len(headings)))
@@ -101,6 +92,11 @@ def _evident_label(rows: Rows, header: list[str] | None, headings: list[str]) ->
             f"{rows.path} has no column named label (it has {summarise(header, 4)}): set "
             "recipe.data.labelColumn, or leave out a file without labels by giving the path of the other"
         )
+    return _label_at_one_end(rows, header)
+
+
+def _label_at_one_end(rows: Rows, header: list[str] | None) -> int:
+    """The first or the last column, whichever holds names or varies more than an image's corner."""
     ends, width = (Counter[str](), Counter[str]()), 0
     for index, (_, cells) in enumerate(rows):
         width = width or len(cells)
@@ -140,8 +136,13 @@ def label_beside_pictures(headings: list[str], stated: str | None, source: objec
         ends = {"first": headings[0], "last": headings[-1]} if headings else {}
         return (ends | plain).get(_heading(stated))
     others = [each for each in plain if not _ROW_NAMES.fullmatch(each) and each not in SPLIT_HEADINGS]
-    for group in (*LABEL_HEADINGS, others):
-        if len(found := [plain[each] for each in plain if each in group]) > 1:
+    return _label_heading(list(plain.values()), (*LABEL_HEADINGS, others), source)
+
+
+def _label_heading(headings: list[str], groups: Iterable[Collection[str]], source: object) -> str | None:
+    """The one heading that is in the first group which has any."""
+    for group in groups:
+        if len(found := [each for each in headings if _heading(each) in group]) > 1:
             raise invalid_data(
                 f"{source} has several columns that may be the label ({summarise(found)}): "
                 "set recipe.data.labelColumn"

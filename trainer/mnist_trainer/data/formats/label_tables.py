@@ -31,10 +31,20 @@ _FILLERS = {"data", "files", "image", "images", "img", "imgs", "jpg", "photos", 
 _ROW_NUMBERS = re.compile(r"|index|row|unnamed: \d+", re.IGNORECASE)
 
 
-class _Entry(NamedTuple):
+class _LabelledPicture(NamedTuple):
     picture: str
     role: str
     label: str
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    first_line: int
+    header: list[str] | None
+    headings: list[str]
+    picture: int
+    label: int | None
+    split: int | None
 
 
 class _Finder:
@@ -90,42 +100,55 @@ def holds_pixels(path: Path, options: Data) -> bool:
 
 def list_tables(tree: Tree, pictures: Sizes, tables: dict[str, Path], options: Data) -> Listing | None:
     """`tables` has each CSV's name, and a local file with its content. None if none names the pictures."""
-    finder, entries, unlabelled, missing = _Finder(pictures), dict[str, _Entry](), [], list[str]()
+    finder, entries, unlabelled, missing = _Finder(pictures), dict[str, _LabelledPicture](), [], list[str]()
     for name, path in tables.items():
         if "submission" in words(name):  # Kaggle's, whose labels are made up
             continue
         lines, where = Lines(path, options), f"{tree.location}/{name}"
-        if (layout := _layout(lines, finder, options, where)) is None:
-            continue
-        if layout.label is None:
+        layout = _layout(lines, finder, options, where)
+        if layout and layout.label is None:
             unlabelled.append(where)
-            continue
-        picture, label = (layout.headings[column] for column in (layout.picture, layout.label))
-        in_classes = sum(not role_of(folder) for folder in finder.folders) > 1
-        if in_classes and not options.label_column and label.casefold() not in sum(LABEL_HEADINGS, ()):
-            log.info("%s: to take its column %r as the labels, set recipe.data.labelColumn", name, label)
-            continue
-        used = layout.picture, layout.label, layout.split
-        unused = [each for n, each in enumerate(layout.headings) if n not in used and each]
-        rest = f", ignoring {summarise(unused)}" if unused else ""
-        log.info("%s: taking %r as the picture and %r as its label%s", name, picture, label, rest)
-        repeated = []
-        for entry in _entries(lines, layout, finder, name, where, missing):
-            if (earlier := entries.get(entry.picture)) and earlier != entry:
-                raise invalid_data(
-                    f"{where} has {entry.picture} as {entry.label!r} for {entry.role}, and it is also "
-                    f"listed as {earlier.label!r} for {earlier.role}: list each picture once"
-                )
-            repeated += [entry.picture] if earlier else []
-            entries[entry.picture] = entry
-        if repeated:
-            log.warning("%s: these pictures are listed again, and count once: %s", name, summarise(repeated))
+        elif layout and _gives_the_labels(name, layout, finder, options):
+            _add_each_once(entries, _entries(lines, layout, finder, name, where, missing), name, where)
     if unlabelled and not entries:
         which = f"column {options.label_column!r}" if options.label_column else "column of labels"
         raise invalid_data(f"{unlabelled[0]} has no {which}: add one, or correct recipe.data.labelColumn")
     _handle_missing(missing, tree, options)
-    if not entries:
-        return None
+    return _listing(tree, pictures, entries, options) if entries else None
+
+
+def _gives_the_labels(table: str, layout: _Layout, finder: _Finder, options: Data) -> bool:
+    """Folders of classes win over a column that is not clearly the label. The log says which it is."""
+    assert layout.label is not None
+    picture, label = layout.headings[layout.picture], layout.headings[layout.label]
+    in_classes = sum(not role_of(folder) for folder in finder.folders) > 1
+    if in_classes and not options.label_column and label.casefold() not in sum(LABEL_HEADINGS, ()):
+        log.info("%s: to take its column %r as the labels, set recipe.data.labelColumn", table, label)
+        return False
+    used = layout.picture, layout.label, layout.split
+    unused = [each for n, each in enumerate(layout.headings) if n not in used and each]
+    rest = f", ignoring {summarise(unused)}" if unused else ""
+    log.info("%s: taking %r as the picture and %r as its label%s", table, picture, label, rest)
+    return True
+
+
+def _add_each_once(
+    entries: dict[str, _LabelledPicture], new: Iterator[_LabelledPicture], table: str, where: str
+) -> None:
+    repeated = []
+    for entry in new:
+        if (earlier := entries.setdefault(entry.picture, entry)) != entry:
+            raise invalid_data(
+                f"{where} has {entry.picture} as {entry.label!r} for {entry.role}, and it is also "
+                f"listed as {earlier.label!r} for {earlier.role}: list each picture once"
+            )
+        if earlier is not entry:
+            repeated.append(entry.picture)
+    if repeated:
+        log.warning("%s: these pictures are listed again, and count once: %s", table, summarise(repeated))
+
+
+def _listing(tree: Tree, pictures: Sizes, entries: dict[str, _LabelledPicture], options: Data) -> Listing:
     listed = {name: size for name, size in pictures.items() if name in entries}
     say_left_out((name for name in pictures if name not in entries), "which no table gives a label")
     roles = [entries[name].role for name in listed]
@@ -134,16 +157,6 @@ def list_tables(tree: Tree, pictures: Sizes, tables: dict[str, Path], options: D
     if "train" not in roles:
         raise invalid_data(f"{tree.location} has labels for no training split: add a train.csv")
     return Listing(FileSource(tree, listed, options), roles, [entries[name].label for name in listed])
-
-
-class _Layout(NamedTuple):
-    delimiter: str
-    first_line: int
-    header: list[str] | None
-    headings: list[str]
-    picture: int
-    label: int | None
-    split: int | None
 
 
 def _as_path(cell: str) -> str:
@@ -208,7 +221,7 @@ def _layout(lines: Lines, finder: _Finder, options: Data, where: str) -> _Layout
 
 def _entries(
     lines: Lines, layout: _Layout, finder: _Finder, table: str, where: str, missing: list[str]
-) -> Iterator[_Entry]:
+) -> Iterator[_LabelledPicture]:
     assert layout.label is not None
     texts, role_of_table = dict[str, str](), role_of_name(table)
     for line, cells in lines.rows(layout.delimiter):
@@ -227,13 +240,15 @@ def _entries(
             continue
         if written not in texts:
             texts[written] = label_text(written, at)
-        yield _Entry(found[0], role or _role_of_picture(found[0], texts[written]) or "train", texts[written])
+        yield _LabelledPicture(
+            found[0], role or _role_of_picture(found[0], texts[written]) or "train", texts[written]
+        )
     say_merged(texts, table)
 
 
 def _handle_missing(missing: list[str], tree: Tree, options: Data) -> None:
     for each in missing:
-        log.warning("%sthere is no picture %s", "skipping: " * bool(options.skip_unreadable), each)
+        log.warning("%sthere is no picture %s", "skipping: " if options.skip_unreadable else "", each)
     if missing and not options.skip_unreadable:
         raise invalid_data(
             f"{tree.location} lacks {len(missing)} of the pictures that are listed: {summarise(missing, 5)}: "

@@ -64,7 +64,7 @@ def _images(rows: Rows, columns: Columns) -> Iterator[_Row]:
             continue
         if not needed <= len(cells) <= columns.width:
             raise invalid_data(
-                f"{rows.path}, line {line}, has {len(cells)} cell{'s' * (len(cells) > 1)} "
+                f"{rows.path}, line {line}, has {len(cells)} cell{'s' if len(cells) > 1 else ''} "
                 f"(the first is {cells[0][:40]!r}) where the table has {columns.width}: correct or remove it"
             )
         if lookahead:

@@ -16,6 +16,7 @@ from PIL import Image
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 from mnist_trainer.data.dataset import Labelled, Needs, Parts, invalid_data
+from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.labels import summarise
 from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.picture import UnreadableError, flatten, is_deep, is_grey, to_array, upright_size
@@ -48,14 +49,15 @@ class Listing:
         return found
 
 
-class _Header(NamedTuple):
-    size: tuple[int, int]
+class _Form(NamedTuple):
+    size: tuple[int, ...]
     channels: int
-    deep: bool
 
 
 def hold_or_stream(listing: Listing, needs: Needs, limit: Limit) -> Parts:
-    return (None if needs.streaming else _hold(listing, needs, limit)) or _stream(listing)
+    if not needs.streaming and (form := _common_form(listing.source, needs, limit)):
+        return _hold(listing, form)
+    return _stream(listing)
 
 
 def refuse_unreadable(source: EncodedSource, pulse: Callable[[], None] = lambda: None) -> TrainingError:
@@ -114,8 +116,8 @@ def _each(
             yield from found
 
 
-def _header(image: Image.Image) -> _Header:
-    return _Header(upright_size(image), 1 if is_grey(image) else 3, is_deep(image))
+def _form(image: Image.Image) -> _Form:
+    return _Form(upright_size(image), 1 if is_grey(image) else 3)
 
 
 def _decode(image: Image.Image) -> None:
@@ -124,17 +126,16 @@ def _decode(image: Image.Image) -> None:
     image.load()
 
 
-def _hold(listing: Listing, needs: Needs, limit: Limit) -> Parts | None:
-    """None if they differ in size, or are too large."""
-    source, options = listing.source, listing.source.options
-    channels, size, deep = 1, options.image_size and tuple(options.image_size), set[int]()
-    for row, header in with_progress(_each(source, range(len(source)), _header), "measuring the pictures"):
-        if isinstance(header, UnreadableError):
+def _common_form(source: EncodedSource, needs: Needs, limit: Limit) -> _Form | None:
+    """Reads the headers for a form that holds every picture. None if they differ in size or are too large."""
+    options = source.options
+    channels, size = 1, options.image_size and tuple(options.image_size)
+    for _, form in with_progress(_each(source, range(len(source)), _form), "measuring the pictures"):
+        if isinstance(form, UnreadableError):
             continue
-        channels, size = max(channels, header.channels), size or header.size
-        deep |= {row} if header.deep else set()
+        channels, size = max(channels, form.channels), size or form.size
         total = len(source) * channels * size[0] * size[1]
-        if size != header.size and not options.image_size:
+        if size != form.size and not options.image_size:
             return None
         if options.size_limit:
             limit.check(total, source.tree.location)
@@ -142,29 +143,40 @@ def _hold(listing: Listing, needs: Needs, limit: Limit) -> Parts | None:
             return None
     if not size:
         raise refuse_unreadable(source)
+    return _Form(size, channels)
 
-    rows_of, problems, brightest = listing.by_role(), {}, 0
-    arrays = {role: np.empty((len(rows), channels, *size), np.uint8) for role, rows in rows_of.items()}
-    labels: dict[str, list[str]] = {role: [] for role in arrays}
-    decoded = _each(
-        source,
-        range(len(source)),
-        lambda image: to_array(image, channels=channels, size=size, white=options.pixel_max),
-    )
-    for row, image in with_progress(decoded, "reading the pictures", len(source)):
-        if isinstance(image, UnreadableError):
-            problems[row] = image
+
+def _readable(source: EncodedSource, form: _Form) -> Iterator[tuple[int, Bytes]]:
+    """Decodes the pictures in order. At the end it refuses or names those that it could not read."""
+
+    def decode(image: Image.Image) -> tuple[bool, Bytes]:
+        return is_deep(image), to_array(image, channels=form.channels, size=form.size, white=white)
+
+    white, problems, levels = source.options.pixel_max, {}, []
+    rows = range(len(source))
+    for row, found in with_progress(_each(source, rows, decode), "reading the pictures", len(rows)):
+        if isinstance(found, UnreadableError):
+            problems[row] = found
             continue
-        role = listing.roles[row]
-        arrays[role][len(labels[role])] = image
-        labels[role].append(listing.labels[row])
-        brightest = max(brightest, int(image.max())) if row in deep else brightest
-    if problems and not options.skip_unreadable:
+        deep, image = found
+        if deep:
+            levels.append(int(image.max()))
+        yield row, image
+    if problems and not source.options.skip_unreadable:
         raise _refusal(source, problems)
     for problem in problems.values():
         say_skipped(problem)
-    if deep - problems.keys():
-        _check_depth(source, brightest)
+    _check_depth(source, levels)
+
+
+def _hold(listing: Listing, form: _Form) -> Parts:
+    options, shape = listing.source.options, (form.channels, *form.size)
+    arrays = {role: np.empty((len(rows), *shape), np.uint8) for role, rows in listing.by_role().items()}
+    labels: dict[str, list[str]] = {role: [] for role in arrays}
+    for row, image in _readable(listing.source, form):
+        role = listing.roles[row]
+        arrays[role][len(labels[role])] = image
+        labels[role].append(listing.labels[row])
     arrays = {role: array[: len(labels[role])] for role, array in arrays.items()}
     # Editors save grey pictures as RGB, and the data should not depend on that.
     grey = all((image == image[:1]).all() for array in arrays.values() for image in array)
@@ -177,8 +189,9 @@ def _hold(listing: Listing, needs: Needs, limit: Limit) -> Parts | None:
     }
 
 
-def _check_depth(source: EncodedSource, brightest: int) -> None:
-    if brightest <= _TWELVE_BITS and not source.options.pixel_max:
+def _check_depth(source: EncodedSource, levels: list[int]) -> None:
+    """`levels` has the brightest pixel of each picture with more than 8 bits."""
+    if levels and max(levels) <= _TWELVE_BITS and not source.options.pixel_max:
         raise invalid_data(
             f"the pictures of {source.tree.location} have more than 8 bits, but use so few of them that they "
             "would be black: set recipe.data.pixelMax to the value of white, such as 4095 for 12 bits"
@@ -190,9 +203,8 @@ def _stream(listing: Listing) -> Parts:
     order = np.random.RandomState(0).permutation(len(source))  # the same on every worker
 
     def measure(image: Image.Image) -> tuple[tuple[int, int], int | None]:
-        return upright_size(image), int(np.array(flatten(image, options.pixel_max)).max()) if is_deep(
-            image
-        ) else None
+        size, deep = upright_size(image), is_deep(image)
+        return size, int(np.array(flatten(image, options.pixel_max)).max()) if deep else None
 
     looks = (found for _, found in _each(source, order.tolist(), measure))
     sample = list(
@@ -200,8 +212,7 @@ def _stream(listing: Listing) -> Parts:
     )
     if not sample or not (options.skip_unreadable or _seem_readable(source, order[:_CHECKED].tolist())):
         raise refuse_unreadable(source)
-    if levels := [brightest for _, brightest in sample if brightest is not None]:
-        _check_depth(source, max(levels))
+    _check_depth(source, [brightest for _, brightest in sample if brightest is not None])
     height, width = options.image_size or _natural_size([size for size, _ in sample])
     framing = Framing(channels=3, height=height, width=width)
     return {
