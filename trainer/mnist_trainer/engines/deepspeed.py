@@ -42,7 +42,7 @@ class DeepSpeedEngine:
         shard_to: torch.device | None = None,
     ) -> None:
         """`images` are some that the model can be tried on. With `shard_to` both are still on the host."""
-        self._network, self._settings = classifier.network, resolution.settings
+        self._classifier, self._settings = classifier, resolution.settings
         self._stage, self._world_size, self._loss_scale = resolution.zero_stage or 0, world_size, loss_scale
         trainable = classifier.trainable()
         self._parameters = list(trainable.values())
@@ -65,7 +65,7 @@ class DeepSpeedEngine:
             deepspeed.zero.Init(module=classifier, config_dict_or_path=config, dtype=torch.float32)
             classifier.to(shard_to)
         self._engine, *_ = deepspeed.initialize(model=classifier, optimizer=self._optimizer, config=config)
-        zero_state.restore(self._engine, self._stage, self._network, self._settings.optimizer, saved)
+        zero_state.restore(self._engine, self._stage, classifier.trainable(), self._settings.optimizer, saved)
         time_collectives(stopwatch)
         if loss_scale:
             for parameter in self._parameters:  # before ZeRO takes the gradient away to sum and clip it
@@ -101,9 +101,9 @@ class DeepSpeedEngine:
 
     def export(self) -> TrainingState:
         return TrainingState(
-            weights=zero_state.weights(self._stage, self._network),
+            weights=zero_state.weights(self._stage, self._classifier.network),
             optimizer=zero_state.optimizer_state(
-                self._optimizer, self._stage, self._network, self._settings.optimizer
+                self._optimizer, self._stage, self._classifier.trainable(), self._settings.optimizer
             ),
             loss_scale=snapshot(self._loss_scale.state) if self._loss_scale else None,
         )

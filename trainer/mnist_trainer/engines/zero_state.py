@@ -28,10 +28,10 @@ def weights(stage: int, network: nn.Module) -> dict[str, Any]:
 
 
 def optimizer_state(
-    optimizer: torch.optim.Optimizer, stage: int, network: nn.Module, settings: OptimizerSettings
+    optimizer: torch.optim.Optimizer, stage: int, parameters: dict[str, Tensor], settings: OptimizerSettings
 ) -> OptimizerState:
     exported: OptimizerState = {}
-    for name, parameter in _trainable(network).items():
+    for name, parameter in parameters.items():
         if stage == 0:
             state = optimizer.state[parameter]
         else:
@@ -44,11 +44,11 @@ def optimizer_state(
 
 
 def restore(
-    engine: Any, stage: int, network: nn.Module, settings: OptimizerSettings, saved: OptimizerState
+    engine: Any, stage: int, parameters: dict[str, Tensor], settings: OptimizerSettings, saved: OptimizerState
 ) -> None:
     """Also for a fresh start, so that there is state to export even if fp16 skipped every step so far."""
     zero, optimizer = engine.optimizer, engine.basic_optimizer
-    parameters, moments = _trainable(network), moment_names(settings)
+    moments = moment_names(settings)
     if stage == 3:
         partitions = zero.fp32_partitioned_groups_flat
     else:
@@ -75,10 +75,6 @@ def restore(
                 )
             else:
                 fragments.safe_set_full_optimizer_state(parameter, value, moment)
-
-
-def _trainable(network: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
 
 
 def _own_part(value: Tensor, parameter: Any, engine: Any) -> Tensor:

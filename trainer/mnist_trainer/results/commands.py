@@ -20,6 +20,7 @@ from mnist_trainer.flags import Parser, add_data_flag
 from mnist_trainer.results import samples
 from mnist_trainer.results.saved import SavedRun, load_classifier, log_probabilities, open_saved
 from mnist_trainer.results.scores import Scores, percent, score
+from mnist_trainer.user_code import MissingCodeError
 
 _RUNNERS_UP = 2
 _EXPORTS = ("onnx", "safetensors")
@@ -75,8 +76,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _local_message(error: TrainingError) -> str:
+    return (error.locally() if isinstance(error, MissingCodeError) else error).message
+
+
 def _complain(error: TrainingError) -> int:
-    print(f"error: {error}", file=sys.stderr)
+    print(f"error: {_local_message(error)}", file=sys.stderr)
     return exit_code(error.reason)
 
 
@@ -202,8 +207,8 @@ def _report(run: SavedRun, flags: argparse.Namespace) -> int:
         if flags.on or flags.dataset or flags.split:
             raise
         # The curves of a fetched run are worth having even where its data is not.
-        print(f"warning: the report has no confusion matrix, as {error}", file=sys.stderr)
-        scored = error.message
+        scored = _local_message(error)
+        print(f"warning: the report has no confusion matrix, as {scored}", file=sys.stderr)
     else:
         scored = found if isinstance(found, Scores) else (found, _score(run, found))
     remote = "://" in run.folder.location

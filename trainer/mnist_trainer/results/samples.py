@@ -17,7 +17,6 @@ from mnist_trainer.data.streaming.pictures import Pictures
 from mnist_trainer.results.card import Card
 from mnist_trainer.results.image_stats import measure_stats
 from mnist_trainer.results.saved import SavedRun
-from mnist_trainer.user_code import MissingCodeError
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +29,6 @@ def own_split(run: SavedRun, role: str, *, moved_to: str | None, directory: Path
         data = load_data(
             options, directory, needs=Needs(streaming=bool(run.card.streamed), scales=bool(run.card.framing))
         )
-    except MissingCodeError as error:
-        raise error.locally() from None
     except TrainingError as error:
         if not options.url:
             raise
@@ -55,21 +52,16 @@ def other_split(card: Card, source: str, directory: Path | None) -> Split:
         data = load_data(Data(name=options.name), directory)
         images, labels = data.test.images, [data.class_names[label] for label in data.test.labels]
     else:
-        try:
-            parts, names = read_parts(
-                options if card.framing else options.replace(image_size=list(card.input_shape[1:])),
-                (".",),
-                Needs(streaming=card.framing is not None),
-            )
-        except MissingCodeError as error:
-            raise error.locally() from None
+        parts, names = read_parts(
+            options if card.framing else options.replace(image_size=list(card.input_shape[1:])),
+            (".",),
+            Needs(streaming=card.framing is not None),
+        )
         part = parts.get("test", parts["train"])
         images = part.images
         labels = [names[int(label)] for label in part.labels] if names else part.labels
-    split, (channels, height, width) = (
-        Split(images, np.array(_classes(labels, card, source), np.int64)),
-        card.input_shape,
-    )
+    split = Split(images, np.array(_classes(labels, card, source), np.int64))
+    channels, height, width = card.input_shape
     if isinstance(images, Pictures) or (card.framing and images.shape[1] in (1, channels)):
         return framed_split(split, card.framing or Framing(channels=channels, height=height, width=width))
     if images.shape[1] == 1 and channels == 3:

@@ -31,7 +31,6 @@ from mnist_trainer.data.streaming.pictures import Pictures, Rows
 from mnist_trainer.results.card import Card, decode_card
 from mnist_trainer.results.scores import Scores
 from mnist_trainer.results.stored_scores import decode_scores
-from mnist_trainer.user_code import MissingCodeError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -128,12 +127,9 @@ def load_classifier(run: SavedRun) -> "Classifier":
             f"{where} is missing, damaged or not a plain state_dict: copy it again"
         ) from None
     settings = model_defaults(card.model).replace(model_args=card.model_args)
-    try:
-        classifier = build_classifier(
-            settings, input_shape=card.input_shape, classes=len(card.class_names), precision="fp32"
-        )
-    except MissingCodeError as error:
-        raise error.locally() from None
+    classifier = build_classifier(
+        settings, input_shape=card.input_shape, classes=len(card.class_names), precision="fp32"
+    )
     if card.mean and card.std:
         classifier.set_normalisation(card.mean, card.std)
     load_weights(classifier.network, weights, Reason.CHECKPOINT_REFUSED, where)

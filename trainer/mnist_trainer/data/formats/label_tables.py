@@ -1,6 +1,5 @@
 """Pictures whose labels are in a CSV, with a row for each: labels.csv, or train.csv and test.csv."""
 
-import csv
 import itertools
 import logging
 import posixpath
@@ -15,7 +14,7 @@ from mnist_api.recipe import Data
 from mnist_trainer.data.dataset import invalid_data
 from mnist_trainer.data.formats.columns import LABEL_HEADINGS, SPLIT_HEADINGS, label_beside_pictures
 from mnist_trainer.data.formats.image_folders import folders_of
-from mnist_trainer.data.formats.lines import DELIMITERS, Lines
+from mnist_trainer.data.formats.lines import DELIMITERS, Lines, split_cells
 from mnist_trainer.data.formats.roles import role_of, role_of_name, words
 from mnist_trainer.data.formats.streams import open_plain
 from mnist_trainer.data.labels import label_text, say_merged, summarise
@@ -163,18 +162,16 @@ def _as_path(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip().replace("\\", "/"))
 
 
+def _usual_width(rows: list[list[str]]) -> int:
+    widths = Counter(map(len, rows))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
 def _first_rows(lines: Lines) -> tuple[str, list[list[str]]]:
     sample = lines.sample()
-
-    def usual_width(delimiter: str) -> int:
-        try:
-            widths = Counter(map(len, csv.reader(sample, delimiter=delimiter, skipinitialspace=True)))
-        except csv.Error:
-            return 0
-        return max(widths, key=lambda width: (widths[width], width), default=0)
-
-    delimiter = next((each for each in DELIMITERS[:-1] if usual_width(each) > 1), ",")
-    if usual_width(delimiter) > _MOST_COLUMNS:
+    widths = {each: _usual_width(split_cells(sample, each)) for each in DELIMITERS[:-1]}
+    delimiter = next((each for each, width in widths.items() if width > 1), ",")
+    if widths[delimiter] > _MOST_COLUMNS:
         return delimiter, []
     return delimiter, [cells for _, cells in itertools.islice(lines.rows(delimiter), _FIRST_ROWS)]
 
@@ -188,7 +185,7 @@ def _layout(lines: Lines, finder: _Finder, options: Data, where: str) -> _Layout
     if not +votes or 2 * max(votes.values()) < len(rows) - 1:
         return None
     close = [column for column, count in votes.most_common() if count > 0.75 * max(votes.values())]
-    width = max(Counter(map(len, rows)).items(), key=lambda each: (each[1], each[0]))[0]
+    width = _usual_width(rows)
     line, first = next((line, cells) for line, cells in lines.rows(delimiter) if len(cells) >= width)
     corner = dict(enumerate(first)).get(close[0], "")
     is_data = finder.candidates(corner) or EXTENSIONS.search(corner)

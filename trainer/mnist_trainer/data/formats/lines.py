@@ -68,6 +68,14 @@ class Lines:
                 raise undecodable(self.path, self._encoding) from None
 
 
+def split_cells(sample: list[str], delimiter: str) -> list[list[str]]:
+    """No rows if that delimiter makes no CSV of it."""
+    try:
+        return list(csv.reader(sample, delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return []
+
+
 def trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()

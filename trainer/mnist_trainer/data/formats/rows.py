@@ -1,6 +1,5 @@
 """The rows of a CSV of pixels, whatever its delimiter, and whatever stands around its table."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from mnist_api.recipe import Data
 from mnist_trainer.data.dataset import invalid_data
-from mnist_trainer.data.formats.lines import DELIMITERS, Lines, trimmed
+from mnist_trainer.data.formats.lines import DELIMITERS, Lines, split_cells, trimmed
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 
@@ -51,10 +50,7 @@ class Rows:
 
 
 def _usual_width(lines: list[str], delimiter: str) -> int:
-    try:
-        rows = list(map(trimmed, csv.reader(lines, delimiter=delimiter, skipinitialspace=True)))
-    except csv.Error:
-        return 0
+    rows = list(map(trimmed, split_cells(lines, delimiter)))
     # Weighted by cells, so that a few title lines do not outvote a short table.
     cells = Counter[int]()
     for row in rows:
