@@ -16,7 +16,7 @@ from benchmarks.control_plane import control_plane, running
 from benchmarks.table import REPEATS, Row
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, KIND
-from mnist_operator.cluster import Cluster, Kind
+from mnist_operator.cluster import ApiKind, Cluster
 from mnist_operator.manifests import children
 from mnist_operator.settings import Defaults, NetworkPolicySettings
 from mnist_operator.training import Training
@@ -100,10 +100,10 @@ async def _by_script(kubeconfig: Path, size: int) -> float:
     async with Cluster.connect(kubeconfig=str(kubeconfig)) as cluster:
 
         async def create(number: int) -> None:
-            run = Training.parse(await cluster.create(Kind.TRAINING, _resource(number)), _DEFAULTS)
-            await cluster.create(Kind.NETWORK_POLICY, children.network_policy(run, _POLICY))
-            await cluster.create(Kind.SERVICE, children.service(run))
-            await cluster.create(Kind.JOB, children.job(run, 0, one_node=False))
+            run = Training.parse(await cluster.create(ApiKind.TRAINING, _resource(number)), _DEFAULTS)
+            await cluster.create(ApiKind.NETWORK_POLICY, children.network_policy(run, _POLICY))
+            await cluster.create(ApiKind.SERVICE, children.service(run))
+            await cluster.create(ApiKind.JOB, children.job(run, 0, one_node=False))
 
         began = time.monotonic()
         await _for_each(size, create)
@@ -121,17 +121,17 @@ async def _by_operator(kubeconfig: Path, size: int) -> Outcome:
     command = sys.executable, "-m", "mnist_operator"
     async with Cluster.connect(kubeconfig=str(kubeconfig)) as cluster:
         with running(*command, env=environment) as operator:
-            await cluster.create(Kind.TRAINING, _resource(-1))  # its Job shows that the operator is up
+            await cluster.create(ApiKind.TRAINING, _resource(-1))  # its Job shows that the operator is up
             await _until_jobs(cluster, 1)
             began = time.monotonic()
-            await _for_each(size, lambda number: cluster.create(Kind.TRAINING, _resource(number)))
+            await _for_each(size, lambda number: cluster.create(ApiKind.TRAINING, _resource(number)))
             await _until_jobs(cluster, size + 1)
             seconds = time.monotonic() - began
             await _until_statuses(cluster, last=size - 1)
             status_seconds = time.monotonic() - began
             calls, megabytes = _api_calls(port), _peak_megabytes(operator.pid)
 
-        await cluster.create(Kind.TRAINING, _resource(size))
+        await cluster.create(ApiKind.TRAINING, _resource(size))
         began = time.monotonic()
         with running(*command, env=environment) as operator:
             await _until_jobs(cluster, size + 2)
@@ -144,7 +144,7 @@ async def _by_operator(kubeconfig: Path, size: int) -> Outcome:
 async def _until_jobs(cluster: Cluster, count: int) -> None:
     async with asyncio.timeout(_LIMIT_SECONDS):
         while True:
-            page = await anext(cluster.pages(Kind.JOB, "default", limit="1"))
+            page = await anext(cluster.pages(ApiKind.JOB, "default", limit="1"))
             if len(page["items"]) + page["metadata"].get("remainingItemCount", 0) >= count:
                 return
             await asyncio.sleep(0.2)
@@ -153,9 +153,9 @@ async def _until_jobs(cluster: Cluster, count: int) -> None:
 async def _until_statuses(cluster: Cluster, *, last: int) -> None:
     async def all_have_one() -> bool:
         # The last run is asked first, because listing them all would slow down what is measured.
-        if "phase" not in (await cluster.get(Kind.TRAINING, "default", f"run-{last}"))["status"]:
+        if "phase" not in (await cluster.get(ApiKind.TRAINING, "default", f"run-{last}"))["status"]:
             return False
-        pages = cluster.pages(Kind.TRAINING, "default")
+        pages = cluster.pages(ApiKind.TRAINING, "default")
         return all(["phase" in run["status"] async for page in pages for run in page["items"]])
 
     async with asyncio.timeout(_LIMIT_SECONDS):

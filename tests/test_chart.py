@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from mnist_api.pod import POD_SECURITY
-from mnist_operator.settings import Settings
+from mnist_operator.settings import ChartSettings
 from tests.programs import require_program
 
 ROOT = Path(__file__).parent.parent
@@ -65,11 +65,11 @@ def operator_pod(values: Json | None = None) -> Json:
     return template
 
 
-def operator_settings(values: Json, monkeypatch: pytest.MonkeyPatch) -> Settings:
+def operator_settings(values: Json, monkeypatch: pytest.MonkeyPatch) -> ChartSettings:
     """What the operator itself makes of the environment that the chart gives it."""
     for variable in operator_pod(values)["spec"]["containers"][0]["env"]:
         monkeypatch.setenv(variable["name"], variable.get("value", "").replace("$$", "$"))  # as the kubelet
-    return Settings.from_environment()
+    return ChartSettings.from_environment()
 
 
 def permissions(roles: list[Json]) -> dict[tuple[str, str], set[str]]:

@@ -20,7 +20,7 @@ ARGO_KEEP: Final = {"argocd.argoproj.io/sync-options": "Prune=false,Delete=false
 GPU_RESOURCE: Final = "nvidia.com/gpu"
 
 CONTAINER: Final = "trainer"
-SUPERVISOR_CONTAINER: Final = "supervisor"  # the init container that lends it to a script's image
+SUPERVISOR_CONTAINER: Final = "supervisor"  # the init container that copies it into a script's pod
 RENDEZVOUS_PORT: Final = 29500
 METRICS_PORT: Final = 9090
 METRICS_PORT_NAME: Final = "metrics"

@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 
 from mnist_api.worker import one_line
-from mnist_operator.settings import Settings
+from mnist_operator.settings import ChartSettings
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     except ModuleNotFoundError as error:
         sys.exit(f"mnist-operator: {error.name} is not installed: pip install 'mnist-operator[operator]'")
     try:
-        settings = Settings.from_environment()
+        settings = ChartSettings.from_environment()
     except ValueError as error:
         sys.exit(f"mnist-operator: correct the MNIST_OPERATOR_* variables: {one_line(str(error))}")
     # The API server stores free-form fields 10,000 levels deep, and one such run would fail every listing.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mnist_operator.observed import Job, Worker
+from mnist_operator.observed import Job, WorkerPod
 
 
 @dataclass(frozen=True)
@@ -28,19 +28,19 @@ class CreateSpares:
 class HaltWorker:
     """SIGTERM, then SIGKILL after the grace period. Unlike a deletion it keeps the logs and the report."""
 
-    worker: Worker
+    worker: WorkerPod
 
 
 @dataclass(frozen=True)
 class DeleteWorker:
-    worker: Worker
+    worker: WorkerPod
 
 
 @dataclass(frozen=True)
 class KillWorker:
     """A deletion with a grace period of five seconds."""
 
-    worker: Worker
+    worker: WorkerPod
 
 
 @dataclass(frozen=True)

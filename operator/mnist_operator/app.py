@@ -16,7 +16,7 @@ from mnist_operator.listing import Resync
 from mnist_operator.metrics import Metrics
 from mnist_operator.reconcile import Reconciler
 from mnist_operator.server import serving
-from mnist_operator.settings import Settings
+from mnist_operator.settings import ChartSettings
 from mnist_operator.work_queue import WorkQueue
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _PARALLEL_PASSES = 16
 
 
-async def run(settings: Settings) -> None:
+async def run(settings: ChartSettings) -> None:
     """Until a signal comes or the Lease is lost. A standby keeps its cache warm, and writes nothing."""
     leading, stop = asyncio.Event(), asyncio.Event()
     cache: Cache = Cache(settings.defaults, lambda run: queue.add(run) if leading.is_set() else None)
@@ -54,7 +54,7 @@ async def run(settings: Settings) -> None:
                 for task in tasks:
                     task.cancel()
 
-        async with serving(settings.port, metrics.registry, resync.ailment):
+        async with serving(settings.port, metrics.registry, resync.health_problem):
             await resync.first()  # a half-filled cache would show runs without their pods
             logger.info("watching %s", ", ".join(resync.served) or "all namespaces")
             others = [asyncio.create_task(job) for job in (lead(), resync.repeat(), stop.wait())]

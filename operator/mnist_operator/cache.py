@@ -8,26 +8,26 @@ from dataclasses import dataclass
 from mnist_api.model import Json
 from mnist_api.names import UID_LABEL
 from mnist_api.reasons import Reason
-from mnist_operator.cluster import Kind
+from mnist_operator.cluster import ApiKind
 from mnist_operator.manifests.spares import spare_name
 from mnist_operator.nodes import Nodes
-from mnist_operator.observed import Job, Rival, Worker
+from mnist_operator.observed import Job, Rival, WorkerPod
 from mnist_operator.policies.cause import lacks_quota
 from mnist_operator.settings import Defaults
 from mnist_operator.training import Training
 
 logger = logging.getLogger(__name__)
 
-WATCHED = (Kind.TRAINING, Kind.JOB, Kind.POD)
+WATCHED = (ApiKind.TRAINING, ApiKind.JOB, ApiKind.POD)
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry:
-    kind: Kind
+class _Cached:
+    kind: ApiKind
     namespace: str
     run: str
     version: int
-    value: Training | Job | Worker
+    value: Training | Job | WorkerPod
 
 
 class Cache:
@@ -35,20 +35,20 @@ class Cache:
 
     def __init__(self, defaults: Defaults, on_change: Callable[[str], None]) -> None:
         self._defaults, self._on_change = defaults, on_change
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _Cached] = {}
         self._family: defaultdict[str, set[str]] = defaultdict(set)
         self._unschedulable: dict[str, str] = {}
         self._deleted: set[str] = set()
         self._deleted_earlier: set[str] = set()
-        self.events_heard: Counter[Kind] = Counter()
+        self.events_heard: Counter[ApiKind] = Counter()
         self.nodes = Nodes(self._node_changed)
 
     def _node_changed(self, node: str) -> None:
         for entry in self._entries.values():
-            if isinstance(entry.value, Worker) and entry.value.node == node and not entry.value.ended:
+            if isinstance(entry.value, WorkerPod) and entry.value.node == node and not entry.value.ended:
                 self._on_change(entry.run)
 
-    def put(self, kind: Kind, resource: Json) -> bool:
+    def put(self, kind: ApiKind, resource: Json) -> bool:
         """Whether this was news."""
         metadata = resource["metadata"]
         uid, version = metadata["uid"], int(metadata["resourceVersion"])
@@ -56,7 +56,7 @@ class Cache:
         if uid in self._deleted or uid in self._deleted_earlier or (known and known.version >= version):
             return False
         try:
-            run = uid if kind is Kind.TRAINING else metadata["labels"][UID_LABEL]
+            run = uid if kind is ApiKind.TRAINING else metadata["labels"][UID_LABEL]
             value = self._parse(kind, resource)
         except Exception as error:  # anyone can put our label on anything, and it must not stop the rest
             logger.warning(
@@ -65,9 +65,9 @@ class Cache:
             return False
         if known and known.run != run:
             self._forget(uid)
-        self._entries[uid] = _Entry(kind, metadata["namespace"], run, version, value)
+        self._entries[uid] = _Cached(kind, metadata["namespace"], run, version, value)
         self._family[run].add(uid)
-        if isinstance(value, Worker) and value.lacks_room and not value.spare:
+        if isinstance(value, WorkerPod) and value.lacks_room and not value.spare:
             self._unschedulable[uid] = run
         else:
             self._unschedulable.pop(uid, None)
@@ -75,10 +75,10 @@ class Cache:
             self._on_change(run)
         return True
 
-    def _parse(self, kind: Kind, resource: Json) -> Training | Job | Worker:
-        if kind is Kind.TRAINING:
+    def _parse(self, kind: ApiKind, resource: Json) -> Training | Job | WorkerPod:
+        if kind is ApiKind.TRAINING:
             return Training.parse(resource, self._defaults)
-        return Job.parse(resource) if kind is Kind.JOB else Worker.parse(resource)
+        return Job.parse(resource) if kind is ApiKind.JOB else WorkerPod.parse(resource)
 
     def remove(self, uid: str) -> None:
         self._deleted.add(uid)
@@ -93,7 +93,7 @@ class Cache:
             self._on_change(entry.run)
 
     def keep_only(
-        self, kind: Kind, listed: set[str], version: int, namespace: str | None, run: str | None
+        self, kind: ApiKind, listed: set[str], version: int, namespace: str | None, run: str | None
     ) -> None:
         """Drops what a listing at `version` should have held. A watch that restarts misses deletions."""
         for uid in list(self._family.get(run, ()) if run else self._entries):
@@ -118,13 +118,13 @@ class Cache:
     def trainings(self) -> Iterator[Training]:
         return filter(None, map(self.training, list(self._family)))
 
-    def children(self, training: Training) -> tuple[tuple[Job, ...], tuple[Worker, ...]]:
+    def children(self, training: Training) -> tuple[tuple[Job, ...], tuple[WorkerPod, ...]]:
         return self._own(training, spare=False)
 
-    def spares(self, training: Training) -> tuple[tuple[Job, ...], tuple[Worker, ...]]:
+    def spares(self, training: Training) -> tuple[tuple[Job, ...], tuple[WorkerPod, ...]]:
         return self._own(training, spare=True)
 
-    def _own(self, training: Training, *, spare: bool) -> tuple[tuple[Job, ...], tuple[Worker, ...]]:
+    def _own(self, training: Training, *, spare: bool) -> tuple[tuple[Job, ...], tuple[WorkerPod, ...]]:
         """Only those that are really its own: a label alone proves nothing."""
         named: Callable[[str], str] = spare_name if spare else str
         entries = [self._entries[uid] for uid in sorted(self._family.get(training.uid, ()))]
@@ -133,7 +133,7 @@ class Cache:
         workers = (
             each
             for each in values
-            if isinstance(each, Worker) and each.job_name == named(training.job_name(each.attempt))
+            if isinstance(each, WorkerPod) and each.job_name == named(training.job_name(each.attempt))
         )
         return tuple(each for each in jobs if each.spare == spare), tuple(workers)
 

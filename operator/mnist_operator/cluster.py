@@ -19,7 +19,7 @@ _TIMEOUT = 15
 _PAGE = 500
 
 
-class Kind(Enum):
+class ApiKind(Enum):
     TRAINING = (f"/apis/{API_VERSION}", PLURAL)
     JOB = ("/apis/batch/v1", "jobs")
     POD = ("/api/v1", "pods")
@@ -82,10 +82,10 @@ class Cluster:
             "private_key_path": configuration.key_file,
         }
 
-    async def get(self, kind: Kind, namespace: str | None, name: str) -> Json | None:
+    async def get(self, kind: ApiKind, namespace: str | None, name: str) -> Json | None:
         return await self._call("GET", kind.path(namespace, name), harmless=HTTPStatus.NOT_FOUND) or None
 
-    async def pages(self, kind: Kind, namespace: str | None, **query: str) -> AsyncIterator[Json]:
+    async def pages(self, kind: ApiKind, namespace: str | None, **query: str) -> AsyncIterator[Json]:
         """A consistent listing, a page at a time."""
         query = {"limit": str(_PAGE)} | query
         while True:
@@ -94,20 +94,20 @@ class Cluster:
                 return
             query["continue"] = token
 
-    async def create(self, kind: Kind, resource: Json) -> Json | None:
+    async def create(self, kind: ApiKind, resource: Json) -> Json | None:
         """None if the name is taken."""
         path = kind.path(resource["metadata"]["namespace"])
         # Strict, so that a misspelt field of a podTemplate is refused rather than dropped.
         query = {"fieldValidation": "Strict"}
         return await self._call("POST", path, resource, query=query, harmless=HTTPStatus.CONFLICT) or None
 
-    async def replace(self, kind: Kind, resource: Json, subresource: str | None = None) -> Json | None:
+    async def replace(self, kind: ApiKind, resource: Json, subresource: str | None = None) -> Json | None:
         """None if the object has changed since the resourceVersion that `resource` carries."""
         metadata = resource["metadata"]
         path = kind.path(metadata["namespace"], "/".join(filter(None, [metadata["name"], subresource])))
         return await self._call("PUT", path, resource, harmless=HTTPStatus.CONFLICT) or None
 
-    async def patch(self, kind: Kind, namespace: str, name: str, patch: Json) -> Json | None:
+    async def patch(self, kind: ApiKind, namespace: str, name: str, patch: Json) -> Json | None:
         """None if the object is gone."""
         return (
             await self._call("PATCH", kind.path(namespace, name), patch, harmless=HTTPStatus.NOT_FOUND)
@@ -115,7 +115,7 @@ class Cluster:
         )
 
     async def delete(
-        self, kind: Kind, namespace: str, name: str, uid: str, *, grace: int | None = None
+        self, kind: ApiKind, namespace: str, name: str, uid: str, *, grace: int | None = None
     ) -> None:
         # Without a policy a Job's pods would be orphaned.
         options = {

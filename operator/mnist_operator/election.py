@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from mnist_api.model import Json
-from mnist_operator.cluster import ApiError, Cluster, Kind
+from mnist_operator.cluster import ApiError, ApiKind, Cluster
 
 logger = logging.getLogger(__name__)
 
@@ -40,21 +40,21 @@ class Election:
     async def resign(self) -> None:
         with suppress(ApiError, TimeoutError):
             async with asyncio.timeout(3):
-                lease = await self._cluster.get(Kind.LEASE, self._namespace, self._name)
+                lease = await self._cluster.get(ApiKind.LEASE, self._namespace, self._name)
                 if lease and lease["spec"].get("holderIdentity") == self._identity:
-                    await self._cluster.replace(Kind.LEASE, lease | {"spec": {}})
+                    await self._cluster.replace(ApiKind.LEASE, lease | {"spec": {}})
 
     async def _claim(self) -> bool | None:
         """Takes or renews the Lease. False if another holds it, None if that could not be settled."""
         try:
-            lease = await self._cluster.get(Kind.LEASE, self._namespace, self._name)
+            lease = await self._cluster.get(ApiKind.LEASE, self._namespace, self._name)
             if lease is None:
                 metadata = {"namespace": self._namespace, "name": self._name}
                 written = await self._cluster.create(
-                    Kind.LEASE, {"metadata": metadata, "spec": self._record()}
+                    ApiKind.LEASE, {"metadata": metadata, "spec": self._record()}
                 )
             elif lease["spec"].get("holderIdentity") in (None, "", self._identity) or self._expired(lease):
-                written = await self._cluster.replace(Kind.LEASE, lease | {"spec": self._record()})
+                written = await self._cluster.replace(ApiKind.LEASE, lease | {"spec": self._record()})
             else:
                 return False
         except ApiError as error:

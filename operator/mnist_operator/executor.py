@@ -20,12 +20,12 @@ from mnist_operator.actions import (
     StartAttempt,
 )
 from mnist_operator.cache import Cache
-from mnist_operator.cluster import ApiError, Cluster, Kind
+from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.manifests import children
 from mnist_operator.manifests.spares import spare_job
-from mnist_operator.observed import HALTED_ANNOTATION, Worker
+from mnist_operator.observed import HALTED_ANNOTATION, WorkerPod
 from mnist_operator.policies import rounds
-from mnist_operator.settings import Settings
+from mnist_operator.settings import ChartSettings
 from mnist_operator.status import ends_attempt
 from mnist_operator.training import Training
 
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 # Whatever ends an attempt is announced when it has ended. These are announced when they begin.
 _STATES = (*BLOCKING, Reason.QUEUED, Reason.TRAINING, Reason.SUSPENDED)
-_GOOD_NEWS = (
+_NORMAL_REASONS = (
     Reason.QUEUED,
     Reason.TRAINING,
     Reason.SUSPENDED,
@@ -51,7 +51,7 @@ class RefusedError(Exception):
 
 
 class Executor:
-    def __init__(self, cluster: Cluster, cache: Cache, settings: Settings) -> None:
+    def __init__(self, cluster: Cluster, cache: Cache, settings: ChartSettings) -> None:
         self._cluster, self._cache, self._settings = cluster, cache, settings
 
     async def write_status(self, training: Training, status: Status, now: datetime) -> bool:
@@ -63,31 +63,33 @@ class Executor:
             "resourceVersion": training.resource_version,
         }
         resource = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "status": status.to_json()}
-        if (written := await self._cluster.replace(Kind.TRAINING, resource, "status")) is None:
+        if (written := await self._cluster.replace(ApiKind.TRAINING, resource, "status")) is None:
             return False
-        self._cache.put(Kind.TRAINING, written)
+        self._cache.put(ApiKind.TRAINING, written)
         if (status.phase, status.reason) != (training.status.phase, training.status.reason):
             run = {"namespace": training.namespace, "run": training.name, "attempt": status.attempt}
             logger.info("%s", status.message, extra=run | {"phase": status.phase, "reason": status.reason})
         before = training.status
         for reason, times in rounds.newly_counted(before, status).items():
-            await self._announce(training, reason, _of_restarts(training, status, reason, times), now, times)
+            await self._emit_event(
+                training, reason, _of_restarts(training, status, reason, times), now, times
+            )
         if ends_attempt(before, status) or (status.reason != before.reason and status.reason in _STATES):
-            await self._announce(training, status.reason, status.message, now)
+            await self._emit_event(training, status.reason, status.message, now)
         if (resume := status.resume) and resume.verdict == "Differs" and resume != before.resume:
-            await self._announce(training, DIFFERS_EVENT, resume.warning, now)
+            await self._emit_event(training, DIFFERS_EVENT, resume.warning, now)
         for node in sorted(set(status.avoided_nodes) - set(before.avoided_nodes)):
             message = f"node {node} was blamed twice, so workers go there only if no other has room: check it"
-            await self._announce(training, _NODE_AVOIDED, message, now)
+            await self._emit_event(training, _NODE_AVOIDED, message, now)
         return True
 
-    async def _announce(
+    async def _emit_event(
         self, training: Training, reason: str | None, message: str | None, now: datetime, times: int = 1
     ) -> None:
         event = {
             "metadata": {"namespace": training.namespace, "generateName": f"{training.stem}-"},
             "involvedObject": training.reference | {"namespace": training.namespace},
-            "type": "Normal" if reason in _GOOD_NEWS else "Warning",
+            "type": "Normal" if reason in _NORMAL_REASONS else "Warning",
             "reason": reason,
             "message": message,
             "source": {"component": "mnist-operator"},
@@ -96,7 +98,7 @@ class Executor:
             "count": times,
         }
         try:
-            await self._cluster.create(Kind.EVENT, event)
+            await self._cluster.create(ApiKind.EVENT, event)
         except ApiError as error:  # the status says the same
             logger.warning("an Event was lost: %s", error, extra={"uid": training.uid})
 
@@ -107,45 +109,51 @@ class Executor:
             case CreateClaim():
                 await self._claim(training)
             case CreateSpares(attempt, count):
-                if job := await self._cluster.get(Kind.JOB, training.namespace, training.job_name(attempt)):
-                    self._cache.put(Kind.JOB, await self._ensure(training, Kind.JOB, spare_job(job, count)))
+                if job := await self._cluster.get(
+                    ApiKind.JOB, training.namespace, training.job_name(attempt)
+                ):
+                    self._cache.put(
+                        ApiKind.JOB, await self._ensure(training, ApiKind.JOB, spare_job(job, count))
+                    )
             case HaltWorker(worker):
                 await self._halt(training, worker, now)
             case DeleteWorker(worker):
-                await self._cluster.delete(Kind.POD, training.namespace, worker.name, worker.uid)
+                await self._cluster.delete(ApiKind.POD, training.namespace, worker.name, worker.uid)
             case KillWorker(worker):
-                await self._cluster.delete(Kind.POD, training.namespace, worker.name, worker.uid, grace=5)
+                await self._cluster.delete(ApiKind.POD, training.namespace, worker.name, worker.uid, grace=5)
             case DeleteJob(job):
-                await self._cluster.delete(Kind.JOB, training.namespace, job.name, job.uid)
+                await self._cluster.delete(ApiKind.JOB, training.namespace, job.name, job.uid)
 
-    async def _halt(self, training: Training, worker: Worker, now: datetime) -> None:
+    async def _halt(self, training: Training, worker: WorkerPod, now: datetime) -> None:
         # The kubelet ends a pod that is past its deadline as gently as a deleted one.
         metadata = {"uid": worker.uid, "annotations": {HALTED_ANNOTATION: _timestamp(now)}}
         patch = {"metadata": metadata, "spec": {"activeDeadlineSeconds": 1}}
         try:
-            if pod := await self._cluster.patch(Kind.POD, training.namespace, worker.name, patch):
-                self._cache.put(Kind.POD, pod)
+            if pod := await self._cluster.patch(ApiKind.POD, training.namespace, worker.name, patch):
+                self._cache.put(ApiKind.POD, pod)
         except ApiError as error:
             if not _is_refusal(error):
                 raise
-            await self._cluster.delete(Kind.POD, training.namespace, worker.name, worker.uid)  # logs and all
+            await self._cluster.delete(
+                ApiKind.POD, training.namespace, worker.name, worker.uid
+            )  # logs and all
 
     async def _claim(self, training: Training) -> None:
         # A claim that held checkpoints is never made anew, and a restored one need not look like ours.
         if (template := training.storage.claim_template) and not training.status.saved_step:
-            await self._ensure(training, Kind.CLAIM, children.claim(training, template))
+            await self._ensure(training, ApiKind.CLAIM, children.claim(training, template))
 
     async def _start(self, training: Training, start: StartAttempt) -> None:
         await self._claim(training)
         if policy := self._settings.network_policy:
-            await self._ensure(training, Kind.NETWORK_POLICY, children.network_policy(training, policy))
-        await self._ensure(training, Kind.SERVICE, children.service(training))
+            await self._ensure(training, ApiKind.NETWORK_POLICY, children.network_policy(training, policy))
+        await self._ensure(training, ApiKind.SERVICE, children.service(training))
         job = children.job(
             training, start.attempt, one_node=start.one_node, watches_nodes=self._cache.nodes.readable
         )
-        self._cache.put(Kind.JOB, await self._ensure(training, Kind.JOB, job))
+        self._cache.put(ApiKind.JOB, await self._ensure(training, ApiKind.JOB, job))
 
-    async def _ensure(self, training: Training, kind: Kind, wanted: Json) -> Json:
+    async def _ensure(self, training: Training, kind: ApiKind, wanted: Json) -> Json:
         """Creates `wanted` unless we did so before. What exists is never edited, and never adopted."""
         name, refusal = wanted["metadata"]["name"], None
         what = f"{wanted['kind']} {name}"

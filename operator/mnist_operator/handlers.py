@@ -7,7 +7,7 @@ import kopf
 
 from mnist_api.names import UID_LABEL
 from mnist_operator.cache import WATCHED, Cache
-from mnist_operator.cluster import Cluster, Kind
+from mnist_operator.cluster import ApiKind, Cluster
 from mnist_operator.nodes import Nodes
 
 
@@ -56,11 +56,11 @@ async def watch(cluster: Cluster, cache: Cache, namespaces: list[str], stop: asy
 
 
 def _register(
-    kind: Kind, cache: Cache, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings
+    kind: ApiKind, cache: Cache, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings
 ) -> None:
     prefix, plural = kind.value
     group, _, version = prefix.split("/", 2)[2].rpartition("/")
-    if kind is not Kind.TRAINING:
+    if kind is not ApiKind.TRAINING:
         settings.watching.label_selectors[group, version, plural] = UID_LABEL
 
     # Only event handlers: the others would add a finalizer, or keep their state in the resource.

@@ -13,13 +13,13 @@ from yarl import URL
 
 from mnist_api.names import METRICS_PORT, PROGRESS_ROUTE
 from mnist_api.worker import Heartbeat
-from mnist_operator.observed import Worker, read_untrusted
+from mnist_operator.observed import WorkerPod, read_untrusted
 
 _INTERVAL = 2.0
 _ANSWERS_PER_SECOND = 10  # over all runs; each answer may cost a status write
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _MOST_BYTES = 16_384
-_MISSES_BORNE = 3
+_MOST_MISSES = 3
 
 
 @dataclass
@@ -28,9 +28,9 @@ class Listener:
     task: asyncio.Task[None] | None = None
     latest: Heartbeat | None = None
     unreachable: bool = False
-    doubtful: tuple[Worker, ...] = ()
+    doubtful: tuple[WorkerPod, ...] = ()
     """Asked in every round."""
-    witnesses: tuple[Worker, ...] = ()
+    witnesses: tuple[WorkerPod, ...] = ()
     """Asked while worker 0 does not answer."""
     answers: dict[int, Heartbeat | None] = field(default_factory=dict)
     """Of those two, by index. None from one that has missed several rounds."""
@@ -46,7 +46,7 @@ class Heartbeats:
     def interval(self) -> float:
         return max(_INTERVAL, len(self._listeners) / _ANSWERS_PER_SECOND)
 
-    def follow(self, run: str, worker: Worker | None) -> Listener | None:
+    def follow(self, run: str, worker: WorkerPod | None) -> Listener | None:
         """Listens to `worker` from now on, or to nobody."""
         if worker and (worker.done or not worker.started_at):
             worker = None
@@ -63,7 +63,7 @@ class Heartbeats:
         for run in list(self._listeners):
             self.follow(run, None)
 
-    async def _listen(self, run: str, listener: Listener, first: Worker) -> None:
+    async def _listen(self, run: str, listener: Listener, first: WorkerPod) -> None:
         misses: Counter[int] = Counter()
         known: dict[int, Heartbeat | None] = {}
         clock = asyncio.get_running_loop().time
@@ -74,22 +74,22 @@ class Heartbeats:
             heard = dict(zip((worker.index for worker in asked), replies, strict=True))
             misses = Counter({index: 0 if reply else misses[index] + 1 for index, reply in heard.items()})
             known = {index: reply for index, reply in before.items() if index in heard} | {
-                index: reply for index, reply in heard.items() if reply or misses[index] >= _MISSES_BORNE
+                index: reply for index, reply in heard.items() if reply or misses[index] >= _MOST_MISSES
             }
-            listener.latest, listener.unreachable = known.get(0), misses[0] >= _MISSES_BORNE
+            listener.latest, listener.unreachable = known.get(0), misses[0] >= _MOST_MISSES
             listener.answers = {index: reply for index, reply in known.items() if index}
             listener.ever_answered |= any(replies)
             if known != before:
                 self._on_change(run)
 
             # However many runs there are, a doubt is settled at the quickest pace.
-            unsettled = any(0 < count < _MISSES_BORNE for count in misses.values())
+            unsettled = any(0 < count < _MOST_MISSES for count in misses.values())
             while (pause := began + self.interval - clock()) > 0:
                 await asyncio.sleep(min(pause, _INTERVAL))
                 if unsettled or listener.doubtful:
                     break
 
-    async def _ask(self, worker: Worker) -> Heartbeat | None:
+    async def _ask(self, worker: WorkerPod) -> Heartbeat | None:
         url = URL.build(scheme="http", host=worker.address or "", port=METRICS_PORT, path=PROGRESS_ROUTE)
         # The pod runs the user's code: it gets no say in where we go or how much we read.
         try:

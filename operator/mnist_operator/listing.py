@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from mnist_api.names import UID_LABEL
 from mnist_operator.cache import WATCHED, Cache
-from mnist_operator.cluster import ApiError, Cluster, Kind
+from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.observed import Job, Observed, Workload
 from mnist_operator.training import Training
 
@@ -26,9 +26,9 @@ class Resync:
         self.served: list[str] = []
         """The namespaces that could be listed, or none for the whole cluster."""
         self._listed = False
-        self._overdue: dict[Kind, tuple[int, float]] = {}
+        self._overdue: dict[ApiKind, tuple[int, float]] = {}
 
-    def ailment(self, patience: float = _WATCH_PATIENCE) -> str | None:
+    def health_problem(self, patience: float = _WATCH_PATIENCE) -> str | None:
         """A watch is dead if a listing has found changes, and the watch then still says nothing."""
         if not self._listed:
             return "the first listing is not done"
@@ -57,7 +57,7 @@ class Resync:
             if kind not in self._overdue or self._overdue[kind][0] != heard[kind]:
                 self._overdue[kind] = heard[kind], time.monotonic()
 
-    async def _once(self) -> set[Kind] | None:
+    async def _once(self) -> set[ApiKind] | None:
         """The kinds of which the cache was behind."""
         behind, served = set(), []
         for namespace in self._namespaces or [""]:
@@ -82,7 +82,7 @@ class Resync:
         if self._listed and not nodes.readable:
             return True
         try:
-            async for page in self._cluster.pages(Kind.NODE, None):
+            async for page in self._cluster.pages(ApiKind.NODE, None):
                 version = int(page["metadata"]["resourceVersion"])
                 for resource in page["items"]:
                     listed.add(resource["metadata"]["name"])
@@ -100,11 +100,11 @@ class Resync:
 
 async def read_run(cluster: Cluster, cache: Cache, training: Training) -> Training | None:
     """The run as it is now, unless it is gone."""
-    resource = await cluster.get(Kind.TRAINING, training.namespace, training.name)
+    resource = await cluster.get(ApiKind.TRAINING, training.namespace, training.name)
     if resource is None or resource["metadata"]["uid"] != training.uid:
         cache.remove(training.uid)
     else:
-        cache.put(Kind.TRAINING, resource)
+        cache.put(ApiKind.TRAINING, resource)
     return cache.training(training.uid)
 
 
@@ -112,17 +112,17 @@ async def list_run(cluster: Cluster, cache: Cache, training: Training) -> None:
     if await read_run(cluster, cache, training) is None:
         return
     # Pods first: what a Job records of a pod, it records before the pod goes.
-    for kind in (Kind.POD, Kind.JOB):
+    for kind in (ApiKind.POD, ApiKind.JOB):
         await _list(cluster, cache, kind, training.namespace, run=training.uid)
     seen = Observed(nodes=cache.nodes.by_name)
     for node in {worker.node for worker in cache.children(training)[1] if not worker.done}:
-        if node and seen.is_down(node) and (resource := await cluster.get(Kind.NODE, None, node)):
+        if node and seen.is_down(node) and (resource := await cluster.get(ApiKind.NODE, None, node)):
             cache.nodes.put(resource)
 
 
 async def read_workload(cluster: Cluster, namespace: str, job: Job) -> Workload | None:
     """None also where the queue is not Kueue."""
-    for kind in (Kind.WORKLOAD, Kind.OLDER_WORKLOAD):
+    for kind in (ApiKind.WORKLOAD, ApiKind.OLDER_WORKLOAD):
         try:
             pages = cluster.pages(kind, namespace, labelSelector=f"kueue.x-k8s.io/job-uid={job.uid}")
             workloads = [Workload.parse(item) async for page in pages for item in page["items"]]
@@ -135,10 +135,10 @@ async def read_workload(cluster: Cluster, namespace: str, job: Job) -> Workload 
 
 
 async def _list(
-    cluster: Cluster, cache: Cache, kind: Kind, namespace: str | None, *, run: str | None
+    cluster: Cluster, cache: Cache, kind: ApiKind, namespace: str | None, *, run: str | None
 ) -> bool:
     """Whether it brought news."""
-    query = {} if kind is Kind.TRAINING else {"labelSelector": f"{UID_LABEL}={run}" if run else UID_LABEL}
+    query = {} if kind is ApiKind.TRAINING else {"labelSelector": f"{UID_LABEL}={run}" if run else UID_LABEL}
     listed, version, news = set(), 0, False
     async for page in cluster.pages(kind, namespace, **query):
         version = int(page["metadata"]["resourceVersion"])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from mnist_api.model import Json
-from mnist_operator.observed import Node
+from mnist_operator.observed import NodeState
 
 
 class Nodes:
@@ -11,20 +11,20 @@ class Nodes:
 
     def __init__(self, on_change: Callable[[str], None]) -> None:
         self._on_change = on_change
-        self._nodes: dict[str, Node] = {}
+        self._nodes: dict[str, NodeState] = {}
         self._versions: dict[str, int] = {}
         self.readable = False
         """An operator that is confined to some namespaces may have no right to nodes."""
 
     @property
-    def by_name(self) -> Mapping[str, Node] | None:
+    def by_name(self) -> Mapping[str, NodeState] | None:
         return self._nodes if self.readable else None
 
     def put(self, resource: Json) -> None:
         name, version = resource["metadata"]["name"], int(resource["metadata"]["resourceVersion"])
         if version <= self._versions.get(name, 0):
             return
-        known, node = self._nodes.get(name), Node.parse(resource)
+        known, node = self._nodes.get(name), NodeState.parse(resource)
         self._nodes[name], self._versions[name] = node, version
         if node.ready != (known is None or known.ready):
             self._on_change(name)

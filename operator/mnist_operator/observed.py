@@ -118,7 +118,7 @@ class InitContainer:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Worker:
+class WorkerPod:
     """A trainer pod."""
 
     name: str
@@ -155,10 +155,10 @@ class Worker:
     orphaned: bool = False
     """Its Job was deleted without it, so nothing else will remove it."""
     marked_down: bool = False
-    """The node controller has overruled the kubelet's word that it is ready."""
+    """The node controller has marked it not ready, although its kubelet last said it was."""
     rebooted: bool = False
     """Its node has come back without the trainer that ran on it."""
-    stranded: bool = False
+    lost_with_node: bool = False
     """Its node is down, and nothing shows that it still trains. See policies/liveness.py."""
     spare: bool = False
     """It only holds room. See policies/size.py."""
@@ -183,7 +183,7 @@ class Worker:
         return min((limit + _KUBELET_LAG for limit in limits if limit), default=None)
 
     def lost(self, now: datetime) -> bool:
-        return not self.done and (self.stranded or (self.lost_at is not None and now >= self.lost_at))
+        return not self.done and (self.lost_with_node or (self.lost_at is not None and now >= self.lost_at))
 
     def alive(self, now: datetime) -> bool:
         return not self.done and not self.lost(now)
@@ -363,7 +363,7 @@ class Claim:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Node:
+class NodeState:
     ready: bool
     """Until Kubernetes says otherwise."""
     labels: dict[str, str] = field(default_factory=dict)
@@ -415,9 +415,9 @@ class Rival:
 @dataclass(frozen=True, kw_only=True)
 class Observed:
     jobs: tuple[Job, ...] = ()
-    workers: tuple[Worker, ...] = ()
+    workers: tuple[WorkerPod, ...] = ()
     spare_jobs: tuple[Job, ...] = ()
-    spares: tuple[Worker, ...] = ()
+    spares: tuple[WorkerPod, ...] = ()
     claim: Claim | None = None
     heartbeat: Heartbeat | None = None
     """From worker 0 of the current attempt."""
@@ -428,11 +428,11 @@ class Observed:
     Absent while worker 0 does not run."""
     ever_answered: bool = False
     """Some worker of this attempt has answered the operator."""
-    nodes: Mapping[str, Node] | None = None
+    nodes: Mapping[str, NodeState] | None = None
     """All of the cluster's, if the operator may read them."""
     workload: Workload | None = None
     """That of a Job which the queue holds back."""
-    complaints: dict[str, Note] = field(default_factory=dict)
+    warnings: dict[str, Note] = field(default_factory=dict)
     """By uid, the newest Event of those objects that seem stuck, if it is a warning."""
     refusal: str | None = None
     """Why the API server last refused to create a child."""
@@ -445,6 +445,6 @@ class Observed:
     def job(self, attempt: int) -> Job | None:
         return next((job for job in self.jobs if job.attempt == attempt), None)
 
-    def workers_of(self, attempt: int) -> list[Worker]:
+    def workers_of(self, attempt: int) -> list[WorkerPod]:
         workers = (worker for worker in self.workers if worker.attempt == attempt)
         return sorted(workers, key=lambda worker: worker.index)

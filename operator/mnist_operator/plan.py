@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from mnist_api.reasons import BLOCKING, Reason
 from mnist_api.status import Phase, Status
 from mnist_operator.actions import Action, CreateClaim, DeleteJob, StartAttempt
-from mnist_operator.observed import LINGER, Job, Observed, Worker
+from mnist_operator.observed import LINGER, Job, Observed, WorkerPod
 from mnist_operator.policies import (
     blame,
     claims,
@@ -26,7 +26,7 @@ from mnist_operator.policies import (
     startup,
 )
 from mnist_operator.policies.cause import Cause, listed
-from mnist_operator.status import NO_STORAGE, absorb, completed, explain, whole_second
+from mnist_operator.status import NO_STORAGE, explain, whole_second, with_derived_fields, with_worker_news
 from mnist_operator.training import Training
 
 
@@ -70,9 +70,10 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
         liveness.silent_workers(observed, workers) if decided.status.reason == Reason.WORKER_SILENT else ()
     )
     workers = [
-        replace(each, ready=False) if each.stranded or each.index in silent else each for each in workers
+        replace(each, ready=False) if each.lost_with_node or each.index in silent else each
+        for each in workers
     ]
-    return replace(decided, status=completed(training, decided.status, workers, now))
+    return replace(decided, status=with_derived_fields(training, decided.status, workers, now))
 
 
 def _with_spares(training: Training, decided: Plan, observed: Observed) -> Plan:
@@ -91,7 +92,7 @@ def _resize(training: Training, status: Status, resize: size.Resize, now: dateti
 def _during_attempt(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Plan:
     """Takes in what the workers say. Then the attempt ends, or trains, or is still starting."""
     workers, heartbeat = observed.workers_of(job.attempt), observed.heartbeat
-    status = absorb(_with_job(status, job, workers), heartbeat)
+    status = with_worker_news(_with_job(status, job, workers), heartbeat)
     status, too_many = rounds.count(training, status, workers, heartbeat, now)
     status = _read_final_report(training, status, workers, now)
     if status.finished:
@@ -108,7 +109,7 @@ def _during_attempt(training: Training, status: Status, job: Job, observed: Obse
     return _while_starting(training, status, job, observed, now)
 
 
-def _with_job(status: Status, job: Job, workers: list[Worker]) -> Status:
+def _with_job(status: Status, job: Job, workers: list[WorkerPod]) -> Status:
     return (status if status.phase else _creating(status)).replace(
         job_name=job.name,
         next_attempt_time=None,
@@ -193,7 +194,7 @@ def _running(training: Training, status: Status, job: Job, observed: Observed, n
 
 
 def _stop_survivors(
-    training: Training, status: Status, cause: Cause, workers: list[Worker], now: datetime
+    training: Training, status: Status, cause: Cause, workers: list[WorkerPod], now: datetime
 ) -> Plan:
     """The attempt ends only once all workers have, since the last to report may be the culprit."""
     if not any(worker.alive(now) or worker.unexplained(now) for worker in workers):
@@ -213,7 +214,7 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
         return Plan(status)
     actions = _retire(training, observed, _attempts(observed), now)
     stopping = any(worker.alive(now) for worker in observed.workers) or not all(
-        cleanup.spent(job, observed.workers_of(job.attempt)) for job in observed.jobs
+        cleanup.creates_no_more_pods(job, observed.workers_of(job.attempt)) for job in observed.jobs
     )
     lingering = any(not worker.ended and not worker.lost(now) for worker in observed.workers)
     if training.spec.suspend:
@@ -271,10 +272,10 @@ def _suspended(training: Training, status: Status, *, stopping: bool) -> Status:
     return explain(status, Reason.SUSPENDED, message)
 
 
-def _read_final_report(training: Training, status: Status, workers: list[Worker], now: datetime) -> Status:
+def _read_final_report(training: Training, status: Status, workers: list[WorkerPod], now: datetime) -> Status:
     for worker in workers:
         if worker.index == 0 and worker.exit and (report := worker.exit.report):
-            status = absorb(status, report)
+            status = with_worker_news(status, report)
             if report.reason == Reason.COMPLETED and report.result:
                 return restart.complete(training, status, report.result, ended=worker.exit.time, now=now)
     return status

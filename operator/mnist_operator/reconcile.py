@@ -7,15 +7,15 @@ from datetime import UTC, datetime
 from mnist_api.reasons import Reason
 from mnist_operator.actions import StartAttempt
 from mnist_operator.cache import Cache
-from mnist_operator.cluster import ApiError, Cluster, Kind
+from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.executor import Executor, RefusedError
 from mnist_operator.heartbeats import Heartbeats
 from mnist_operator.listing import list_run, read_run, read_workload
-from mnist_operator.observed import Claim, Note, Observed, Worker
+from mnist_operator.observed import Claim, Note, Observed, WorkerPod
 from mnist_operator.plan import Plan, plan
 from mnist_operator.policies import claims, liveness, queue
-from mnist_operator.policies.diagnosis import COMPLAINTS, suspects
-from mnist_operator.settings import Settings
+from mnist_operator.policies.diagnosis import WARNING_EVENTS, stuck_objects
+from mnist_operator.settings import ChartSettings
 from mnist_operator.status import ends_attempt
 from mnist_operator.training import Training
 
@@ -30,7 +30,7 @@ class Reconciler:
         cluster: Cluster,
         cache: Cache,
         heartbeats: Heartbeats,
-        settings: Settings,
+        settings: ChartSettings,
         clock: Callable[[], datetime] = lambda: datetime.now(UTC),
     ) -> None:
         self._cluster, self._cache, self._heartbeats, self._clock = cluster, cache, heartbeats, clock
@@ -107,10 +107,10 @@ class Reconciler:
             nodes=self._cache.nodes.by_name,
         )
         training = training.as_started(observed.job(0))
-        observed = await self._look_further(training, observed)
+        observed = await self._with_unwatched(training, observed)
         return training, plan(training, observed, self._clock())
 
-    async def _look_further(self, training: Training, observed: Observed) -> Observed:
+    async def _with_unwatched(self, training: Training, observed: Observed) -> Observed:
         """Adds what no watch reports."""
         status = training.status
         current = [] if status.finished else observed.workers_of(status.attempt)
@@ -124,18 +124,18 @@ class Reconciler:
         # Claims and Events are not watched, and only a run that has yet to start needs them.
         claim = None
         if training.claim_name and status.active_since is None:
-            found = await self._cluster.get(Kind.CLAIM, training.namespace, training.claim_name)
+            found = await self._cluster.get(ApiKind.CLAIM, training.namespace, training.claim_name)
             claim = Claim.parse(found) if found else None
-        complaints = {}
+        warnings = {}
         if job := observed.job(status.attempt):
-            for uid in suspects(job, current, claim, self._clock()):
-                if complaint := await self._complaint(training.namespace, uid):
-                    complaints[uid] = complaint
+            for uid in stuck_objects(job, current, claim, self._clock()):
+                if warning := await self._newest_warning(training.namespace, uid):
+                    warnings[uid] = warning
         contends = status.reason == Reason.YIELDED or any(worker.node for worker in current)
         rivals = self._cache.rivals(training) if contends else ()
-        return replace(observed, claim=claim, complaints=complaints, rivals=rivals)
+        return replace(observed, claim=claim, warnings=warnings, rivals=rivals)
 
-    def _with_heartbeats(self, run: str, workers: list[Worker], observed: Observed) -> Observed:
+    def _with_heartbeats(self, run: str, workers: list[WorkerPod], observed: Observed) -> Observed:
         first = next((worker for worker in workers if worker.index == 0), None)
         if (listener := self._heartbeats.follow(run, first)) is None:
             return observed
@@ -148,11 +148,11 @@ class Reconciler:
             ever_answered=listener.ever_answered,
         )
 
-    async def _complaint(self, namespace: str, uid: str) -> Note | None:
-        pages = self._cluster.pages(Kind.EVENT, namespace, fieldSelector=f"involvedObject.uid={uid}")
+    async def _newest_warning(self, namespace: str, uid: str) -> Note | None:
+        pages = self._cluster.pages(ApiKind.EVENT, namespace, fieldSelector=f"involvedObject.uid={uid}")
         events = [event async for page in pages for event in page["items"]]
         newest = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default=None)
-        return Note.of(newest) if newest and newest.get("reason") in COMPLAINTS else None
+        return Note.of(newest) if newest and newest.get("reason") in WARNING_EVENTS else None
 
     def _delay(self, run: str, decided: Plan, now: datetime) -> float | None:
         delays = [max(0.0, (decided.wake_at - now).total_seconds())] if decided.wake_at else []

@@ -13,10 +13,10 @@ from mnist_api.names import HEALTH_ROUTE, METRICS_ROUTE
 
 @asynccontextmanager
 async def serving(
-    port: int, registry: CollectorRegistry, ailment: Callable[[], str | None]
+    port: int, registry: CollectorRegistry, health_problem: Callable[[], str | None]
 ) -> AsyncIterator[None]:
     async def health(_: web.Request) -> web.Response:
-        problem = ailment()
+        problem = health_problem()
         return web.Response(
             text=problem or "ok", status=HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
         )

@@ -37,7 +37,7 @@ class Defaults(Record):
     gpu: GpuDefaults = Field(default_factory=GpuDefaults)
     pod_security_context: Json = POD_SECURITY
     supervisor_image: str | None = None
-    """Lends its supervisor to a script's image. Without it, every image must hold one."""
+    """Its init container copies the supervisor into a script's pod. Without it, every image must hold one."""
     image_has_supervisor: bool | None = None
     """`image` is this release's own, and not one that the admin chose."""
 
@@ -57,7 +57,7 @@ class NetworkPolicySettings(Record):
     """NetworkPolicy peers that may read a trainer's metrics and progress."""
 
 
-class Settings(Record):
+class ChartSettings(Record):
     defaults: Defaults
     namespaces: list[str] = Field(default_factory=list)
     """The namespaces to serve, or all."""

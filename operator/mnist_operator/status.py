@@ -9,7 +9,7 @@ from mnist_api.resume import worst
 from mnist_api.status import Condition, Status
 from mnist_api.tracking import TrackingState
 from mnist_api.worker import CheckpointState, Progress, WorkerNews, one_line
-from mnist_operator.observed import Worker
+from mnist_operator.observed import WorkerPod
 from mnist_operator.training import Training
 
 NO_STORAGE = "with no storage a restart begins at step 0 and the model is not kept: set spec.storage"
@@ -27,7 +27,7 @@ def explain(status: Status, reason: Reason, message: str) -> Status:
     return status.replace(reason=reason.value, message=one_line(message, 2048))
 
 
-def absorb(status: Status, news: WorkerNews | None) -> Status:
+def with_worker_news(status: Status, news: WorkerNews | None) -> Status:
     """Takes over what worker 0 says of the training, and keeps what it does not mention."""
     if news is None:
         return status
@@ -36,7 +36,7 @@ def absorb(status: Status, news: WorkerNews | None) -> Status:
         newest = news.checkpoint if news.checkpoint.step is not None or checkpoint is None else checkpoint
         checkpoint = newest.replace(error=news.checkpoint.error and one_line(news.checkpoint.error, 400))
     return status.replace(
-        progress=news.progress if news.progress and _tells(news.progress) else status.progress,
+        progress=news.progress if news.progress and _has_figures(news.progress) else status.progress,
         checkpoint=checkpoint,
         resume=worst(status.resume, news.resume),
         tracking=_newer_tracking(status.tracking, news.tracking),
@@ -75,14 +75,16 @@ def _with_goodput(before: Status, status: Status, now: datetime) -> Status:
     return status.replace(time_spent=account, goodput=account.goodput)
 
 
-def _tells(progress: Progress) -> bool:
+def _has_figures(progress: Progress) -> bool:
     """A worker that is still starting has only zeros, which must not replace what the last attempt said."""
     figures = progress.loss, progress.accuracy
     return bool(progress.total_steps or progress.step or progress.metrics or figures != (None, None))
 
 
-def completed(training: Training, status: Status, workers: list[Worker], now: datetime) -> Status:
-    """`status` as it is written, given the workers of its attempt."""
+def with_derived_fields(
+    training: Training, status: Status, workers: list[WorkerPod], now: datetime
+) -> Status:
+    """Completes `status` for writing, given the workers of its attempt."""
     live = [] if status.finished else [worker for worker in workers if not worker.done]
     if status.progress and (status.phase != "Running" or status.reason == Reason.WORKER_SILENT):
         at_rest = status.progress.replace(eta_seconds=None, samples_per_second=None, steps_per_second=None)

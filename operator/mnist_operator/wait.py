@@ -4,7 +4,7 @@ import asyncio
 import sys
 
 from mnist_api.status import Status
-from mnist_operator.cluster import ApiError, Cluster, Kind
+from mnist_operator.cluster import ApiError, ApiKind, Cluster
 
 
 async def follow(namespace: str, name: str) -> bool:
@@ -13,7 +13,7 @@ async def follow(namespace: str, name: str) -> bool:
     async with Cluster.connect() as cluster:
         while True:
             try:
-                if (resource := await cluster.get(Kind.TRAINING, namespace, name)) is None:
+                if (resource := await cluster.get(ApiKind.TRAINING, namespace, name)) is None:
                     print(f"there is no run {name} in namespace {namespace}")
                     return False
                 status = Status.model_validate(resource.get("status") or {})

@@ -40,7 +40,7 @@ class LogShipper:
                 content[at : at + _PIECE_BYTES] for at in range(0, len(content), _PIECE_BYTES)
             )
             self._backlog_bytes += len(content)
-            while self._backlog_bytes > BACKLOG_BYTES:  # the last words matter most
+            while self._backlog_bytes > BACKLOG_BYTES:  # the last lines matter most
                 size = len(self._backlog.popleft())
                 self._backlog_bytes -= size
                 self._dropped_bytes += size

@@ -13,7 +13,7 @@ from mnist_operator.training import TIME_LIMIT_LABEL, Training
 
 def job(training: Training, attempt: int, *, one_node: bool, watches_nodes: bool = False) -> Json:
     template = avoiding(pod_template(training, attempt, one_node=one_node), training.status.avoided_nodes)
-    metadata = _metadata(training) | {"name": training.job_name(attempt)}
+    metadata: Json = _metadata(training) | {"name": training.job_name(attempt)}
     metadata["labels"] |= training.queue_labels | {ATTEMPT_LABEL: str(attempt)}
     if training.seconds_left_in_queue is not None:
         metadata["labels"][TIME_LIMIT_LABEL] = str(training.seconds_left_in_queue)

@@ -29,7 +29,7 @@ _TRAINER_FIELDS = {
 
 
 def rendezvous_variables(training: Training, attempt: int, grace_seconds: int) -> list[Json]:
-    """What the workers find each other by, and their orders. Nothing overrides these."""
+    """What the workers find each other by, and their assignment. Nothing overrides these."""
     spec = training.spec
     master = f"{training.job_name(attempt)}-0.{training.stem}"
     index = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX_ANNOTATION}']"}}

@@ -30,18 +30,18 @@ _DO_NOT_EVICT = {
 
 def pod_template(training: Training, attempt: int, *, one_node: bool) -> Json:
     """Ours, then the user's env and podTemplate, then again what the run cannot work without."""
-    wishes = training.spec.pod_template
-    stated = merge({}, wishes)  # without what only removes
-    wished_spec = stated["spec"] if isinstance(stated.get("spec"), dict) else {}
-    grace = wished_spec.get("terminationGracePeriodSeconds")
+    users = training.spec.pod_template
+    stated = merge({}, users)  # without what only removes
+    users_spec = stated["spec"] if isinstance(stated.get("spec"), dict) else {}
+    grace = users_spec.get("terminationGracePeriodSeconds")
     essentials = _essentials(training, attempt, grace if isinstance(grace, int) else _GRACE_SECONDS)
     layers = [
         _defaults(training),
         _placement(training, attempt, one_node=one_node),
         _volumes(training),
-        {"spec": {"dnsPolicy": "ClusterFirstWithHostNet" if wished_spec.get("hostNetwork") else None}},
+        {"spec": {"dnsPolicy": "ClusterFirstWithHostNet" if users_spec.get("hostNetwork") else None}},
         _of_trainer(env=[variable.to_json() for variable in training.spec.env]),
-        wishes,
+        users,
         essentials,
     ]
     template = merge({}, essentials)  # first too, so that the user's variables can refer to ours

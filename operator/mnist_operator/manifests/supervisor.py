@@ -11,7 +11,7 @@ _MOUNT = "/mnt/supervisor"
 _ARGUMENTS = ["-I", "-u", "-X", "utf8", "-m", SUPERVISOR_MODULE]
 # Through its own loader it needs nothing of the image, and sets no variable that the script would inherit.
 # See hack/images/portable_python.py. GKE mounts the GPU driver, and with it NVML, under /usr/local/nvidia.
-_LENT_PYTHON = [
+_COPIED_PYTHON = [
     f"{_MOUNT}/lib/ld.so",
     *("--library-path", f"{_MOUNT}/lib:/usr/local/nvidia/lib64"),
     f"{_MOUNT}/bin/python",
@@ -25,7 +25,7 @@ def with_supervisor(template: Json, defaults: Defaults) -> Json:
     if has_one or defaults.supervisor_image is None:
         ours: Json = {"containers": [{"name": CONTAINER, "command": ["python", *_ARGUMENTS]}]}
     else:
-        ours = _lent(trainer, defaults)
+        ours = _with_init_container(trainer, defaults)
     return merge({"spec": ours}, template)
 
 
@@ -33,7 +33,7 @@ def _is_trainer(container: object) -> bool:
     return isinstance(container, dict) and container.get("name") == CONTAINER
 
 
-def _lent(trainer: Json, defaults: Defaults) -> Json:
+def _with_init_container(trainer: Json, defaults: Defaults) -> Json:
     mount = {"name": SUPERVISOR_CONTAINER, "mountPath": _MOUNT}
     copier = {
         "name": SUPERVISOR_CONTAINER,
@@ -45,16 +45,16 @@ def _lent(trainer: Json, defaults: Defaults) -> Json:
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [mount],
     }
-    borrower = {
+    main = {
         "name": CONTAINER,
-        "command": [*_LENT_PYTHON, *_ARGUMENTS],
+        "command": [*_COPIED_PYTHON, *_ARGUMENTS],
         # torch names its cache for the user, whom another image's /etc/passwd does not know.
         "env": [literal("USER", "mnist")],
         "volumeMounts": [mount | {"readOnly": True}],
     }
     return {
         "initContainers": [merge({}, copier)],
-        "containers": [borrower],
+        "containers": [main],
         "volumes": [{"name": SUPERVISOR_CONTAINER, "emptyDir": {}}],
     }
 

@@ -5,10 +5,10 @@ from datetime import datetime
 
 from mnist_api.reasons import Reason
 from mnist_operator.actions import Action, DeleteJob, DeleteWorker, HaltWorker, KillWorker
-from mnist_operator.observed import LINGER, Job, Observed, Worker
+from mnist_operator.observed import LINGER, Job, Observed, WorkerPod
 
 
-def stop(workers: Iterable[Worker], now: datetime) -> list[Action]:
+def stop(workers: Iterable[WorkerPod], now: datetime) -> list[Action]:
     actions: list[Action] = []
     for worker in workers:
         if worker.deleted_by or (worker.ended and not worker.orphaned):
@@ -21,7 +21,7 @@ def stop(workers: Iterable[Worker], now: datetime) -> list[Action]:
     return actions
 
 
-def _end_sidecars(worker: Worker, now: datetime, *, logs_stored: bool) -> Action | None:
+def _end_sidecars(worker: WorkerPod, now: datetime, *, logs_stored: bool) -> Action | None:
     """They keep the pod's GPUs, and may ignore SIGTERM.
 
     Only a deletion can set a shorter grace period, and only if it comes first: a kubelet does not shorten
@@ -34,7 +34,7 @@ def _end_sidecars(worker: Worker, now: datetime, *, logs_stored: bool) -> Action
     return KillWorker(worker) if worker.sidecar_runs and log_is_safe else HaltWorker(worker)
 
 
-def spent(job: Job, workers: list[Worker]) -> bool:
+def creates_no_more_pods(job: Job, workers: list[WorkerPod]) -> bool:
     """The Job will create no more pods."""
     accounted = job.failed_indexes | {worker.index for worker in workers if worker.done or worker.deleted_by}
     return job.failure is not None or (len(accounted) >= job.size and not job.queued)
@@ -54,6 +54,8 @@ def retire(
         actions += filter(None, (_end_sidecars(each, now, logs_stored=logs_stored) for each in workers))
         if job is None or job.deleting or any(each.alive(now) for each in workers):
             continue
-        if not spent(job, workers) or (job.in_queue and any(each.lost(now) for each in workers)):
+        if not creates_no_more_pods(job, workers) or (
+            job.in_queue and any(each.lost(now) for each in workers)
+        ):
             actions.append(DeleteJob(job))
     return actions

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from mnist_api.names import SUPERVISOR_CONTAINER
 from mnist_api.reasons import Reason
-from mnist_operator.observed import QUEUE_LABEL, Claim, Job, Observed, Worker
+from mnist_operator.observed import QUEUE_LABEL, Claim, Job, Observed, WorkerPod
 from mnist_operator.policies import liveness, placement, queue
 from mnist_operator.policies.cause import Cause, listed
 from mnist_operator.policies.claims import SHARE
@@ -18,7 +18,7 @@ _PATIENCE = timedelta(seconds=8)
 _SILENT_PATIENCE = timedelta(seconds=60)
 
 # The Events that say what no object's status does.
-COMPLAINTS = (
+WARNING_EVENTS = (
     "FailedAttachVolume",
     "FailedBinding",
     "FailedCreate",
@@ -41,7 +41,7 @@ _MISSING = re.compile(
 )
 
 
-def suspects(job: Job, workers: list[Worker], claim: Claim | None, now: datetime) -> list[str]:
+def stuck_objects(job: Job, workers: list[WorkerPod], claim: Claim | None, now: datetime) -> list[str]:
     """The uids of the objects whose trouble shows only in their Events."""
     uids = []
     # The API server searches all of a namespace's Events each time, which a backlog of Jobs must not cause.
@@ -58,15 +58,17 @@ def suspects(job: Job, workers: list[Worker], claim: Claim | None, now: datetime
     return uids + stuck[:2]
 
 
-def diagnose(training: Training, job: Job, workers: list[Worker], observed: Observed, now: datetime) -> Cause:
+def diagnose(
+    training: Training, job: Job, workers: list[WorkerPod], observed: Observed, now: datetime
+) -> Cause:
     """The first fault that holds the attempt up, else the step that it is at."""
     if job.queued:
         name = training.queue_labels.get(QUEUE_LABEL)
         waiting = f"waiting for {f'queue {name}' if name else 'a queue'} to admit Job {job.name}"
         return queue.deactivation(training, training.status, observed) or Cause(Reason.QUEUED, waiting)
-    complaint = observed.complaints.get(job.uid)
-    if len(workers) < job.size and complaint:
-        detail = re.sub(r'^.*?pods "[^"]*" is forbidden: ', "", complaint.message)
+    warning = observed.warnings.get(job.uid)
+    if len(workers) < job.size and warning:
+        detail = re.sub(r'^.*?pods "[^"]*" is forbidden: ', "", warning.message)
         fix = "change the spec to satisfy the rule, or ask the cluster's admin"
         return Cause(Reason.PODS_REFUSED, f"the cluster refuses the workers' pods ({detail}): {fix}")
     for worker in workers:
@@ -79,7 +81,7 @@ def diagnose(training: Training, job: Job, workers: list[Worker], observed: Obse
     return _of_placed_workers(job, workers, observed, now)
 
 
-def _of_placed_workers(job: Job, workers: list[Worker], observed: Observed, now: datetime) -> Cause:
+def _of_placed_workers(job: Job, workers: list[WorkerPod], observed: Observed, now: datetime) -> Cause:
     for worker in workers:
         if (init := worker.initializing) and init.name != SUPERVISOR_CONTAINER:
             logs = f"see `kubectl logs {worker.name} -c {init.name}`"
@@ -92,12 +94,10 @@ def _of_placed_workers(job: Job, workers: list[Worker], observed: Observed, now:
     )
 
 
-def _of_container(training: Training, worker: Worker, observed: Observed) -> Cause | None:
+def _of_container(training: Training, worker: WorkerPod, observed: Observed) -> Cause | None:
     if worker.started_at:
         return None
-    note = (
-        worker.waiting if worker.waiting and worker.waiting.message else observed.complaints.get(worker.uid)
-    )
+    note = worker.waiting if worker.waiting and worker.waiting.message else observed.warnings.get(worker.uid)
     if note is None:
         return None
     who = f"worker {worker.index}"
@@ -120,7 +120,7 @@ def _of_container(training: Training, worker: Worker, observed: Observed) -> Cau
     return Cause(Reason.POD_SETUP_FAILED, message, worker.index)
 
 
-def _of_attached_volume(training: Training, worker: Worker) -> Cause:
+def _of_attached_volume(training: Training, worker: WorkerPod) -> Cause:
     last, release = training.status.last_failure, "delete it or taint it out-of-service"
     if last and last.reason == Reason.NODE_LOST and last.node and training.claim_name:
         message = f"claim {training.claim_name} is still attached to node {last.node}, which is down"
@@ -131,7 +131,7 @@ def _of_attached_volume(training: Training, worker: Worker) -> Cause:
     return Cause(Reason.CLAIM_NOT_SHARED, f"{message}: {fix}", worker.index)
 
 
-def _of_rendezvous(observed: Observed, workers: list[Worker], waited: timedelta) -> Cause | None:
+def _of_rendezvous(observed: Observed, workers: list[WorkerPod], waited: timedelta) -> Cause | None:
     heartbeat = observed.heartbeat
     fix = "check cluster DNS, and that network policies let the run's pods talk"
     if heartbeat is None:

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from mnist_api.reasons import PERMANENT, Reason
 from mnist_api.worker import Report, one_line
-from mnist_operator.observed import Exit, Job, Worker
+from mnist_operator.observed import Exit, Job, WorkerPod
 from mnist_operator.policies.cause import Cause
 
 # The most telling first. When a worker dies or is taken away, its peers stall, lose it or are interrupted.
@@ -33,7 +33,7 @@ _QUOTA_TAKEN_BACK = _TAKEN_AWAY, Cause(Reason.EVICTED, "the queue took its quota
 _NODE_LOSSES = ("DeletionByTaintManager", "DeletionByPodGC")
 
 
-def first_failure(job: Job, workers: list[Worker], *, all_ran: bool, now: datetime) -> Cause | None:
+def first_failure(job: Job, workers: list[WorkerPod], *, all_ran: bool, now: datetime) -> Cause | None:
     """None while the attempt is whole. `all_ran` says that every worker was once seen running."""
     findings = []
     for worker in workers:
@@ -49,20 +49,20 @@ def first_failure(job: Job, workers: list[Worker], *, all_ran: bool, now: dateti
     return with_node(findings[0][2], workers) if findings else None
 
 
-def with_node(cause: Cause, workers: list[Worker]) -> Cause:
+def with_node(cause: Cause, workers: list[WorkerPod]) -> Cause:
     node = next((worker.node for worker in workers if worker.index == cause.worker), None)
     if node is None or f"node {node}" in cause.message or cause.reason in PERMANENT:
         return replace(cause, node=node)
     return replace(cause, node=node, message=f"on node {node}, {cause.message}")
 
 
-def _of_worker(worker: Worker, job: Job, now: datetime) -> tuple[int, Cause] | None:
+def _of_worker(worker: WorkerPod, job: Job, now: datetime) -> tuple[int, Cause] | None:
     index, who = worker.index, f"worker {worker.index}"
     node_lost = Cause(Reason.NODE_LOST, f"{who} was lost with its node {worker.node}", index)
     if worker.rebooted or (worker.disruption and worker.disruption.reason in _NODE_LOSSES):
         return _TAKEN_AWAY, node_lost
     if worker.lost(now):  # or, if it never ran, it may only be slow to give up a long pull
-        return _TAKEN_AWAY if worker.started_at or worker.stranded else _DELETED, node_lost
+        return _TAKEN_AWAY if worker.started_at or worker.lost_with_node else _DELETED, node_lost
     if worker.disruption:
         what = _DISRUPTIONS.get(worker.disruption.reason, f"was disrupted ({worker.disruption.reason})")
         return _TAKEN_AWAY, Cause(Reason.EVICTED, f"{who} {what}", index)
@@ -79,7 +79,7 @@ def _of_worker(worker: Worker, job: Job, now: datetime) -> tuple[int, Cause] | N
     return finding
 
 
-def _of_exit(worker: Worker) -> tuple[int, Cause] | None:
+def _of_exit(worker: WorkerPod) -> tuple[int, Cause] | None:
     if (end := worker.exit) is None:
         return None
     index, who, report = worker.index, f"worker {worker.index}", end.report
@@ -96,7 +96,7 @@ def _of_exit(worker: Worker) -> tuple[int, Cause] | None:
     return None if asked_to_stop else _of_exit_code(worker, end)
 
 
-def _of_report(worker: Worker, report: Report, step: int | None) -> tuple[int, Cause] | None:
+def _of_report(worker: WorkerPod, report: Report, step: int | None) -> tuple[int, Cause] | None:
     reason = Reason(report.reason) if report.reason in _RANK_OF_REPORT else Reason.EXCEPTION
     if reason == Reason.INTERRUPTED and (worker.halted_at or worker.deleted_by):
         return None
@@ -106,7 +106,7 @@ def _of_report(worker: Worker, report: Report, step: int | None) -> tuple[int, C
     return _RANK_OF_REPORT[reason], Cause(reason, message, culprit, step, is_witness=report.is_witness)
 
 
-def _of_exit_code(worker: Worker, end: Exit) -> tuple[int, Cause] | None:
+def _of_exit_code(worker: WorkerPod, end: Exit) -> tuple[int, Cause] | None:
     index, who = worker.index, f"worker {worker.index}"
     if end.code == 0:
         if index != 0:
@@ -122,7 +122,7 @@ def _of_exit_code(worker: Worker, end: Exit) -> tuple[int, Cause] | None:
     return _OWN_FAULT, Cause(Reason.EXCEPTION, message, index)
 
 
-def _of_kubelet(worker: Worker, node_lost: Cause) -> tuple[int, Cause] | None:
+def _of_kubelet(worker: WorkerPod, node_lost: Cause) -> tuple[int, Cause] | None:
     """For a pod that ended although its trainer has no exit code."""
     if not worker.ended or worker.exit or worker.halted_at or worker.deleted_by:
         return None
@@ -136,7 +136,7 @@ def _of_kubelet(worker: Worker, node_lost: Cause) -> tuple[int, Cause] | None:
     return _TAKEN_AWAY, Cause(Reason.NODE_REFUSED, message, index)
 
 
-def _of_job(job: Job, workers: list[Worker], *, all_ran: bool) -> tuple[int, Cause] | None:
+def _of_job(job: Job, workers: list[WorkerPod], *, all_ran: bool) -> tuple[int, Cause] | None:
     """What the Job remembers of pods that are gone."""
     if job.failure and job.failure.reason.startswith("PodFailurePolicy"):
         if not any(worker.disruption for worker in workers):

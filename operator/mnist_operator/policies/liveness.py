@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 from mnist_api.reasons import Reason
 from mnist_api.status import Status
-from mnist_operator.observed import Observed, Worker
+from mnist_operator.observed import Observed, WorkerPod
 from mnist_operator.policies.cause import Cause, listed
 
 # A live kubelet acknowledges a pod within a second or two.
@@ -19,7 +19,7 @@ _MOST_ASKED = 3
 _OUTLOOK = "the run restarts if Kubernetes finds the node not ready"
 
 
-def on_down_node(worker: Worker, observed: Observed, now: datetime) -> bool:
+def on_down_node(worker: WorkerPod, observed: Observed, now: datetime) -> bool:
     if worker.node is None or worker.done:
         return False
     if observed.nodes is None:  # what the pod alone shows
@@ -31,7 +31,7 @@ def mark_lost(observed: Observed, attempt: int, now: datetime) -> Observed:
     """Only a started worker of the current attempt can show that it still trains."""
     silent = silent_workers(observed, observed.workers_of(attempt))
 
-    def is_lost(worker: Worker) -> bool:
+    def is_lost(worker: WorkerPod) -> bool:
         if not on_down_node(worker, observed, now):
             return False
         if worker.attempt != attempt or not worker.started_at or observed.answers is None:
@@ -39,13 +39,15 @@ def mark_lost(observed: Observed, attempt: int, now: datetime) -> Observed:
         # Without worker 0 nobody speaks for it.
         return worker.index in silent or (0 in silent and not observed.answers.get(worker.index))
 
-    workers = (replace(worker, stranded=True) if is_lost(worker) else worker for worker in observed.workers)
+    workers = (
+        replace(worker, lost_with_node=True) if is_lost(worker) else worker for worker in observed.workers
+    )
     return replace(observed, workers=tuple(workers))
 
 
 def whom_to_ask(
-    workers: list[Worker], observed: Observed, now: datetime
-) -> tuple[tuple[Worker, ...], tuple[Worker, ...]]:
+    workers: list[WorkerPod], observed: Observed, now: datetime
+) -> tuple[tuple[WorkerPod, ...], tuple[WorkerPod, ...]]:
     """Beside worker 0: those in doubt, and those who can speak for it when it does not answer."""
     others = [each for each in workers if each.index and each.started_at and each.address and not each.done]
     one_a_node = list({each.node: each for each in others}.values())
@@ -54,7 +56,7 @@ def whom_to_ask(
     return tuple(doubtful[:_MOST_ASKED]), tuple(witnesses[:_MOST_ASKED])
 
 
-def silent_workers(observed: Observed, workers: list[Worker]) -> set[int]:
+def silent_workers(observed: Observed, workers: list[WorkerPod]) -> set[int]:
     """By the word of worker 0, else of those who hear it, else by who answers the operator."""
     answers = observed.answers or {}
     unanswered = {index for index, answer in answers.items() if answer is None}
@@ -71,7 +73,7 @@ def silent_workers(observed: Observed, workers: list[Worker]) -> set[int]:
     return {0, *unanswered, *(worker.index for worker in workers if worker.node == node and not node_answers)}
 
 
-def silence(status: Status, observed: Observed, workers: list[Worker]) -> Cause | None:
+def silence(status: Status, observed: Observed, workers: list[WorkerPod]) -> Cause | None:
     """What to say of the silent workers of an attempt that trains."""
     # Perhaps to another replica: a throughput is in the status only while it is live.
     answered = status.reason == Reason.WORKER_SILENT or (
@@ -91,7 +93,7 @@ def silence(status: Status, observed: Observed, workers: list[Worker]) -> Cause 
     return Cause(Reason.WORKER_SILENT, message, silent[0].index)
 
 
-def not_taken_up(workers: list[Worker], now: datetime) -> Cause | None:
+def not_taken_up(workers: list[WorkerPod], now: datetime) -> Cause | None:
     """A pod that was placed on a node which had just died."""
     for worker in workers:
         if _unacknowledged(worker, _UNACKNOWLEDGED, now):
@@ -100,5 +102,5 @@ def not_taken_up(workers: list[Worker], now: datetime) -> Cause | None:
     return None
 
 
-def _unacknowledged(worker: Worker, patience: timedelta, now: datetime) -> bool:
+def _unacknowledged(worker: WorkerPod, patience: timedelta, now: datetime) -> bool:
     return not worker.acknowledged and worker.placed_at is not None and now >= worker.placed_at + patience

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from mnist_api.reasons import Reason
 from mnist_api.worker import one_line
-from mnist_operator.observed import Observed, Worker
+from mnist_operator.observed import Observed, WorkerPod
 from mnist_operator.policies.cause import Cause, listed
 from mnist_operator.policies.claims import SHARE, claim_missing, needs_one_node, serves_one_node
 from mnist_operator.training import Training
@@ -25,7 +25,7 @@ _NO_POOLS_TAINTS = ("node.kubernetes.io/", "node-role.kubernetes.io/control-plan
 _VOLUME_ELSEWHERE = re.compile(r"volume node affinity|PersistentVolume's node affinity|\[VolumeBinding\]")
 
 
-def obstacle(training: Training, workers: list[Worker], observed: Observed, now: datetime) -> Cause | None:
+def obstacle(training: Training, workers: list[WorkerPod], observed: Observed, now: datetime) -> Cause | None:
     claim, name = observed.claim, training.claim_name
     nodes = {worker.node for worker in workers if worker.node}
     if needs_one_node(training, claim) and len(nodes) > 1 and not all(each.started_at for each in workers):
@@ -41,8 +41,8 @@ def obstacle(training: Training, workers: list[Worker], observed: Observed, now:
             return _unschedulable(training, worker, count, observed, peers_placed=bool(nodes))
 
     if unplaced and claim and not claim.bound and now >= claim.created + CLAIM_PATIENCE:
-        complaint = observed.complaints.get(claim.uid)
-        detail = f" ({complaint.message})" if complaint else ""
+        warning = observed.warnings.get(claim.uid)
+        detail = f" ({warning.message})" if warning else ""
         fix = "check its storage class and access modes, or provide a volume"
         return Cause(Reason.CLAIM_UNBOUND, f"claim {name} has no volume{detail}: {fix}")
     for worker in unplaced:  # a claim of the user's own podTemplate
@@ -54,13 +54,13 @@ def obstacle(training: Training, workers: list[Worker], observed: Observed, now:
 
 
 def _unschedulable(
-    training: Training, worker: Worker, count: str, observed: Observed, *, peers_placed: bool
+    training: Training, worker: WorkerPod, count: str, observed: Observed, *, peers_placed: bool
 ) -> Cause:
     claim, name, index = observed.claim, training.claim_name, worker.index
     elsewhere, one_node = _VOLUME_ELSEWHERE.search(count), needs_one_node(training, claim)
     down = _down_nodes(worker, count, observed)
 
-    if not peers_placed and (home := _dead_home(training, count, down, observed)):
+    if not peers_placed and (home := _down_node_of_claim(training, count, down, observed)):
         message = (
             f"claim {name} is tied to {home}, which is down ({one_line(count, 400)}): bring the node back; "
             f"so that a run can leave a dead node, {SHARE}"
@@ -87,7 +87,7 @@ def _unschedulable(
     return Cause(Reason.UNSCHEDULABLE, f"{fact} ({one_line(count, 400)}): {fix}", index)
 
 
-def _dead_home(training: Training, count: str, down: list[str], observed: Observed) -> str | None:
+def _down_node_of_claim(training: Training, count: str, down: list[str], observed: Observed) -> str | None:
     """The node that the claim's volume cannot leave, if that is down."""
     if not serves_one_node(training, observed.claim):
         return None
@@ -103,7 +103,7 @@ def _dead_home(training: Training, count: str, down: list[str], observed: Observ
     return f"node {home}" if is_down else None
 
 
-def _down_nodes(worker: Worker, count: str, observed: Observed) -> list[str]:
+def _down_nodes(worker: WorkerPod, count: str, observed: Observed) -> list[str]:
     """Those that the worker could use if they were up."""
     if not _TAINTED.search(count):
         return []

@@ -172,7 +172,7 @@ def with_failure(status: Status, cause: Cause, now: datetime) -> Status:
 
 def _step(status: Status, cause: Cause) -> int | None:
     # A container that is killed whole leaves no step, and live progress is too coarse to compare.
-    # Dying twice with no checkpoint in between is as hopeless.
+    # Dying twice with no checkpoint in between counts as the same step.
     return status.saved_step if cause.step is None and cause.reason in _OUT_OF_MEMORY else cause.step
 
 

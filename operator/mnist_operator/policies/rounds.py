@@ -7,14 +7,14 @@ from mnist_api.reasons import Reason
 from mnist_api.rounds import IN_PLACE, FailedRound
 from mnist_api.status import CountedRounds, Status
 from mnist_api.worker import Heartbeat, one_line
-from mnist_operator.observed import Worker
+from mnist_operator.observed import WorkerPod
 from mnist_operator.policies import failure, restart
 from mnist_operator.policies.cause import Cause
 from mnist_operator.training import Training
 
 
 def count(
-    training: Training, status: Status, workers: list[Worker], heartbeat: Heartbeat | None, now: datetime
+    training: Training, status: Status, workers: list[WorkerPod], heartbeat: Heartbeat | None, now: datetime
 ) -> tuple[Status, Cause | None]:
     """Of one attempt's workers. With it the failure that was one too many, if maxRestarts was lowered."""
     news = [heartbeat, *(worker.report for worker in workers)]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mnist_api.reasons import Reason
 from mnist_api.status import Status
 from mnist_operator.actions import Action, CreateSpares, DeleteJob
-from mnist_operator.observed import Job, Observed, Worker
+from mnist_operator.observed import Job, Observed, WorkerPod
 from mnist_operator.policies.cause import Cause, lacks_quota
 from mnist_operator.training import Training
 
@@ -28,13 +28,13 @@ class Resize(NamedTuple):
     due: datetime
 
 
-def can_do_without(training: Training, job: Job, workers: list[Worker]) -> bool:
+def can_do_without(training: Training, job: Job, workers: list[WorkerPod]) -> bool:
     """Some workers have no node, and the others are enough."""
     least = training.least_size
     return least < training.spec.workers and least <= sum(bool(each.node) for each in workers) < job.size
 
 
-def shrink(training: Training, job: Job, workers: list[Worker], obstacle: Cause) -> Resize | None:
+def shrink(training: Training, job: Job, workers: list[WorkerPod], obstacle: Cause) -> Resize | None:
     """For an attempt that has yet to start."""
     if not can_do_without(training, job, workers):
         return None
@@ -95,7 +95,7 @@ def keep_spares(training: Training, status: Status, observed: Observed) -> list[
     return [*actions, CreateSpares(status.attempt, missing)] if missing > 0 and not wanted else actions
 
 
-def _placed_spares(job: Job, observed: Observed) -> list[Worker]:
+def _placed_spares(job: Job, observed: Observed) -> list[WorkerPod]:
     spares = [each for each in observed.spares if each.attempt == job.attempt]
     live = [each for each in spares if not (each.done or each.deleted_by or each.marked_down)]
     return [each for each in live if each.node and not observed.is_down(each.node)]

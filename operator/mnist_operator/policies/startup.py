@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from operator import attrgetter
 
 from mnist_api.reasons import Reason
-from mnist_operator.observed import Job, Rival, Worker
+from mnist_operator.observed import Job, Rival, WorkerPod
 from mnist_operator.policies.cause import Cause, lacks_quota
 from mnist_operator.policies.size import can_do_without
 from mnist_operator.training import Training
@@ -13,7 +13,7 @@ _AGE = attrgetter("created", "namespace", "name")
 _MOST_YIELDS = 2  # to a run that holds nothing: that is no deadlock, and it may never fit at all
 
 
-def running_since(job: Job, workers: list[Worker]) -> datetime | None:
+def running_since(job: Job, workers: list[WorkerPod]) -> datetime | None:
     """When the last worker's container started, once all have."""
     starts = [worker.started_at for worker in workers if worker.started_at]
     return max(max(starts), job.created) if len(starts) >= job.size else None
@@ -22,7 +22,7 @@ def running_since(job: Job, workers: list[Worker]) -> datetime | None:
 def give_up(
     training: Training,
     job: Job,
-    workers: list[Worker],
+    workers: list[WorkerPod],
     rivals: tuple[Rival, ...],
     *,
     obstacle: Cause,
@@ -51,7 +51,7 @@ def give_up(
     return None
 
 
-def _stuck_worker(workers: list[Worker], seconds: int, now: datetime) -> Cause | None:
+def _stuck_worker(workers: list[WorkerPod], seconds: int, now: datetime) -> Cause | None:
     timeout = timedelta(seconds=seconds)
     for worker in workers:
         if not worker.acknowledged and worker.placed_at and now >= worker.placed_at + timeout:

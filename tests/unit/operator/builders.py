@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from mnist_api.worker import Progress, Report
-from mnist_operator.observed import Claim, Exit, Job, Observed, Worker
+from mnist_operator.observed import Claim, Exit, Job, Observed, WorkerPod
 from mnist_operator.plan import plan
 from mnist_operator.settings import Defaults
 from mnist_operator.training import Training
@@ -48,7 +48,7 @@ def job(run, **fields):
 
 def pending(index, attempt=0, **fields):
     identity = {"name": f"pod-{attempt}-{index}", "uid": f"uid-{attempt}-{index}", "job_name": ""}
-    return Worker(**identity, attempt=attempt, index=index, **{"created": EPOCH} | fields)
+    return WorkerPod(**identity, attempt=attempt, index=index, **{"created": EPOCH} | fields)
 
 
 def placed(index, **fields):

@@ -4,7 +4,7 @@ import pytest
 
 from mnist_api.worker import Heartbeat
 from mnist_operator.actions import DeleteJob, HaltWorker, StartAttempt
-from mnist_operator.observed import InitContainer, Node, Note, Workload
+from mnist_operator.observed import InitContainer, NodeState, Note, Workload
 from tests.unit.operator.builders import (
     RUNNING,
     at,
@@ -97,8 +97,8 @@ def waiting(reason, message):
     return {"workers": [placed(0), placed(1, waiting=Note(reason=reason, message=message))]}
 
 
-def complaint(uid, reason, message, workers):
-    return {"workers": workers, "complaints": {uid: Note(reason=reason, message=message)}}
+def warning(uid, reason, message, workers):
+    return {"workers": workers, "warnings": {uid: Note(reason=reason, message=message)}}
 
 
 @pytest.mark.parametrize(
@@ -122,21 +122,17 @@ def complaint(uid, reason, message, workers):
         ),
         (waiting("CreateContainerConfigError", "will run as root"), "PodSetupFailed", "will run as root"),
         (
-            complaint(
-                "uid-0-0", "FailedAttachVolume", "Multi-Attach error for volume", [placed(0), placed(1)]
-            ),
+            warning("uid-0-0", "FailedAttachVolume", "Multi-Attach error for volume", [placed(0), placed(1)]),
             "ClaimNotShared",
             "out-of-service",
         ),
         (
-            complaint("uid-0-1", "FailedMount", 'configmap "code" not found', [placed(0), placed(1)]),
+            warning("uid-0-1", "FailedMount", 'configmap "code" not found', [placed(0), placed(1)]),
             "ConfigMapMissing",
             "worker 1",
         ),
         (
-            complaint(
-                "job-0", "FailedCreate", 'Error creating: pods "a-x1" is forbidden: exceeded quota', []
-            ),
+            warning("job-0", "FailedCreate", 'Error creating: pods "a-x1" is forbidden: exceeded quota', []),
             "PodsRefused",
             "(exceeded quota)",
         ),
@@ -197,12 +193,12 @@ def test_workers_that_cannot_share_their_claim_are_told_so(second):
 
 UNREACHABLE = "1 node(s) had untolerated taint {node.kubernetes.io/unreachable: }"
 ELSEWHERE = "2 node(s) didn't match PersistentVolume's node affinity"
-ONE_DOWN = {"a": Node(ready=True), "b": Node(ready=False, labels={"pool": "gpu"})}
+ONE_DOWN = {"a": NodeState(ready=True), "b": NodeState(ready=False, labels={"pool": "gpu"})}
 CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 
 
 def tainted(key):
-    return ONE_DOWN | {"a": Node(ready=True, taints=(key,))}
+    return ONE_DOWN | {"a": NodeState(ready=True, taints=(key,))}
 
 
 @pytest.mark.parametrize(
@@ -237,9 +233,9 @@ def test_dead_nodes_taint_is_not_one_to_tolerate(count, nodes, selector, words, 
         pytest.param(f"{UNREACHABLE}, {ELSEWHERE}", ONE_DOWN, "b", True, id="down"),
         pytest.param(f"{UNREACHABLE}, {ELSEWHERE}", ONE_DOWN, None, True, id="made by hand"),
         pytest.param(f"{UNREACHABLE}, {ELSEWHERE}", None, "b", True, id="no right to nodes"),
-        pytest.param(ELSEWHERE, {"a": Node(ready=True)}, "b", True, id="deleted"),
+        pytest.param(ELSEWHERE, {"a": NodeState(ready=True)}, "b", True, id="deleted"),
         pytest.param(
-            f"1 Insufficient cpu, {ELSEWHERE}", {"a": Node(ready=True)}, "b", False, id="a zone's disk"
+            f"1 Insufficient cpu, {ELSEWHERE}", {"a": NodeState(ready=True)}, "b", False, id="a zone's disk"
         ),
         pytest.param(
             f"{UNREACHABLE}, 1 Insufficient cpu, {ELSEWHERE}", ONE_DOWN, None, False, id="on a full node"
@@ -256,8 +252,8 @@ def test_claim_on_a_dead_node_is_named_with_it(count, nodes, home, tied):
 def test_volume_that_is_still_attached_names_the_lost_node():
     failure = {"reason": "NodeLost", "message": "", "attempt": 0, "node": "b", "time": at(0).isoformat()}
     run = training(ON_CLAIM, {"phase": "Restarting", "lastFailure": failure})
-    complaints = {"uid-0-0": Note(reason="FailedAttachVolume", message="Multi-Attach error for volume")}
-    message = decide(run, placed(0), placed(1), complaints=complaints).status.message
+    warnings = {"uid-0-0": Note(reason="FailedAttachVolume", message="Multi-Attach error for volume")}
+    message = decide(run, placed(0), placed(1), warnings=warnings).status.message
     assert "claim runs is still attached to node b" in message
 
 

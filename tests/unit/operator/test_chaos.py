@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from mnist_operator.cache import WATCHED
-from mnist_operator.cluster import Kind
+from mnist_operator.cluster import ApiKind
 from tests.unit.operator.world import Operator, World, attempt_of, has_ended, is_spare
 
 MAX_RESTARTS = 2
@@ -34,9 +34,13 @@ class Invariants:
         )
         for pod in world.running()[:1]:
             attempt = attempt_of(pod)
-            spent = self.spent_before.setdefault(attempt, status.get("restarts", 0))
-            assert spent + world.rounds[attempt].count <= MAX_RESTARTS, "a round past maxRestarts"
-        sizes = [job["spec"]["completions"] for job in world.objects[Kind.JOB].values() if not is_spare(job)]
+            creates_no_more_pods = self.spent_before.setdefault(attempt, status.get("restarts", 0))
+            assert creates_no_more_pods + world.rounds[attempt].count <= MAX_RESTARTS, (
+                "a round past maxRestarts"
+            )
+        sizes = [
+            job["spec"]["completions"] for job in world.objects[ApiKind.JOB].values() if not is_spare(job)
+        ]
         assert min(sizes, default=4) >= world.run["spec"].get("minWorkers", 1), "below minWorkers"
         new_attempts = sum(status.get("restartsByCause", {}).values()) - in_place
         assert status.get("attempt", 0) >= max(self.attempt, new_attempts)
@@ -52,7 +56,7 @@ class Invariants:
 
 
 def disturb(world, rng):
-    running, jobs = world.running(), list(world.objects[Kind.JOB].values())
+    running, jobs = world.running(), list(world.objects[ApiKind.JOB].values())
     events = [
         lambda: world.edit(workers=rng.randint(world.run["spec"].get("minWorkers", 1), 4)),
         lambda: world.edit(suspend=rng.random() < 0.3),
@@ -97,7 +101,7 @@ async def storm(seed, spec):
     for _ in range(70):
         step(world, rng)
         which = rng.randrange(2)
-        for kind in (*WATCHED, Kind.NODE):
+        for kind in (*WATCHED, ApiKind.NODE):
             operators[which].hear(kind, rng.choice([0, 2, 99]))
         try:
             await operators[which].work()
@@ -116,7 +120,7 @@ async def calm(world, operator):
         while chores := list(world.chores()):
             chores[0]()
         world.notice_lost_nodes()
-        for kind in (*WATCHED, Kind.NODE):
+        for kind in (*WATCHED, ApiKind.NODE):
             operator.hear(kind, 10**6)
         await operator.work()
         status, running = world.run["status"], world.running()

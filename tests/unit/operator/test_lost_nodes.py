@@ -9,7 +9,7 @@ from aiohttp import web
 from mnist_api.worker import Heartbeat
 from mnist_operator import heartbeats
 from mnist_operator.actions import DeleteJob, DeleteWorker, HaltWorker, StartAttempt
-from mnist_operator.observed import Node, Worker
+from mnist_operator.observed import NodeState, WorkerPod
 from tests.programs import free_ports
 from tests.unit.operator.builders import (
     EPOCH,
@@ -28,7 +28,7 @@ FIRST, SECOND = running(0, node="a"), running(1, node="b")
 
 
 def down(*names):
-    return {name: Node(ready=name not in names) for name in "abc"}
+    return {name: NodeState(ready=name not in names) for name in "abc"}
 
 
 def hears(silent):
@@ -107,7 +107,7 @@ def test_lost_pod_is_not_waited_for():
 
 def test_deleted_node_is_down():
     status = decide(
-        training(status=RUNNING), FIRST, SECOND, nodes={"a": Node(ready=True)}, **seen(hears([1]))
+        training(status=RUNNING), FIRST, SECOND, nodes={"a": NodeState(ready=True)}, **seen(hears([1]))
     )
     assert status.status.reason == "NodeLost"
 
@@ -155,7 +155,9 @@ def pod(ready, containers_ready):
     }
     state = {"name": "trainer", "ready": True, "state": {"running": {"startedAt": EPOCH.isoformat()}}}
     status = {"conditions": conditions, "containerStatuses": [state]}
-    return Worker.parse({"metadata": metadata, "spec": {"nodeName": "b", "containers": []}, "status": status})
+    return WorkerPod.parse(
+        {"metadata": metadata, "spec": {"nodeName": "b", "containers": []}, "status": status}
+    )
 
 
 @pytest.mark.parametrize(

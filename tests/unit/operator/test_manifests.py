@@ -79,11 +79,11 @@ def test_pod_template_merges_lists_by_name():
         "env": [{"name": "HOME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
         "resources": {"limits": {"rdma/hca": 1}},
     }
-    wishes = {
+    users = {
         "containers": [{"name": "side", "image": "x"}, trainer],
         "volumes": [{"name": "shm", "$patch": "delete"}],
     }
-    pod = pod_spec({"gpusPerWorker": 1, "podTemplate": {"spec": wishes}})
+    pod = pod_spec({"gpusPerWorker": 1, "podTemplate": {"spec": users}})
     ours, side = pod["containers"]
     assert (ours["image"], side["name"]) == ("trainer:1", "side")
     assert ours["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/hca": 1}
@@ -96,7 +96,7 @@ DELETE = {"$patch": "delete"}
 
 def test_patch_delete_removes_a_field_of_any_kind():
     trainer = {"name": "trainer", "livenessProbe": DELETE, "ports": [DELETE]}
-    wishes = {
+    users = {
         "securityContext": {"runAsUser": DELETE, "seccompProfile": DELETE, "neverThere": DELETE},
         "runtimeClassName": DELETE,
         "nodeSelector": DELETE,
@@ -104,7 +104,7 @@ def test_patch_delete_removes_a_field_of_any_kind():
         "hostNetwork": DELETE,
         "containers": [trainer],
     }
-    pod = pod_spec({"gpusPerWorker": 1, "podTemplate": {"spec": wishes}}, defaults=POOL)
+    pod = pod_spec({"gpusPerWorker": 1, "podTemplate": {"spec": users}}, defaults=POOL)
     assert set(pod["securityContext"]) == {"runAsNonRoot", "runAsGroup", "fsGroup", "fsGroupChangePolicy"}
     assert not {"runtimeClassName", "nodeSelector", "tolerations", "hostNetwork", "dnsPolicy"} & set(pod)
     assert not {"livenessProbe", "ports"} & set(pod["containers"][0])
@@ -134,8 +134,8 @@ def test_only_a_run_without_storage_asks_autoscalers_to_leave_it():
     stored = Defaults.model_validate({"image": "trainer:1", "storage": {"claimName": "runs"}})
     assert asked({}) == asked({"storage": {"none": {}}}, defaults=stored) == ["true", "false"]
     assert asked({"storage": S3}) == asked({}, defaults=stored) == [None, None]
-    wishes = {"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": DELETE}}}
-    assert asked({"podTemplate": wishes}) == [None, "false"]
+    users = {"metadata": {"annotations": {"karpenter.sh/do-not-disrupt": DELETE}}}
+    assert asked({"podTemplate": users}) == [None, "false"]
 
 
 ANY_USER = Defaults(image="trainer:2", pod_security_context={"runAsNonRoot": True})
@@ -222,8 +222,8 @@ JSON = st.recursive(
         "spec": {"hostname": "x", "restartPolicy": "Always"},
     }
 )
-def test_no_pod_template_breaks_the_rendezvous_or_the_labels(wishes):
-    run = training({"podTemplate": wishes, "env": [{"name": "WORLD_SIZE", "value": "9"}]})
+def test_no_pod_template_breaks_the_rendezvous_or_the_labels(users):
+    run = training({"podTemplate": users, "env": [{"name": "WORLD_SIZE", "value": "9"}]})
     template = pod_template(run, 0, one_node=False)
     pod = template["spec"]
     (ours,) = (each for each in pod["containers"] if isinstance(each, dict) and each.get("name") == "trainer")

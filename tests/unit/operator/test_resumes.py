@@ -9,10 +9,10 @@ from mnist_api.names import ASSIGNMENT_VARIABLE
 from mnist_api.resume import Resume
 from mnist_api.worker import Heartbeat
 from mnist_operator.cache import Cache
-from mnist_operator.cluster import Kind
+from mnist_operator.cluster import ApiKind
 from mnist_operator.executor import Executor
 from mnist_operator.manifests.environment import rendezvous_variables
-from mnist_operator.settings import Settings
+from mnist_operator.settings import ChartSettings
 from mnist_operator.training import Training
 from tests.unit.operator.builders import DEFAULTS, RUNNING, at, decide, exited, finished, running, training
 from tests.unit.operator.world import World
@@ -79,14 +79,14 @@ def test_finished_run_has_the_worse_of_its_status_and_its_result(known, in_resul
 
 def test_resume_that_differs_is_announced_once():
     world = World({})
-    world.store(Kind.TRAINING, world.run | {"status": RUNNING})
+    world.store(ApiKind.TRAINING, world.run | {"status": RUNNING})
 
     def warnings_after(tell, resume):
         # A new executor each time, as after a restart of the operator.
-        executor = Executor(world, Cache(DEFAULTS, lambda run: None), Settings(defaults=DEFAULTS))
+        executor = Executor(world, Cache(DEFAULTS, lambda run: None), ChartSettings(defaults=DEFAULTS))
         run = Training.parse(world.run, DEFAULTS)
         assert asyncio.run(executor.write_status(run, tell(run, resume), at(30)))
-        return [each for each in world.objects[Kind.EVENT].values() if each["reason"] == "ResumeDiffers"]
+        return [each for each in world.objects[ApiKind.EVENT].values() if each["reason"] == "ResumeDiffers"]
 
     assert [warnings_after(hears, each) for each in (EXACT, UNCHECKED, ROUNDING)] == [[], [], []]
     (event,) = warnings_after(hears, DIFFERS)

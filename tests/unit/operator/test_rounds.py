@@ -9,11 +9,11 @@ from mnist_api.names import ASSIGNMENT_VARIABLE
 from mnist_api.rounds import FailedRound, Rounds
 from mnist_api.worker import Assignment, Heartbeat, Report
 from mnist_operator.manifests.environment import rendezvous_variables
-from mnist_operator.observed import Node
+from mnist_operator.observed import NodeState
 from tests.unit.operator.builders import RUNNING, S3, at, decide, exited, finished, running, training
 from tests.unit.samples import RESULT
 
-TAINTED = Node(ready=True, taints=("a",))
+TAINTED = NodeState(ready=True, taints=("a",))
 WORKERS = running(0), running(1, node="node-b")
 
 
@@ -36,7 +36,7 @@ def test_restart_in_place_is_counted_once_and_keeps_the_attempt():
     assert "restarted in place (1 of 3) after this: on node node-b, worker 1" in status.message
 
 
-def test_operator_that_was_away_counts_all_from_the_last_words():
+def test_operator_that_was_away_counts_all_from_the_reports():
     heard = rounds("Killed", "Stalled", "Killed", "Exception", "Killed")
     run = training({"recovery": {"maxRestarts": 9}}, RUNNING)
     last = exited(0, "Completed", code=0, report={"result": RESULT, "rounds": heard})
@@ -66,8 +66,8 @@ def test_script_that_repeats_in_place_is_not_tried_a_third_time():
 @pytest.mark.parametrize(
     ("other", "reason"),
     [
-        (Node(ready=True), "Moved"),
-        (Node(ready=False), "Training"),
+        (NodeState(ready=True), "Moved"),
+        (NodeState(ready=False), "Training"),
         (TAINTED, "Training"),
     ],
 )
@@ -75,7 +75,7 @@ def test_worker_leaves_a_node_that_was_blamed_twice_if_there_is_another(other, r
     status = hears(
         RUNNING,
         rounds("Killed", "Killed"),
-        nodes={"node-b": Node(ready=True), "node-c": other, "node-a": TAINTED},
+        nodes={"node-b": NodeState(ready=True), "node-c": other, "node-a": TAINTED},
     )
     assert (status.reason, status.avoided_nodes, status.restarts) == (reason, ["node-b"], 2)
 
@@ -87,7 +87,7 @@ def test_pods_are_told_how_many_restarts_are_left(in_place, left):
     assert Assignment.parse(text).restarts_left == left
 
 
-def test_long_last_words_keep_their_counts():
+def test_long_report_keeps_its_counts():
     heard = rounds("Killed", "Killed", "Killed", message="😀" * 600)
     encoded = Report(reason="Killed", message="😀" * 1000, time=at(0), rounds=heard).encode()
     assert (len(encoded) <= 4096, json.loads(encoded)["rounds"]["byCause"]) == (True, {"Killed": 3})

@@ -13,9 +13,9 @@ from kubernetes.aio import client
 
 from mnist_operator import heartbeats
 from mnist_operator.cache import Cache
-from mnist_operator.cluster import ApiError, Cluster, Kind
+from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.listing import Resync
-from mnist_operator.observed import Worker
+from mnist_operator.observed import WorkerPod
 from mnist_operator.work_queue import WorkQueue
 from tests.unit.operator.builders import DEFAULTS, UID, resource, running
 from tests.unit.operator.world import World
@@ -86,11 +86,11 @@ def test_new_runs_go_first_but_starve_no_other():
 
 def test_cache_never_goes_back_in_time():
     cache = Cache(DEFAULTS, lambda run: None)
-    cache.put(Kind.TRAINING, resource({"workers": 5}, resourceVersion="10"))
-    cache.put(Kind.TRAINING, resource({"workers": 4}, resourceVersion="9"))
+    cache.put(ApiKind.TRAINING, resource({"workers": 5}, resourceVersion="10"))
+    cache.put(ApiKind.TRAINING, resource({"workers": 4}, resourceVersion="9"))
     assert cache.training(UID).spec.workers == 5
     cache.remove(UID)
-    cache.put(Kind.TRAINING, resource(resourceVersion="11"))
+    cache.put(ApiKind.TRAINING, resource(resourceVersion="11"))
     assert cache.training(UID) is None
 
 
@@ -101,7 +101,7 @@ def test_pod_with_an_absurd_grace_period_is_still_read():
     (pod,) = world.pods()
     pod["spec"]["terminationGracePeriodSeconds"] = 2**63 - 1
     pod["metadata"]["annotations"]["training.mnist.dev/halted-at"] = world.now.isoformat()
-    assert Worker.parse(pod).alive(world.now)
+    assert WorkerPod.parse(pod).alive(world.now)
 
 
 def test_namespace_that_is_gone_does_not_stop_the_others():
@@ -120,18 +120,18 @@ def test_health_fails_while_a_watch_misses_what_a_listing_finds():
     async def scenario():
         world, cache = World({}), Cache(DEFAULTS, lambda run: None)
         resync = Resync(world, cache, [])
-        assert resync.ailment()
+        assert resync.health_problem()
         await resync.first()
         await resync.check()
-        assert resync.ailment(patience=0) is None  # a quiet cluster is no dead watch
+        assert resync.health_problem(patience=0) is None  # a quiet cluster is no dead watch
         world.edit(workers=3)
         await resync.check()
         await resync.check()
-        assert resync.ailment(patience=0) == "the watch on mnisttrainings is dead"
-        cache.events_heard[Kind.TRAINING] += 1
-        assert resync.ailment(patience=0) is None
+        assert resync.health_problem(patience=0) == "the watch on mnisttrainings is dead"
+        cache.events_heard[ApiKind.TRAINING] += 1
+        assert resync.health_problem(patience=0) is None
 
-        world.drop(Kind.TRAINING, world.run)  # a deletion that the watch missed
+        world.drop(ApiKind.TRAINING, world.run)  # a deletion that the watch missed
         await resync.check()
         assert cache.training(UID) is None
 
@@ -198,8 +198,8 @@ def test_every_call_waits_after_a_429():
             async with client.ApiClient(configuration) as api:
                 cluster = Cluster(api, lambda method, error: errors.append(error))
                 with pytest.raises(ApiError, match="slow down"):
-                    await cluster.get(Kind.JOB, "a", "b")
-                assert await cluster.get(Kind.SERVICE, "a", "b") == {"kind": "Service"}
+                    await cluster.get(ApiKind.JOB, "a", "b")
+                assert await cluster.get(ApiKind.SERVICE, "a", "b") == {"kind": "Service"}
 
     asyncio.run(scenario())
     assert [error and error.code for error in errors] == [429, None]

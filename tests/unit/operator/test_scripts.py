@@ -35,8 +35,10 @@ def test_script_on_the_charts_image_needs_no_init_container():
     assert spec["containers"][0]["command"][-2:] == ["-m", "mnist_supervisor"]
     assert {"name": "code", "configMap": {"name": "project"}} in spec["volumes"]
     assert "PYTHONPATH" not in variables(spec)
-    orders = Assignment.parse(variables(spec)["MNIST_ASSIGNMENT"].replace("$$", "$"))  # as the kubelet does
-    assert orders.spec.script.command == SCRIPT["script"]["command"]
+    assignment = Assignment.parse(
+        variables(spec)["MNIST_ASSIGNMENT"].replace("$$", "$")
+    )  # as the kubelet does
+    assert assignment.spec.script.command == SCRIPT["script"]["command"]
 
 
 @pytest.mark.parametrize(
@@ -58,9 +60,9 @@ def test_any_other_image_is_lent_the_supervisor(fields, defaults):
 
 
 def test_pod_template_has_the_last_word_on_the_lent_supervisor():
-    wishes = {"initContainers": [{"name": "warm", "image": "x"}, {"name": "supervisor", "image": "mirror:1"}]}
+    users = {"initContainers": [{"name": "warm", "image": "x"}, {"name": "supervisor", "image": "mirror:1"}]}
     user = [{"name": "USER", "value": "ada"}]
-    spec = pod(SCRIPT | {"image": "nvidia:1", "env": user, "podTemplate": {"spec": wishes}})
+    spec = pod(SCRIPT | {"image": "nvidia:1", "env": user, "podTemplate": {"spec": users}})
     assert [each["image"] for each in spec["initContainers"]] == ["mirror:1", "x"]
     assert variables(spec)["USER"] == "ada"
 

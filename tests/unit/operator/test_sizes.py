@@ -34,7 +34,7 @@ def test_run_shrinks_to_the_workers_that_were_placed_in_30_seconds():
 
 
 def test_run_shrinks_to_its_quota():
-    status = decide(training(ELASTIC), placed(0), placed(1), complaints=QUOTA).status
+    status = decide(training(ELASTIC), placed(0), placed(1), warnings=QUOTA).status
     assert (status.reason, status.size) == ("Resized", 2)
 
 
@@ -90,4 +90,4 @@ def test_run_that_a_quota_leaves_half_created_yields_to_an_older_one(age, reason
         namespace="team", name="other", created=at(age), gpu_resource="a", node_selector={}, holds_nodes=True
     )
     rivals = (replace(rival, lacks_quota=True),)
-    assert decide(training(), placed(0), complaints=QUOTA, rivals=rivals).status.reason == reason
+    assert decide(training(), placed(0), warnings=QUOTA, rivals=rivals).status.reason == reason

@@ -10,11 +10,11 @@ from mnist_api.names import ASSIGNMENT_VARIABLE, ATTEMPT_LABEL, INDEX_ANNOTATION
 from mnist_api.rounds import FailedRound, Rounds
 from mnist_api.worker import Assignment, Heartbeat, Report
 from mnist_operator.cache import WATCHED, Cache
-from mnist_operator.cluster import Kind
+from mnist_operator.cluster import ApiKind
 from mnist_operator.heartbeats import Listener
 from mnist_operator.listing import Resync
 from mnist_operator.reconcile import Reconciler
-from mnist_operator.settings import Settings
+from mnist_operator.settings import ChartSettings
 from tests.unit.operator.builders import DEFAULTS, EPOCH, UID, resource
 from tests.unit.samples import RESULT
 
@@ -41,7 +41,7 @@ def is_spare(child):
 class World:
     def __init__(self, spec):
         self.now = EPOCH
-        self.objects = {kind: {} for kind in Kind}
+        self.objects = {kind: {} for kind in ApiKind}
         self.log = defaultdict(list)
         self.version = 0
         self.serial = itertools.count()
@@ -52,14 +52,14 @@ class World:
         self.restarts_left = {}
         self.before_call = lambda: None
         self.after_change = lambda: None
-        self.store(Kind.TRAINING, resource(spec))
+        self.store(ApiKind.TRAINING, resource(spec))
 
     @property
     def run(self):
-        return self.objects[Kind.TRAINING]["example"]
+        return self.objects[ApiKind.TRAINING]["example"]
 
     def pods(self, where=lambda pod: True):
-        return [pod for pod in self.objects[Kind.POD].values() if where(pod)]
+        return [pod for pod in self.objects[ApiKind.POD].values() if where(pod)]
 
     def running(self):
         return self.pods(
@@ -98,7 +98,7 @@ class World:
 
     async def pages(self, kind, namespace, **query):
         self.before_call()
-        items = [] if kind is Kind.EVENT else copy.deepcopy(list(self.objects[kind].values()))
+        items = [] if kind is ApiKind.EVENT else copy.deepcopy(list(self.objects[kind].values()))
         yield {"metadata": {"resourceVersion": str(self.version)}, "items": items}
 
     async def create(self, kind, item):
@@ -106,11 +106,11 @@ class World:
         name = item["metadata"].setdefault("name", f"event-{next(self.serial)}")
         if name in self.objects[kind]:
             return None
-        assert kind is not Kind.JOB or self.run["status"].get("phase") not in ("Succeeded", "Failed")
-        if kind is Kind.JOB and not is_spare(item):
+        assert kind is not ApiKind.JOB or self.run["status"].get("phase") not in ("Succeeded", "Failed")
+        if kind is ApiKind.JOB and not is_spare(item):
             variables = item["spec"]["template"]["spec"]["containers"][0]["env"]
-            orders = next(each["value"] for each in variables if each["name"] == ASSIGNMENT_VARIABLE)
-            self.restarts_left.setdefault(attempt_of(item), Assignment.parse(orders).restarts_left)
+            assignment = next(each["value"] for each in variables if each["name"] == ASSIGNMENT_VARIABLE)
+            self.restarts_left.setdefault(attempt_of(item), Assignment.parse(assignment).restarts_left)
         return self.store(kind, copy.deepcopy(item) | {"status": {}})
 
     async def replace(self, kind, item, subresource):
@@ -130,24 +130,24 @@ class World:
     async def delete(self, kind, namespace, name, uid):
         self.before_call()
         if item := self.objects[kind].get(name):
-            self.delete_job(item) if kind is Kind.JOB else self.delete_pod(item)
+            self.delete_job(item) if kind is ApiKind.JOB else self.delete_pod(item)
 
     # What users and controllers do.
 
     def edit(self, **fields):
         self.run["spec"] |= fields
         self.run["metadata"]["generation"] += 1
-        self.store(Kind.TRAINING, self.run)
+        self.store(ApiKind.TRAINING, self.run)
 
     def delete_job(self, job):
-        self.drop(Kind.JOB, job)
+        self.drop(ApiKind.JOB, job)
         for pod in self.pods_of(job):
             self.delete_pod(pod)
 
     def delete_pod(self, pod):
         if "deletionTimestamp" not in pod["metadata"]:
             pod["metadata"]["deletionTimestamp"] = (self.now + GRACE).isoformat()
-            self.store(Kind.POD, pod)
+            self.store(ApiKind.POD, pod)
 
     def evict(self, pod):
         condition = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}
@@ -172,7 +172,7 @@ class World:
 
     def set_node(self, name, *, ready):
         conditions = [{"type": "Ready", "status": "True" if ready else "Unknown"}]
-        self.store(Kind.NODE, {"metadata": {"name": name}, "status": {"conditions": conditions}})
+        self.store(ApiKind.NODE, {"metadata": {"name": name}, "status": {"conditions": conditions}})
 
     def notice_lost_nodes(self):
         for pod in self.pods(lambda pod: pod["metadata"]["uid"] in self.lost):
@@ -181,8 +181,8 @@ class World:
     def orphan_pods(self, job):
         for pod in self.pods_of(job):
             pod["metadata"]["ownerReferences"] = []
-            self.store(Kind.POD, pod)
-        self.drop(Kind.JOB, job)
+            self.store(ApiKind.POD, pod)
+        self.drop(ApiKind.JOB, job)
 
     def end(self, pod, reason):
         result = RESULT if reason == "Completed" and index_of(pod) == 0 else None
@@ -201,7 +201,7 @@ class World:
             state["startedAt"] = started[0]["state"]["running"]["startedAt"]
             pod["status"]["containerStatuses"] = [{"name": "trainer", "state": {"terminated": state}}]
         pod["status"]["phase"] = "Succeeded" if reason == "Completed" else "Failed"
-        self.store(Kind.POD, pod)
+        self.store(ApiKind.POD, pod)
 
     def pods_of(self, job):
         return self.pods(
@@ -210,7 +210,7 @@ class World:
 
     def chores(self):
         """Everything that a controller or a kubelet could do next."""
-        for job in self.objects[Kind.JOB].values():
+        for job in self.objects[ApiKind.JOB].values():
             taken = {index_of(pod) for pod in self.pods_of(job)} | set(self.failed_indexes(job))
             if not job["status"].get("conditions"):
                 for index in set(range(job["spec"]["completions"])) - taken:
@@ -250,14 +250,14 @@ class World:
             "spec": {"containers": [{"name": "trainer"}]},
             "status": {"phase": "Pending"},
         }
-        self.store(Kind.POD, pod)
+        self.store(ApiKind.POD, pod)
 
     def refuse(self, pod):
         condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
         pod["status"]["conditions"] = [
             condition | {"message": "0/3 nodes are available: 3 Insufficient cpu."}
         ]
-        self.store(Kind.POD, pod)
+        self.store(ApiKind.POD, pod)
 
     def start(self, pod):
         pod["status"].pop("conditions", None)
@@ -268,11 +268,11 @@ class World:
             "phase": "Running",
             "containerStatuses": [{"name": "trainer", "ready": True, "state": state}],
         }
-        self.store(Kind.POD, pod)
+        self.store(ApiKind.POD, pod)
 
     def count(self, pod):
         """The Job records a pod's end, and only then may the pod go."""
-        job = self.objects[Kind.JOB].get(pod["metadata"]["labels"][JOB_NAME])
+        job = self.objects[ApiKind.JOB].get(pod["metadata"]["labels"][JOB_NAME])
         if job and pod in self.pods_of(job) and not pod.get("counted") and pod["status"]["phase"] == "Failed":
             job["status"]["failedIndexes"] = ",".join(map(str, [*self.failed_indexes(job), index_of(pod)]))
             if "DisruptionTarget" in (each["type"] for each in pod["status"].get("conditions", [])):
@@ -282,9 +282,9 @@ class World:
                 for peer in self.pods_of(job):
                     if not has_ended(peer):
                         self.delete_pod(peer)
-            self.store(Kind.JOB, job)
+            self.store(ApiKind.JOB, job)
         elif "deletionTimestamp" in pod["metadata"]:
-            self.drop(Kind.POD, pod)
+            self.drop(ApiKind.POD, pod)
         pod["counted"] = True
 
     def pass_time(self, seconds):
@@ -323,16 +323,16 @@ class Operator:
     def __init__(self, world, defaults=DEFAULTS):
         self.world = world
         self.cache = Cache(defaults, lambda run: None)
-        self.heard = {kind: len(world.log[kind]) for kind in (*WATCHED, Kind.NODE)}
+        self.heard = {kind: len(world.log[kind]) for kind in (*WATCHED, ApiKind.NODE)}
         self.reconciler = Reconciler(
-            world, self.cache, Heartbeats(world), Settings(defaults=defaults), lambda: world.now
+            world, self.cache, Heartbeats(world), ChartSettings(defaults=defaults), lambda: world.now
         )
         self.listed = False
 
     def hear(self, kind, count):
         for change, text in self.world.log[kind][self.heard[kind] :][:count]:
             item = json.loads(text)
-            if kind is Kind.NODE:
+            if kind is ApiKind.NODE:
                 self.cache.nodes.put(item)
             elif change == "put":
                 self.cache.put(kind, item)

@@ -21,7 +21,7 @@ SCORES_FORMAT = 1
 _MISTAKES, _THUMBNAIL, _LARGEST_PNG = 24, 192, 64
 
 
-class _Stored(Record):
+class _ScoresFile(Record):
     format_version: int = SCORES_FORMAT
     weights_sha256: str
     loss: float
@@ -33,7 +33,7 @@ class _Stored(Record):
 def encode_scores(answers: NDArray[np.float32], split: Split, result: Result) -> bytes:
     """`answers` has the class and its probability for each image."""
     classes = answers[:, 0].astype(np.int64)
-    stored = _Stored.model_validate(
+    stored = _ScoresFile.model_validate(
         {
             "weights_sha256": result.weights_sha256,
             "loss": result.test_loss,
@@ -47,7 +47,7 @@ def encode_scores(answers: NDArray[np.float32], split: Split, result: Result) ->
 def decode_scores(content: bytes, where: str, result: Result, class_names: tuple[str, ...]) -> Scores | None:
     """None if they are of other weights, as when an older trainer has overwritten the run."""
     stored = decode_versioned(
-        _Stored,
+        _ScoresFile,
         content,
         where=where,
         newest=SCORES_FORMAT,
