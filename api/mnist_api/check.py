@@ -12,7 +12,7 @@ NODE_VARIABLE: Final = "MNIST_NODE_NAME"
 _MARK = "mnist-check: "
 
 
-class Link(Record):
+class LinkReading(Record):
     """All-reduce among all the ranks of these nodes, as one of them timed it."""
 
     nodes: list[str]
@@ -42,7 +42,7 @@ class Reading(Record):
     """A digest of a pass that every rank does alone on the same input. Absent if two tries differed."""
     non_finite_step: int | None = None
     """The first step at which this rank's own gradients were not finite."""
-    links: list[Link] = []
+    links: list[LinkReading] = []
     """Those that this rank is the first of."""
 
 

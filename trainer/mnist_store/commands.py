@@ -32,7 +32,7 @@ from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
 from mnist_api.names import CHECKPOINTS_FOLDER, LOGS_FOLDER, RESULT_FILE
 from mnist_store import open_folder, read_history, read_log, read_manifest_text, resolve
-from mnist_store.folder import StorageError, patiently
+from mnist_store.folder import StorageError, retry
 from mnist_store.location import read_file
 from mnist_store.logs import LOG_NAME
 from mnist_store.volume import VolumeFolder
@@ -185,7 +185,7 @@ def put_upload(root: str, digest: str, stream: IO[bytes]) -> None:
                     folder.write_pieces(name, pieces, guard=lambda: None)
                     continue
                 write = functools.partial(folder.write, name, b"".join(pieces))
-                writes.append(pool.submit(patiently, write))
+                writes.append(pool.submit(retry, write))
                 if len(writes) > 2 * _WRITERS:
                     writes.popleft().result()
             for each in writes:

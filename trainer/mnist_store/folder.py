@@ -60,7 +60,7 @@ class Folder(Protocol):
         """Keeps other local runs out, where the storage can. A folder in use is InvalidConfig."""
 
 
-def patiently(action: Callable[[], _T], seconds: float = RETRY_SECONDS) -> _T:
+def retry(action: Callable[[], _T], seconds: float = RETRY_SECONDS) -> _T:
     """Repeats `action` while it fails in a way that may pass, beginning no try after `seconds`."""
     deadline, pause = time.monotonic() + seconds, 0.1
     while True:

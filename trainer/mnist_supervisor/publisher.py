@@ -12,7 +12,7 @@ from mnist_api.names import CARD_FILE, MODEL_FILE
 from mnist_api.result import Result
 from mnist_api.resume import Resume
 from mnist_store import BackgroundSaver, Checkpoint, HistoryRow, RunStore, SaverState
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 from mnist_store.run import read_notes
 from mnist_store.segments import Flusher
 from mnist_supervisor.config import WorkerConfig
@@ -87,7 +87,7 @@ class Publisher:
             store.write_lock(lock)
         if borrowed_from and step is not None:
             earlier = storage.open_folder(borrowed_from)
-            patiently(lambda: store.adopt_history(earlier, step), PATIENCE_SECONDS)
+            retry(lambda: store.adopt_history(earlier, step), PATIENCE_SECONDS)
             if self._config.spec.script:  # its checkpoint may be too large to copy
                 return
             # So that this run, too, can be resumed from the start.

@@ -21,7 +21,7 @@ from mnist_api.reasons import Reason
 from mnist_api.result import Result
 from mnist_api.spec import Spec
 from mnist_store import Checkpoint, Folder
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 from mnist_store.run import has_work_of_a_run
 from mnist_supervisor.config import WorkerConfig
 
@@ -77,7 +77,7 @@ def refuse_to_delete(source: str | None, config: WorkerConfig) -> None:
 
 
 def read(reader: Callable[[Folder], _T], folder: Folder) -> _T:
-    return patiently(lambda: reader(folder), PATIENCE_SECONDS)
+    return retry(lambda: reader(folder), PATIENCE_SECONDS)
 
 
 def elsewhere(config: WorkerConfig) -> str:

@@ -1,6 +1,6 @@
 """A verdict as text: the devices, the links, and last the findings."""
 
-from mnist_api.check import Link
+from mnist_api.check import LinkReading
 from mnist_api.worker import one_line
 from mnist_cli.text import count, table
 from mnist_client.check.verdict import Verdict, device_label
@@ -37,7 +37,9 @@ def _peers(verdict: Verdict) -> bool:
 
 
 def _links(verdict: Verdict) -> list[str]:
-    links: dict[str, Link] = {f"within {node.name}": node.within for node in verdict.nodes if node.within}
+    links: dict[str, LinkReading] = {
+        f"within {node.name}": node.within for node in verdict.nodes if node.within
+    }
     links |= {
         f"between {' and '.join(node.between.nodes)}": node.between for node in verdict.nodes if node.between
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from mnist_api.check import Link, Reading
+from mnist_api.check import LinkReading, Reading
 from mnist_api.model import Record
 from mnist_client.check.finding import Finding, Kind
 from mnist_client.messages import count
@@ -26,8 +26,8 @@ class Limits:
 class NodeReport(Record):
     name: str
     devices: list[Reading]
-    within: Link | None = None
-    between: Link | None = None
+    within: LinkReading | None = None
+    between: LinkReading | None = None
     """The better of its links to two other nodes, so that a bad neighbour does not count against it."""
 
 
@@ -35,7 +35,7 @@ class Verdict(Record):
     passed: bool
     findings: list[Finding]
     nodes: list[NodeReport]
-    all_nodes: Link | None = None
+    all_nodes: LinkReading | None = None
 
 
 def judge(rounds: Sequence[Sequence[Reading]], so_far: Sequence[Finding], limits: Limits) -> Verdict:
@@ -123,7 +123,7 @@ def _majority(values: Sequence[str | None]) -> str | None:
 
 def _slow_links(nodes: Sequence[NodeReport], limits: Limits) -> Iterator[Finding]:
     for side, words in (("within", "within the node"), ("between", "to other nodes")):
-        links: dict[str, Link] = {node.name: link for node in nodes if (link := getattr(node, side))}
+        links: dict[str, LinkReading] = {node.name: link for node in nodes if (link := getattr(node, side))}
         model = {node.name: node.devices[0].device for node in nodes}
         for name, link in links.items():
             alike = [
@@ -144,7 +144,7 @@ def _slow_links(nodes: Sequence[NodeReport], limits: Limits) -> Iterator[Finding
             yield Finding(kind="SlowLink", node=name, message=message)
 
 
-def _shortfalls(nodes: Sequence[NodeReport], whole: Link | None, limits: Limits) -> Iterator[Finding]:
+def _shortfalls(nodes: Sequence[NodeReport], whole: LinkReading | None, limits: Limits) -> Iterator[Finding]:
     """What comparing nodes with each other cannot find."""
     devices = [device for node in nodes for device in node.devices]
     if limits.nodes and len(nodes) < limits.nodes:

@@ -1,6 +1,6 @@
 """Objects as the API server and the probe give them."""
 
-from mnist_api.check import Link, Reading
+from mnist_api.check import LinkReading, Reading
 from mnist_client.trainings import manifest
 from tests.unit.samples import RESULT
 
@@ -46,4 +46,4 @@ def reading(node, gpu=0, **fields):
 
 def link(nodes, speed):
     figures = {"latency_seconds": 2e-5, "bytes_per_second": speed * 1e9}
-    return Link(nodes=list(nodes), ranks=2 * len(nodes), transport="NET/IB", **figures)
+    return LinkReading(nodes=list(nodes), ranks=2 * len(nodes), transport="NET/IB", **figures)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from mnist_api.failure import TrainingError
-from mnist_trainer.engines.engine import snapshot_all
+from mnist_trainer.engines.engine import cpu_copies
 from mnist_trainer.models import own_state
 from mnist_trainer.training import rank_states
 from mnist_trainer.training.checkpoints import weights_digest
@@ -52,7 +52,7 @@ def test_each_rank_gets_its_own_and_a_new_one_that_of_rank_0(rank, extra):
 )
 def test_state_that_could_not_be_loaded_is_refused(model, words):
     with pytest.raises(TrainingError, match=words):
-        snapshot_all(own_state.read(model))
+        cpu_copies(own_state.read(model))
 
 
 def test_digest_tells_extra_states_apart():
@@ -66,5 +66,5 @@ def test_digest_tells_extra_states_apart():
         {"a": [hidden]},
         torch.eye(2).to_sparse(),
     ]
-    digests = [weights_digest(snapshot_all({"_extra_state": extra})) for extra in extras * 2]
+    digests = [weights_digest(cpu_copies({"_extra_state": extra})) for extra in extras * 2]
     assert len(set(digests)) == len(extras)

@@ -51,7 +51,7 @@ def set_generators(states: dict[str, Any]) -> None:
             generators.set_state(generator, states[name])
 
 
-class Resume:
+class LoopResume:
     def __init__(
         self, checkpoints: Checkpoints, state: ScriptState, feed: Feed, loop: int, ranks: int
     ) -> None:
@@ -137,7 +137,7 @@ class Resume:
         self._checkpoints.say(f"the resume may not be exact: {why}", on_any_rank=why == _OTHER_BATCH)
 
 
-class ResumeOfFormat1(Resume):
+class LoopResumeOfFormat1(LoopResume):
     """That format holds only what was given as `state`, and one seed for each rank."""
 
     def _open(self) -> Json:

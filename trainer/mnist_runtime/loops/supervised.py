@@ -46,7 +46,7 @@ class SupervisedLoop(Loop):
     ) -> None:
         super().__init__(feed, epochs, max_steps)
         self._session, self._asked = session, asked
-        self._resume: resume.Resume | None = None
+        self._resume: resume.LoopResume | None = None
         self._stops: StopHandler | None = None
         self._files: FileWatch | None = None
         self._last_stepped: list[Any] = []
@@ -111,7 +111,9 @@ class SupervisedLoop(Loop):
             return
         is_format_1 = header["scriptFormat"] == 1
         kind, ranks = (
-            (resume.ResumeOfFormat1, len(header["seeds"])) if is_format_1 else (resume.Resume, saved["ranks"])
+            (resume.LoopResumeOfFormat1, len(header["seeds"]))
+            if is_format_1
+            else (resume.LoopResume, saved["ranks"])
         )
         self._resume = resumed = kind(checkpoints, self._state, self.feed, self._number, ranks)
         self.position = resumed.position(self.position, self._first_seed)

@@ -10,7 +10,7 @@ from mnist_api.model import Json
 from mnist_api.worker import one_line
 from mnist_store import Checkpoint, Folder, StorageError
 from mnist_store.container import DamagedError
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 from mnist_store.parts import FILES, read_pieces, write_parts
 from mnist_store.starts import Start
 from mnist_supervisor.resume import PATIENCE_SECONDS
@@ -82,7 +82,7 @@ class PartReader:
         with self._lock:
             if name not in self._fetched:
                 path = self._scratch.staging_folder(self._checkpoint.header[FILES][name][0]) / "file"
-                patiently(lambda: self._download(name, path), PATIENCE_SECONDS)
+                retry(lambda: self._download(name, path), PATIENCE_SECONDS)
                 self._fetched[name] = path
             return self._fetched[name]
 

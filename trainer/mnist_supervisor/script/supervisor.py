@@ -14,7 +14,7 @@ from mnist_api.reasons import Reason
 from mnist_api.result import Result
 from mnist_api.worker import Report, one_line
 from mnist_runtime.logged import COLUMNS, MOST_NAMES, Entry
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 from mnist_store.parts import FILES
 from mnist_store.segments import Flusher
 from mnist_supervisor import events, host
@@ -347,7 +347,7 @@ class ScriptSupervisor(Supervisor):
         self._ranks.hear_out(_EXIT_SECONDS)
         wait_until(lambda: all(each.saves_begun == each.saves_ended for each in shared), float("inf"))
         if config.worker:
-            patiently(self._store_work, PATIENCE_SECONDS)
+            retry(self._store_work, PATIENCE_SECONDS)
         self._post({"kind": "done", "worker": config.worker, "stopped": stopped})
         if config.worker:
             return None
@@ -355,7 +355,7 @@ class ScriptSupervisor(Supervisor):
             self._hearing.wait_for(lambda: self._only_has_to_write or self.state.ending)
         if self.state.ending:
             return None
-        patiently(self._store_work, PATIENCE_SECONDS)  # last, so that of two files of one name rank 0's stays
+        retry(self._store_work, PATIENCE_SECONDS)  # last, so that of two files of one name rank 0's stays
         self._logged.write(everything=True)
         self.state.logged = self._logged.last
         if any(each["stopped"] for each in self._done.values()):
@@ -416,7 +416,7 @@ class ScriptSupervisor(Supervisor):
 
         def store() -> None:
             try:
-                patiently(self._store_work, PATIENCE_SECONDS if self.failed_round else 0)
+                retry(self._store_work, PATIENCE_SECONDS if self.failed_round else 0)
             except (storage.StorageError, OSError) as error:
                 log.warning("The work folder could not be stored: %s", error)
 

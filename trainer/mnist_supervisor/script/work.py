@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 import mnist_store as storage
 from mnist_api.names import WORK_FOLDER
 from mnist_store import Folder
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 from mnist_store.run import WORK_MARKER
 from mnist_store.starts import Start, require_newest
 from mnist_store.volume import VolumeFolder
@@ -60,7 +60,7 @@ class WorkFolder:
                 if self.is_copy and (self.path / name).exists():
                     self._store_file(name, _version((self.path / name).stat()), lambda: None)
         run = self._run
-        patiently(lambda: run.write(WORK_MARKER, b""), PATIENCE_SECONDS)
+        retry(lambda: run.write(WORK_MARKER, b""), PATIENCE_SECONDS)
 
     def open(self) -> None:
         """Every worker, at every start."""

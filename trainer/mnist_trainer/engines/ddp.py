@@ -14,7 +14,7 @@ from mnist_api.failure import invalid_config
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.engines import flat_gradients, shared_memory
 from mnist_trainer.engines.collectives import copy_from_rank_0, same_on_all_ranks
-from mnist_trainer.engines.engine import OptimizerState, TrainingState, snapshot, snapshot_all
+from mnist_trainer.engines.engine import OptimizerState, TrainingState, cpu_copies, cpu_copy
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.engines.optimizer import FusedOptimizer
 from mnist_trainer.engines.stopwatch import Stopwatch
@@ -129,12 +129,12 @@ class DdpEngine:
 
     def export(self) -> TrainingState:
         return TrainingState(
-            weights=snapshot_all(self._classifier.network.state_dict()),
+            weights=cpu_copies(self._classifier.network.state_dict()),
             optimizer={
-                name: {key: snapshot(value) for key, value in state.items()}
+                name: {key: cpu_copy(value) for key, value in state.items()}
                 for name, state in self._optimizer.state.items()
             },
-            loss_scale=snapshot(self._loss_scale.state) if self._loss_scale else None,
+            loss_scale=cpu_copy(self._loss_scale.state) if self._loss_scale else None,
         )
 
     def _backward(self, batch: Batch, *, last: bool) -> Tensor:

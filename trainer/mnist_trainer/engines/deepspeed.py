@@ -14,7 +14,7 @@ from mnist_api.reasons import Reason
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.engines import zero_state
 from mnist_trainer.engines.deepspeed_waits import time_collectives, without_timeouts
-from mnist_trainer.engines.engine import OptimizerState, TrainingState, snapshot
+from mnist_trainer.engines.engine import OptimizerState, TrainingState, cpu_copy
 from mnist_trainer.engines.layer_order import LayerOrder
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.engines.optimizer import rate_groups
@@ -105,7 +105,7 @@ class DeepSpeedEngine:
             optimizer=zero_state.optimizer_state(
                 self._optimizer, self._stage, self._classifier.trainable(), self._settings.optimizer
             ),
-            loss_scale=snapshot(self._loss_scale.state) if self._loss_scale else None,
+            loss_scale=cpu_copy(self._loss_scale.state) if self._loss_scale else None,
         )
 
     def _apply_gradients(self) -> bool:

@@ -43,13 +43,13 @@ class Engine(Protocol):
         """Every rank must call it."""
 
 
-def snapshot(tensor: Tensor) -> Tensor:
+def cpu_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True).contiguous()
 
 
-def snapshot_all(state: Mapping[str, Any]) -> dict[str, Any]:
+def cpu_copies(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name: snapshot(value) if _is_dense(value) else _reloaded(name, value) for name, value in state.items()
+        name: cpu_copy(value) if _is_dense(value) else _reloaded(name, value) for name, value in state.items()
     }
 
 

@@ -7,7 +7,7 @@ from deepspeed import utils as fragments
 from deepspeed.runtime.zero import GatheredParameters
 from torch import Tensor, nn
 
-from mnist_trainer.engines.engine import OptimizerState, snapshot, snapshot_all
+from mnist_trainer.engines.engine import OptimizerState, cpu_copies, cpu_copy
 from mnist_trainer.engines.optimizer import moment_names
 from mnist_trainer.recipe.settings import OptimizerSettings
 
@@ -18,12 +18,12 @@ def weights(stage: int, network: nn.Module) -> dict[str, Any]:
     whole: dict[str, Any] = {}
     for name, value in state.items():
         if stage < 3 or not isinstance(value, nn.Parameter):
-            whole |= snapshot_all({name: value})
+            whole |= cpu_copies({name: value})
         elif value.requires_grad:
-            whole[name] = snapshot(fragments.safe_get_full_fp32_param(value))
+            whole[name] = cpu_copy(fragments.safe_get_full_fp32_param(value))
         else:
             with GatheredParameters([value]):
-                whole[name] = snapshot(value)
+                whole[name] = cpu_copy(value)
     return whole
 
 
@@ -39,7 +39,7 @@ def optimizer_state(
             state = {moment: read(parameter, moment) for moment in moment_names(settings)}
             if settings.name != "sgd":
                 state["step"] = next(iter(optimizer.state.values()))["step"]
-        exported[name] = {key: snapshot(value) for key, value in state.items()}
+        exported[name] = {key: cpu_copy(value) for key, value in state.items()}
     return exported
 
 

@@ -7,7 +7,7 @@ from statistics import median
 import torch
 import torch.distributed as dist
 
-from mnist_api.check import Link
+from mnist_api.check import LinkReading
 from mnist_trainer.probe.hardware import Hardware
 
 _SMALL_TRIES, _LARGE_TRIES = 40, 7
@@ -27,7 +27,7 @@ def turns(nodes: Sequence[str]) -> list[list[list[str]]]:
     return [turn for turn in ([[node] for node in nodes], *ring, everyone) if turn]
 
 
-def measure_links(hardware: Hardware, node_of: Sequence[str]) -> list[Link]:
+def measure_links(hardware: Hardware, node_of: Sequence[str]) -> list[LinkReading]:
     """`node_of` is by rank. Returns the links that this rank is the first of."""
     links, rank = [], dist.get_rank()
     for turn in turns(sorted(set(node_of))):
@@ -42,7 +42,7 @@ def measure_links(hardware: Hardware, node_of: Sequence[str]) -> list[Link]:
         if group:
             dist.destroy_process_group(group)
         if figures and rank == ranks[0]:
-            link = Link(
+            link = LinkReading(
                 nodes=sorted({node_of[each] for each in ranks}),
                 ranks=len(ranks),
                 transport=" + ".join(sorted({name for each in ranks for name in transports[each]})) or "NCCL",

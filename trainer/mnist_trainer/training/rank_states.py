@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from mnist_trainer.engines.engine import snapshot_all
+from mnist_trainer.engines.engine import cpu_copies
 from mnist_trainer.models import own_state
 from mnist_trainer.models.own_state import OwnState
 from mnist_trainer.training.checkpoints import weights_digest
@@ -11,7 +11,7 @@ from mnist_trainer.training.group import Group
 
 def collect(network: nn.Module, group: Group) -> list[OwnState]:
     """Every rank must call it. Rank 0 gets all of its own, and of each other rank what differs from that."""
-    own = snapshot_all(own_state.read(network))
+    own = cpu_copies(own_state.read(network))
     if group.world_size == 1:
         return [own]
     digests = {name: weights_digest({name: value}) for name, value in own.items()}

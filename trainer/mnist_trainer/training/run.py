@@ -107,7 +107,7 @@ def prepare(
     if isinstance(data.train.images, Pictures):
         from mnist_trainer.data.streaming.batches import StreamedBatches
 
-        kind = functools.partial(StreamedBatches, pulse=pulse)
+        kind = functools.partial(StreamedBatches, heartbeat=pulse)
     batches = kind(
         data,
         order,

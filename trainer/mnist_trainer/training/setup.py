@@ -12,7 +12,7 @@ from mnist_runtime.state import SharedRankState
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.batches import Batch, Batches
 from mnist_trainer.engines.ddp import DdpEngine
-from mnist_trainer.engines.engine import Engine, TrainingState, snapshot_all
+from mnist_trainer.engines.engine import Engine, TrainingState, cpu_copies
 from mnist_trainer.engines.graphs import VARIABLE, CapturedSteps
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.models import own_state, tuning
@@ -66,7 +66,7 @@ def make_engine(
         classifier.to(memory_format=torch.channels_last)
     uses_all = rehearse(classifier, batch)
     tuning.try_channels_last(classifier, batch, with_parameters=not use_deepspeed)
-    snapshot_all(own_state.read(classifier.network))  # refuses now what a save would refuse later
+    cpu_copies(own_state.read(classifier.network))  # refuses now what a save would refuse later
 
     if saved:
         rank_states.restore(classifier.network, saved.rank_states, 0)  # gives the buffers their shapes
@@ -75,7 +75,7 @@ def make_engine(
         load_first_weights(classifier, plan)
     if settings.compile:
         seconds = config.spec.recovery.start_timeout_seconds
-        tuning.compile_model(classifier, batch, sizes, pulse=pulse, seconds=seconds)
+        tuning.compile_model(classifier, batch, sizes, heartbeat=pulse, seconds=seconds)
     # Agreed on, because a model may use other parameters for other images.
     all_parameters_used = group.count(uses_all) == group.world_size
     loss_scale = None
