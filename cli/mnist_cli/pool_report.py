@@ -1,6 +1,6 @@
 """A check's report as text: the devices, the links, and last the findings."""
 
-from mnist_api.check import Link
+from mnist_api.check import LinkReading
 from mnist_api.worker import one_line
 from mnist_cli.text import table
 from mnist_client.check.assessment import PoolReport, device_label
@@ -26,7 +26,7 @@ def _devices(pool: PoolReport) -> list[str]:
 
 
 def _links(pool: PoolReport) -> list[str]:
-    links: dict[str, Link] = {f"within {node.name}": node.within for node in pool.nodes if node.within}
+    links: dict[str, LinkReading] = {f"within {node.name}": node.within for node in pool.nodes if node.within}
     links |= {
         f"between {' and '.join(node.between.nodes)}": node.between for node in pool.nodes if node.between
     }

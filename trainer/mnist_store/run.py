@@ -27,7 +27,7 @@ from mnist_api.names import (
 from mnist_api.result import SCRIPT_RESULT_FORMAT, Result
 from mnist_store.checkpoints import CHECKPOINT_NAME, CheckpointWriter
 from mnist_store.container import Checkpoint
-from mnist_store.folder import Folder, StorageError, patiently
+from mnist_store.folder import RETRY_SECONDS, Folder, StorageError, retry
 from mnist_store.history import HISTORY_NAME, HistoryRow, HistoryWriter, read_history
 from mnist_store.logs import LOG_NAME
 from mnist_store.parts import PART_NAME
@@ -37,7 +37,6 @@ from mnist_store.tensorboard import EVENTS_NAME
 from mnist_store.versioned import decode_versioned
 
 log = logging.getLogger(__name__)
-_PATIENCE_SECONDS = 20.0
 _HISTORY_SECONDS = 10.0
 LOCK_HEADER = "# format 1: what this run installed beside its image's packages\n"
 WORK_MARKER = ".work-filled"
@@ -58,7 +57,7 @@ class RunStore:
         self._unwritten_manifest: str | None = None
 
     @classmethod
-    def begin(cls, folder: Folder, attempt: int | None, *, patience: float = _PATIENCE_SECONDS) -> Self:
+    def begin(cls, folder: Folder, attempt: int | None, *, patience: float = RETRY_SECONDS) -> Self:
         """Supersedes all earlier starts, or raises SupersededError if a later attempt has begun.
 
         A local run has no attempt. It locks the folder until `close` or its death, because a second run
@@ -67,7 +66,7 @@ class RunStore:
         with contextlib.ExitStack() as held:
             if attempt is None:
                 held.enter_context(folder.lock())
-            start = patiently(lambda: claim(folder, attempt), patience)
+            start = retry(lambda: claim(folder, attempt), patience)
             return cls(folder, start, held.pop_all(), patience)
 
     def write_manifest(self, text: str) -> None:
@@ -79,7 +78,7 @@ class RunStore:
             log.warning("The manifest is not stored yet: %s", error)
 
     def write_lock(self, text: str) -> None:
-        patiently(lambda: self._write(LOCK_FILE, text.encode()), self._patience)
+        retry(lambda: self._write(LOCK_FILE, text.encode()), self._patience)
 
     def append_history(self, rows: Iterable[HistoryRow]) -> None:
         """Returns at once. Steps must not go back, and a second row of a step replaces the first."""
@@ -122,9 +121,9 @@ class RunStore:
             lambda: self._write(RESULT_FILE, text.encode()),
         )
         for step in steps:
-            patiently(step, self._patience)
+            retry(step, self._patience)
 
-    def close(self, timeout: float | None = _PATIENCE_SECONDS) -> bool:
+    def close(self, timeout: float | None = RETRY_SECONDS) -> bool:
         """Frees the folder. Returns whether the rest of the history was stored within `timeout`."""
         with self._held:
             return self._flusher.close(timeout)

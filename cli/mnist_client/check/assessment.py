@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from mnist_api.check import Link, Reading
+from mnist_api.check import LinkReading, Reading
 from mnist_api.model import Record
 from mnist_client.check.finding import Finding, Kind
 from mnist_client.check.request import Check
@@ -17,8 +17,8 @@ _SLOW_LINK = 0.5
 class NodeReport(Record):
     name: str
     devices: list[Reading]
-    within: Link | None = None
-    between: Link | None = None
+    within: LinkReading | None = None
+    between: LinkReading | None = None
     """The better of its links to two other nodes, so that a bad neighbour does not count against it."""
 
 
@@ -26,7 +26,7 @@ class PoolReport(Record):
     passed: bool
     findings: list[Finding]
     nodes: list[NodeReport]
-    all_nodes: Link | None = None
+    all_nodes: LinkReading | None = None
 
 
 def assess(rounds: Sequence[Sequence[Reading]], so_far: Sequence[Finding], limits: Check) -> PoolReport:
@@ -111,7 +111,7 @@ def _majority(values: Sequence[str | None]) -> str | None:
 
 def _slow_links(nodes: Sequence[NodeReport], limits: Check) -> Iterator[Finding]:
     for side, words in (("within", "within the node"), ("between", "to other nodes")):
-        links: dict[str, Link] = {node.name: link for node in nodes if (link := getattr(node, side))}
+        links: dict[str, LinkReading] = {node.name: link for node in nodes if (link := getattr(node, side))}
         model = {node.name: node.devices[0].device for node in nodes}
         for name, link in links.items():
             alike = [
@@ -132,7 +132,7 @@ def _slow_links(nodes: Sequence[NodeReport], limits: Check) -> Iterator[Finding]
             yield Finding(kind="SlowLink", node=name, message=message)
 
 
-def _shortfalls(nodes: Sequence[NodeReport], whole: Link | None, limits: Check) -> Iterator[Finding]:
+def _shortfalls(nodes: Sequence[NodeReport], whole: LinkReading | None, limits: Check) -> Iterator[Finding]:
     """What comparing nodes with each other cannot find."""
     devices = [device for node in nodes for device in node.devices]
     if limits.expect_nodes and len(nodes) < limits.expect_nodes:

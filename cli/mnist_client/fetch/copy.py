@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mnist_api.errors import MnistError
-from mnist_api.export import STORE_EXPORT_MODULE
+from mnist_api.export import EXPORT_MODULE
 from mnist_api.model import Json
 from mnist_client.fetch.archive import unpack
 from mnist_client.fetch.code import add_code
@@ -53,7 +53,7 @@ def fetch_from_cluster(cluster: Connection, request: FetchRequest, into: Path) -
 def copy_run(
     store: StoreCommands, which: str, into: Path, *, everything: bool, cluster: Connection | None
 ) -> None:
-    with store.stream(STORE_EXPORT_MODULE, which, *(["--all"] if everything else [])) as stream:
+    with store.stream(EXPORT_MODULE, which, *(["--all"] if everything else [])) as stream:
         unpack(stream, into)
     add_code(cluster, store, into)
 

@@ -1,17 +1,15 @@
 """The variables of a trainer container."""
 
-from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import (
     ASSIGNMENT_VARIABLE,
-    CONTAINER,
     CPU_REQUEST_VARIABLE,
     DISK_LIMIT_VARIABLE,
     INDEX_ANNOTATION,
     POD_IP_VARIABLE,
     RENDEZVOUS_PORT,
 )
-from mnist_api.pod import CODE_MOUNT, STORAGE_MOUNT, literal, s3_variables
+from mnist_api.pod import STORAGE_MOUNT, literal, s3_variables
 from mnist_api.tracking import tracking_variables
 from mnist_api.worker import Assignment
 from mnist_operator.training import Training
@@ -31,7 +29,7 @@ _TRAINER_FIELDS = {
 
 
 def rendezvous_variables(training: Training, attempt: int, grace_seconds: int) -> list[Json]:
-    """What the workers find each other by, and their orders. Nothing overrides these."""
+    """What the workers find each other by, and their assignment. Nothing overrides these."""
     spec = training.spec
     master = f"{training.job_name(attempt)}-0.{training.stem}"
     index = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX_ANNOTATION}']"}}
@@ -66,25 +64,6 @@ def other_variables(training: Training) -> list[Json]:
     )
 
 
-def with_code_on_path(template: Json, training: Training) -> Json:
-    """For older trainers, which find a recipe's code only there. The user's own PYTHONPATH follows it."""
-    code = training.spec.recipe.code
-    if code is None or code.config_map_name is None:
-        return template
-    trainer = next(each for each in _objects(template["spec"]["containers"]) if each.get("name") == CONTAINER)
-    stated = next((each for each in _objects(trainer["env"]) if each.get("name") == "PYTHONPATH"), {})
-    if "valueFrom" in stated:
-        return template
-    value = f"{CODE_MOUNT}:{stated['value']}" if stated.get("value") else CODE_MOUNT
-    patch = {"name": CONTAINER, "env": [{"name": "PYTHONPATH", "value": value}]}
-    return merge(template, {"spec": {"containers": [patch]}})
-
-
-def _objects(items: list[object]) -> list[Json]:
-    """Anything else is left for the API server to refuse, with its own message."""
-    return [each for each in items if isinstance(each, dict)]
-
-
 def _assignment(training: Training, attempt: int, grace_seconds: int) -> str:
     s3, continuation = training.storage.s3, training.continuation("resumeFrom")
     status, recovery = training.status, training.spec.recovery
@@ -101,7 +80,7 @@ def _assignment(training: Training, attempt: int, grace_seconds: int) -> str:
         folder=training.folder,
         resume_hint=continuation and f"if this run was deleted, to continue it {continuation}",
         grace_seconds=grace_seconds,
-        saved_step=training.saved_step,
+        saved_step=status.saved_step,
         restarts=status.restarts,
         restarts_in_place=status.restarts_in_place,
         restarts_left=max(0, recovery.max_restarts - status.restarts) if recovery.in_place else 0,

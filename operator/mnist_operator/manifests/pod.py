@@ -4,6 +4,7 @@ from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import (
     ATTEMPT_LABEL,
+    CODE_MOUNT,
     CONTAINER,
     HEALTH_ROUTE,
     METRICS_PORT,
@@ -14,8 +15,8 @@ from mnist_api.names import (
     TERMINATION_LOG,
     UID_LABEL,
 )
-from mnist_api.pod import CODE_MOUNT, CONTAINER_SECURITY, STORAGE_MOUNT
-from mnist_operator.manifests.environment import other_variables, rendezvous_variables, with_code_on_path
+from mnist_api.pod import CONTAINER_SECURITY, STORAGE_MOUNT
+from mnist_operator.manifests.environment import other_variables, rendezvous_variables
 from mnist_operator.manifests.supervisor import with_supervisor
 from mnist_operator.training import Training
 
@@ -29,26 +30,24 @@ _DO_NOT_EVICT = {
 
 def pod_template(training: Training, attempt: int, *, one_node: bool) -> Json:
     """Ours, then the user's env and podTemplate, then again what the run cannot work without."""
-    wishes = training.spec.pod_template
-    stated = merge({}, wishes)  # without what only removes
-    wished_spec = stated["spec"] if isinstance(stated.get("spec"), dict) else {}
-    grace = wished_spec.get("terminationGracePeriodSeconds")
+    users = training.spec.pod_template
+    stated = merge({}, users)  # without what only removes
+    users_spec = stated["spec"] if isinstance(stated.get("spec"), dict) else {}
+    grace = users_spec.get("terminationGracePeriodSeconds")
     essentials = _essentials(training, attempt, grace if isinstance(grace, int) else _GRACE_SECONDS)
     layers = [
         _defaults(training),
         _placement(training, attempt, one_node=one_node),
         _volumes(training),
-        {"spec": {"dnsPolicy": "ClusterFirstWithHostNet" if wished_spec.get("hostNetwork") else None}},
+        {"spec": {"dnsPolicy": "ClusterFirstWithHostNet" if users_spec.get("hostNetwork") else None}},
         _of_trainer(env=[variable.to_json() for variable in training.spec.env]),
-        wishes,
+        users,
         essentials,
     ]
     template = merge({}, essentials)  # first too, so that the user's variables can refer to ours
     for layer in layers:
         template = merge(template, layer)
-    if training.spec.script:
-        return with_supervisor(template, training.defaults)
-    return with_code_on_path(template, training)
+    return with_supervisor(template, training.defaults) if training.spec.script else template
 
 
 def _of_trainer(**fields: object) -> Json:

@@ -14,7 +14,7 @@ from mnist_api.reasons import Reason
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.engines import zero_state
 from mnist_trainer.engines.deepspeed_waits import time_collectives, without_timeouts
-from mnist_trainer.engines.engine import OptimizerState, TrainingState, snapshot
+from mnist_trainer.engines.engine import OptimizerState, TrainingState, cpu_copy
 from mnist_trainer.engines.layer_order import LayerOrder
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.engines.optimizer import rate_groups
@@ -42,10 +42,9 @@ class DeepSpeedEngine:
         shard_to: torch.device | None = None,
     ) -> None:
         """`images` are some that the model can be tried on. With `shard_to` both are still on the host."""
-        self._network, self._settings = classifier.network, resolution.settings
+        self._classifier, self._settings = classifier, resolution.settings
         self._stage, self._world_size, self._loss_scale = resolution.zero_stage or 0, world_size, loss_scale
-        named = self._network.named_parameters()
-        trainable: dict[str, Tensor] = {name: each for name, each in named if each.requires_grad}
+        trainable = classifier.trainable()
         self._parameters = list(trainable.values())
         groups = rate_groups(trainable, self._settings.optimizer, classifier.head())
         self._factors = [factor for factor, _ in groups]
@@ -66,7 +65,7 @@ class DeepSpeedEngine:
             deepspeed.zero.Init(module=classifier, config_dict_or_path=config, dtype=torch.float32)
             classifier.to(shard_to)
         self._engine, *_ = deepspeed.initialize(model=classifier, optimizer=self._optimizer, config=config)
-        zero_state.restore(self._engine, self._stage, self._network, self._settings.optimizer, saved)
+        zero_state.restore(self._engine, self._stage, classifier.trainable(), self._settings.optimizer, saved)
         time_collectives(stopwatch)
         if loss_scale:
             for parameter in self._parameters:  # before ZeRO takes the gradient away to sum and clip it
@@ -102,11 +101,11 @@ class DeepSpeedEngine:
 
     def export(self) -> TrainingState:
         return TrainingState(
-            weights=zero_state.weights(self._stage, self._network),
+            weights=zero_state.weights(self._stage, self._classifier.network),
             optimizer=zero_state.optimizer_state(
-                self._optimizer, self._stage, self._network, self._settings.optimizer
+                self._optimizer, self._stage, self._classifier.trainable(), self._settings.optimizer
             ),
-            loss_scale=snapshot(self._loss_scale.state) if self._loss_scale else None,
+            loss_scale=cpu_copy(self._loss_scale.state) if self._loss_scale else None,
         )
 
     def _apply_gradients(self) -> bool:

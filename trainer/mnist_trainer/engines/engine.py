@@ -9,8 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import invalid_config
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.models.own_state import OwnState
 
@@ -44,13 +43,13 @@ class Engine(Protocol):
         """Every rank must call it."""
 
 
-def snapshot(tensor: Tensor) -> Tensor:
+def cpu_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True).contiguous()
 
 
-def snapshot_all(state: Mapping[str, Any]) -> dict[str, Any]:
+def cpu_copies(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name: snapshot(value) if _is_dense(value) else _reloaded(name, value) for name, value in state.items()
+        name: cpu_copy(value) if _is_dense(value) else _reloaded(name, value) for name, value in state.items()
     }
 
 
@@ -66,8 +65,7 @@ def _reloaded(name: str, value: Any) -> Any:
         stream.seek(0)
         return torch.load(stream, map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             f"the model's {name} holds an object that cannot be loaded without running code: "
-            "let get_extra_state() return only tensors, numbers, strings, and lists or dicts of those",
+            "let get_extra_state() return only tensors, numbers, strings, and lists or dicts of those"
         ) from None

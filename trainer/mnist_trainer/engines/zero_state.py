@@ -7,7 +7,7 @@ from deepspeed import utils as fragments
 from deepspeed.runtime.zero import GatheredParameters
 from torch import Tensor, nn
 
-from mnist_trainer.engines.engine import OptimizerState, snapshot, snapshot_all
+from mnist_trainer.engines.engine import OptimizerState, cpu_copies, cpu_copy
 from mnist_trainer.engines.optimizer import moment_names
 from mnist_trainer.recipe.settings import OptimizerSettings
 
@@ -18,20 +18,20 @@ def weights(stage: int, network: nn.Module) -> dict[str, Any]:
     whole: dict[str, Any] = {}
     for name, value in state.items():
         if stage < 3 or not isinstance(value, nn.Parameter):
-            whole |= snapshot_all({name: value})
+            whole |= cpu_copies({name: value})
         elif value.requires_grad:
-            whole[name] = snapshot(fragments.safe_get_full_fp32_param(value))
+            whole[name] = cpu_copy(fragments.safe_get_full_fp32_param(value))
         else:
             with GatheredParameters([value]):
-                whole[name] = snapshot(value)
+                whole[name] = cpu_copy(value)
     return whole
 
 
 def optimizer_state(
-    optimizer: torch.optim.Optimizer, stage: int, network: nn.Module, settings: OptimizerSettings
+    optimizer: torch.optim.Optimizer, stage: int, parameters: dict[str, Tensor], settings: OptimizerSettings
 ) -> OptimizerState:
     exported: OptimizerState = {}
-    for name, parameter in _trainable(network).items():
+    for name, parameter in parameters.items():
         if stage == 0:
             state = optimizer.state[parameter]
         else:
@@ -39,16 +39,16 @@ def optimizer_state(
             state = {moment: read(parameter, moment) for moment in moment_names(settings)}
             if settings.name != "sgd":
                 state["step"] = next(iter(optimizer.state.values()))["step"]
-        exported[name] = {key: snapshot(value) for key, value in state.items()}
+        exported[name] = {key: cpu_copy(value) for key, value in state.items()}
     return exported
 
 
 def restore(
-    engine: Any, stage: int, network: nn.Module, settings: OptimizerSettings, saved: OptimizerState
+    engine: Any, stage: int, parameters: dict[str, Tensor], settings: OptimizerSettings, saved: OptimizerState
 ) -> None:
     """Also for a fresh start, so that there is state to export even if fp16 skipped every step so far."""
     zero, optimizer = engine.optimizer, engine.basic_optimizer
-    parameters, moments = _trainable(network), moment_names(settings)
+    moments = moment_names(settings)
     if stage == 3:
         partitions = zero.fp32_partitioned_groups_flat
     else:
@@ -75,10 +75,6 @@ def restore(
                 )
             else:
                 fragments.safe_set_full_optimizer_state(parameter, value, moment)
-
-
-def _trainable(network: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
 
 
 def _own_part(value: Tensor, parameter: Any, engine: Any) -> Tensor:

@@ -27,7 +27,7 @@ def try_channels_last(classifier: Classifier, batch: Batch, *, with_parameters: 
     # Not the rank's own images, so that all ranks and starts decide alike.
     noise = torch.randint(256, (2, *batch.images.shape[1:]), generator=torch.Generator().manual_seed(0))
     batch = resized(batch, 2)._replace(images=noise.to(batch.images))
-    devices = [batch.images.device] * batch.images.is_cuda
+    devices = [batch.images.device] if batch.images.is_cuda else []
     with without_trace(classifier):
         try:
             with torch.no_grad(), torch.random.fork_rng(devices):
@@ -50,14 +50,19 @@ def try_channels_last(classifier: Classifier, batch: Batch, *, with_parameters: 
 
 
 def compile_model(
-    classifier: Classifier, batch: Batch, sizes: Iterable[int], *, pulse: Callable[[], None], seconds: float
+    classifier: Classifier,
+    batch: Batch,
+    sizes: Iterable[int],
+    *,
+    heartbeat: Callable[[], None],
+    seconds: float,
 ) -> None:
-    """Now, before steps are watched. For up to `seconds`, `pulse` tells the watchdog that this is work."""
+    """Now, before steps are watched. For up to `seconds`, `heartbeat` tells the watchdog that it works."""
     done, began = threading.Event(), time.monotonic()
 
     def show_work() -> None:
         while not done.wait(1) and time.monotonic() < began + seconds:
-            pulse()
+            heartbeat()
 
     threading.Thread(target=show_work, daemon=True).start()
     classifier.compile_for(sizes := sorted(sizes))

@@ -4,32 +4,31 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
-from mnist_api.reasons import Reason
 
 AUTO = "auto"
 
 
 class Section:
-    """Each getter consumes its key. An absent key gives `absent`, and "auto" gives None."""
+    """Each getter consumes its key. An absent key and "auto" give None."""
 
     def __init__(self, values: Any, path: str, unsupported: list[str] | None = None) -> None:
         self.path = path
         self.unsupported = [] if unsupported is None else unsupported
         """The paths of the keys that `finish` has found left over, here and in the sections within."""
         if not isinstance(values, dict):
-            raise TrainingError(Reason.INVALID_CONFIG, f"{path} is {values!r}, but should be a mapping")
+            raise invalid_config(f"{path} is {values!r}, but should be a mapping")
         self._unread: Json = {key: value for key, value in values.items() if value is not None}
 
     def __contains__(self, key: str) -> bool:
         return key in self._unread
 
     def refusal(self, key: str, why: str) -> TrainingError:
-        return TrainingError(Reason.INVALID_CONFIG, f"{self.path}.{key} {why}")
+        return invalid_config(f"{self.path}.{key} {why}")
 
-    def take(self, key: str, absent: Any = None) -> Any:
-        value = self._unread.pop(key, absent)
+    def take(self, key: str) -> Any:
+        value = self._unread.pop(key, None)
         return None if isinstance(value, str) and value.lower() == AUTO else value
 
     def section(self, key: str) -> "Section":
@@ -39,8 +38,8 @@ class Section:
         """Returns the paths of those that ask for something."""
         return [f"{self.path}.{key}" for key in keys if not _is_off(self._unread.pop(key, False))]
 
-    def number(self, key: str, absent: float | None = None, *, below: float = math.inf) -> float | None:
-        value = self.take(key, absent)
+    def number(self, key: str, *, below: float = math.inf) -> float | None:
+        value = self.take(key)
         if value is not None and (type(value) not in (int, float) or not 0 <= value < below):
             bounds = "0 or more" if below == math.inf else f"from 0 to below {below}"
             raise self.refusal(key, f'is {value!r}, but should be "auto" or a number, {bounds}')
@@ -53,8 +52,8 @@ class Section:
             raise self.refusal(key, f'is {value!r}, but should be "auto" or a whole number, {bounds}')
         return None if value is None else int(value)
 
-    def switch(self, key: str, absent: bool | None = None) -> bool | None:
-        value = self.take(key, absent)
+    def switch(self, key: str) -> bool | None:
+        value = self.take(key)
         if value is not None and not isinstance(value, bool):
             raise self.refusal(key, f'is {value!r}, but should be true, false or "auto"')
         return value
