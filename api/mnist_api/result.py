@@ -84,6 +84,15 @@ class Result(Record):
     restarts: int | None = None
     """Restarts that counted towards recovery.maxRestarts."""
 
+    def shortfall(self, min_accuracy: float | None) -> str | None:
+        """Why this result fails spec.minAccuracy, with the fix. None if it passes."""
+        if min_accuracy is None or (self.accuracy is not None and self.accuracy >= min_accuracy):
+            return None
+        if self.accuracy is None:
+            return "the script logged no accuracy: call mnist_runtime.log(accuracy=…), or remove minAccuracy"
+        fix = f"train longer or change the {'recipe' if self.format_version == RESULT_FORMAT else 'script'}"
+        return f"accuracy {self.accuracy:.2%} is below minAccuracy {min_accuracy:.2%}: {fix}"
+
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         missing = [field for field in _OF_EVERY_RECIPE if getattr(self, field) is None]

@@ -39,12 +39,33 @@ def script(*words, **fields):
     return {"script": {"command": [sys.executable, *map(str, (first, *words[1:]))], **own}} | fields
 
 
+def halting():
+    """A recipe whose workers hang, or are slow, where halting.py's variables say."""
+    spec = toy(3, workers=2, recovery={"stallTimeoutSeconds": 5}, checkpoint={"everySteps": 2})
+    spec["recipe"] |= {"model": "halting:Halting", "data": {"factory": "halting:data"}}
+    return spec
+
+
 def until(condition, what, context=lambda: ""):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (outcome := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}\n{context()}"
         time.sleep(0.02)
     return outcome
+
+
+def trains_past_a_snapshot(worker, round_number=0):
+    """The step that it had reached when a snapshot was still a second or more away."""
+    first = worker.steps_in_round(round_number).first_step_time.timestamp()
+    time.sleep(max(0, first + 3 - time.time()))
+    step = worker.heartbeat().progress.step
+
+    def has_saved(beat):
+        return beat.account.lost_seconds.get("Saving", 0) > before and beat.progress.step > step
+
+    before = worker.heartbeat().account.lost_seconds.get("Saving", 0)
+    worker.reaches(has_saved, "a snapshot")
+    return step
 
 
 def files_in(folder):
@@ -77,7 +98,7 @@ class Trainer:
 
     @property
     def report(self):
-        """Its last words, if it had any."""
+        """From its report file, if it wrote one."""
         text = self._report.read_bytes() if self._report.exists() else None
         return Report.model_validate_json(text) if text else None
 
@@ -114,9 +135,9 @@ class Trainer:
     def ranks(self):
         """The processes of the current round."""
         with contextlib.suppress(psutil.Error):
-            zygotes = psutil.Process(self.process.pid).children()
+            fork_servers = psutil.Process(self.process.pid).children()
             return sorted(
-                (each for zygote in zygotes for each in zygote.children()), key=lambda each: each.pid
+                (each for server in fork_servers for each in server.children()), key=lambda each: each.pid
             )
         return []
 

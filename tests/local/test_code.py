@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mnist_supervisor.requirements import Requirements, with_login
+from mnist_supervisor.project.requirements import Requirements, with_login
 from tests.archives import archive
 from tests.file_server import serve_files
 from tests.local.processes import CODE, free_port, script, toy

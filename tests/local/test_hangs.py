@@ -4,15 +4,9 @@ import re
 
 import pytest
 
-from tests.local.processes import script, toy
+from tests.local.processes import halting, script
 
 IMPATIENT = {"stallTimeoutSeconds": 5}
-
-
-def halting(**fields):
-    spec = toy(3, workers=2, recovery=IMPATIENT, checkpoint={"everySteps": 2}, **fields)
-    spec["recipe"] |= {"model": "halting:Halting", "data": {"factory": "halting:data"}}
-    return spec
 
 
 @pytest.mark.parametrize(
@@ -29,9 +23,10 @@ def test_hang_is_named_with_its_stage_and_its_stack(trainers, stage, index):
     assert re.search(r'stacks of rank.*halting.py", line \d+ in _pass', workers[index].log, re.DOTALL)
 
 
-def test_reading_computing_and_a_child_process_are_work(trainers):
-    first, _ = trainers.pods(halting(), SLOW="1")
-    assert first.completes().steps == 3
+def test_script_that_does_nothing_before_its_first_step_is_found_after_the_start_timeout(trainers):
+    spec = script("-c", "import time; time.sleep(999)", recovery=IMPATIENT | {"startTimeoutSeconds": 6})
+    report = trainers.local(spec).ends("Stalled", 1)
+    assert (report.message.startswith("no process has shown work for 6 s"), report.culprit) == (True, None)
 
 
 def test_script_that_hangs_in_a_save_is_found(trainers):

@@ -1,4 +1,4 @@
-"""Workers as the operator starts them, on loopback: how they meet, what they serve, and their last words."""
+"""Workers as the operator starts them, on loopback: how they meet, what they serve, and their reports."""
 
 import os
 import shutil
@@ -9,7 +9,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mnist_api.metrics import TrainerMetric
-from mnist_store import newest_checkpoint, open_folder, read_history, read_log
 from tests.local.processes import free_port, toy
 from tests.programs import require_program
 
@@ -37,32 +36,6 @@ def test_workers_meet_in_any_order_and_admit_no_stranger(trainers):
         worker.wait(lambda worker=worker: worker.get("/readyz")[0] == 200, "readiness")
     trainers.worker(spec, 2, port=port).says("refused: .*already started")
     first.passes_step(1)
-
-
-def test_sigterm_to_one_worker_loses_no_step(trainers, undisturbed_toy):
-    spec = toy(workers=2, checkpoint={"everySeconds": 0}, minAccuracy=0.999)
-    workers = trainers.pods(spec, PACE=0.2)
-    seen = workers[1].passes_step(2)
-    for _ in range(3):
-        workers[1].process.terminate()
-    reports = [worker.ends("Interrupted", 143) for worker in workers]
-    [step] = {step for report in reports for step in (report.progress.step, report.checkpoint.step)}
-    assert step >= seen
-    assert {report.message for report in reports} == {f"worker 1 was asked to stop and saved step {step}"}
-    assert all(report.first_step_time for report in reports)
-    assert workers[0].log.endswith("continue it with resumeFrom: team/run-1234\n")
-
-    result, nothing = (worker.completes() for worker in trainers.pods(spec, attempt=1))
-    assert (result.resumed_from_step, result.weights_sha256, nothing) == (
-        step,
-        undisturbed_toy.weights_sha256,
-        None,
-    )
-    log = read_log(open_folder(str(trainers.pod_folder)), 1)
-    assert log.index(f"saved step {step}") < log.index(f"resumed from step {step}")
-
-    [again] = trainers.pods(spec | {"workers": 1}, attempt=2, FAULT="exception")
-    assert again.completes() == result
 
 
 def samples(worker):
@@ -97,17 +70,6 @@ def test_metrics_cover_every_rank_and_show_a_straggler(trainers, engine):
         assert (check.returncode, check.stdout + check.stderr) == (0, "")
 
 
-def test_worker_that_raised_says_where_and_its_peer_only_lost_it(trainers):
-    first, second = trainers.pods(toy(workers=2), FAULT="exception", ONLY_RANK=1, root=None)
-    failure, echo = second.ends("Exception", 1), first.ends("PeerLost", 1)
-    assert failure.message.startswith(
-        "worker 1 (rank 1) raised ValueError: broken on <two> lines at toys.py:"
-    )
-    assert (failure.progress.step, failure.checkpoint) == (10, None)  # one pass comes before the first step
-    assert (echo.culprit, failure.time < echo.time) == (1, True)
-    assert ("Traceback" in second.log, "Traceback" in first.log) == (True, False)
-
-
 @pytest.mark.parametrize("victim", ["rank", "pod"])
 def test_killed_worker_stops_all_and_is_named(trainers, victim):
     index = 2 if victim == "rank" else 0
@@ -128,23 +90,8 @@ def test_failed_allocation_is_out_of_memory(trainers):
     assert "raise spec.resources.limits.memory" in worker.ends("OutOfMemory", 1).message
 
 
-def test_non_finite_loss_is_never_saved(trainers):
-    [worker] = trainers.pods(toy(checkpoint={"everySteps": 1}), FAULT="nan")
-    assert "the loss is nan at step 11" in worker.ends("NonFiniteLoss", 1).message
-    assert newest_checkpoint(open_folder(str(trainers.pod_folder))).step <= 10
-    assert read_history(open_folder(str(trainers.pod_folder)))[-1].step >= 10
-
-
-@pytest.mark.parametrize(
-    ("fault", "words", "frame"),
-    [
-        ({"FAULT": "hang"}, "has finished no step", "in _hang"),
-        ({"EVALUATION_FAULT": "freeze"}, "frozen", "toys.py"),
-    ],
-    ids=["hung in a step", "frozen in an evaluation"],
-)
-def test_stall_names_its_rank_and_is_not_undone_by_sigterm(trainers, fault, words, frame):
-    workers = trainers.pods(toy(20, workers=2, recovery=IMPATIENT), ONLY_RANK=1, **fault)
+def test_rank_that_is_frozen_in_an_evaluation_is_named_and_sigterm_does_not_undo_that(trainers):
+    workers = trainers.pods(toy(20, workers=2, recovery=IMPATIENT), ONLY_RANK=1, EVALUATION_FAULT="freeze")
     for worker in workers:
         worker.says("stacks of rank")
         worker.process.terminate()
@@ -152,8 +99,8 @@ def test_stall_names_its_rank_and_is_not_undone_by_sigterm(trainers, fault, word
         report = worker.ends("Stalled", 1)
         assert report.culprit == 1
         assert "worker 1 (rank 1)" in report.message
-        assert words in report.message
-    assert frame in workers[1].log
+        assert "frozen" in report.message
+    assert "toys.py" in workers[1].log
     assert 'File "' in workers[0].log
 
 

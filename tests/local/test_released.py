@@ -28,7 +28,7 @@ from safetensors.torch import load_file
 
 from mnist_client import Client
 from mnist_store import read_result
-from mnist_supervisor import compile_cache
+from mnist_supervisor.folder import compile_cache
 from mnist_trainer.results.commands import run_command
 from mnist_trainer.storage import open_folder, read_history, read_log
 from tests.local import plain

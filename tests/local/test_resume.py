@@ -104,7 +104,7 @@ def test_ranks_end_with_their_supervisor(trainers):
     rank = trainer.rank_pid(0)
     trainer.process.kill()
     try:
-        until(lambda: process_state(rank) in ("", "Z"), "the rank's end")
+        until(lambda: process_state(rank) in ("", "zombie"), "the rank's end")
         assert folder_is_free(trainers.folder / "out")
     finally:
         trainer.signal_all(signal.SIGKILL)

@@ -2,31 +2,16 @@
 
 import os
 import signal
-import time
 
 import psutil
 import pytest
 import torch
 
-from mnist_store import newest_checkpoint, open_folder, read_log, read_result
-from tests.local.processes import script, toy
+from mnist_store import open_folder, read_log, read_result
+from tests.local.processes import script, toy, trains_past_a_snapshot
 
 ENDLESS = 10**6
 RARE_SAVES = {"everySeconds": 3600}
-
-
-def trains_past_a_snapshot(worker, round_number=0):
-    """The step that it had reached when a snapshot was still a second or more away."""
-    first = worker.steps_in_round(round_number).first_step_time.timestamp()
-    time.sleep(max(0, first + 3 - time.time()))
-    step = worker.heartbeat().progress.step
-
-    def has_saved(beat):
-        return beat.account.lost_seconds.get("Saving", 0) > before and beat.progress.step > step
-
-    before = worker.heartbeat().account.lost_seconds.get("Saving", 0)
-    worker.reaches(has_saved, "a snapshot")
-    return step
 
 
 def test_crash_and_hang_keep_the_workers_and_the_weights(trainers, undisturbed_toy):
@@ -71,23 +56,11 @@ def test_fault_that_comes_again_at_its_step_is_left_to_the_operator(trainers):
 def test_worker_that_cannot_come_back_costs_no_restart_in_place(trainers):
     first, second = trainers.pods(toy(ENDLESS, workers=2), restarts=9, PACE=0.01)
     first.steps_in_round(0)
-    psutil.Process(second.process.pid).children()[0].kill()  # its zygote
+    psutil.Process(second.process.pid).children()[0].kill()  # its fork server
     assert second.ends("Killed", 1).rounds is None
     first.process.terminate()  # as the operator would
     report = first.ends("PeerLost", 1)
     assert (report.culprit, report.rounds) == (1, None)
-
-
-@pytest.mark.parametrize("kind", ["recipe", "script"])
-def test_snapshot_outlives_any_worker_but_the_first(trainers, kind):
-    fields = {"workers": 2, "checkpoint": RARE_SAVES}
-    spec = toy(ENDLESS, **fields) if kind == "recipe" else script("resumable.py", "ddp", **fields)
-    first, second = trainers.pods(spec, restarts=9, PACE=0.4, LOADER_WORKERS=0)
-    step = trains_past_a_snapshot(first)
-    time.sleep(0.3)  # for the second worker's part to arrive
-    second.signal_all(signal.SIGKILL)
-    report = first.ends("PeerLost", 1)
-    assert newest_checkpoint(open_folder(str(trainers.pod_folder))).step == report.checkpoint.step >= step
 
 
 def test_no_snapshot_is_taken_without_room(trainers):
@@ -133,19 +106,6 @@ def test_local_run_restarts_only_when_asked_and_leaves_no_process(trainers):
 def test_local_script_that_fails_alike_twice_is_not_tried_a_third_time(trainers):
     run = trainers.local(script("-c", "1 / 0"), "--max-restarts=9")
     assert run.ends("Exception", 1).rounds.count == 1
-
-
-def test_restart_does_not_overwrite_again(trainers, undisturbed_toy):
-    spec = toy(workers=2, checkpoint={"everySteps": 5}, recovery={"maxRestarts": 1})
-    run = trainers.local(spec, "--output=out", "--overwrite", PACE=0.1)
-    saved = run.reaches(lambda beat: beat.checkpoint and beat.checkpoint.step, "a checkpoint").checkpoint.step
-    run.ranks()[1].kill()
-    (trainers.folder / "hurry").touch()
-    result = run.completes()
-    assert (result.resumed_from_step >= saved, result.weights_sha256) == (
-        True,
-        undisturbed_toy.weights_sha256,
-    )
 
 
 def test_rounds_leave_no_threads_or_descriptors_behind(trainers):

@@ -1,7 +1,6 @@
 """Scripts that know nothing of this project, on a laptop and as the operator starts them."""
 
 import json
-import re
 import shutil
 import signal
 
@@ -175,7 +174,7 @@ def test_all_that_a_script_started_ends_with_its_supervisor(trainers):
     trainer = trainers.start([*TRAIN, "--", "sh", "-c", "sleep 999 & echo child $!; wait"])
     child = int(trainer.says(r"child (\d+)\n")[1])
     trainer.signal_all(signal.SIGKILL)
-    until(lambda: process_state(child) in ("", "Z"), "its end")
+    until(lambda: process_state(child) in ("", "zombie"), "its end")
 
 
 @pytest.fixture(scope="module")
@@ -304,17 +303,28 @@ def test_second_script_that_asks_for_the_checkpoints_is_refused(trainers):
     assert trainer.log.count("granted\n") == 1
 
 
-def test_hang_is_named_with_its_stack(trainers):
-    workers = trainers.pods(script("unchanged.py", "hang", workers=2, recovery=IMPATIENT))
-    began = float(workers[1].says(r"pauses at (\S+)\n")[1])
-    for worker in workers:
-        report = worker.ends("Stalled", 1)
-        assert report.message.startswith("worker 1 (rank 1) has finished no step for 5 s after step 5")
-        assert (report.culprit, report.progress.step) == (1, 5)
-        assert report.time.timestamp() - began < IMPATIENT["stallTimeoutSeconds"] + 10  # the promise
-    assert re.search(
-        r'stacks of rank 1:.*unchanged.py", line \d+ in wait_for_ever', workers[1].log, re.DOTALL
-    )
+PASSING_NAN = """
+import math, sys, torch, mnist_runtime as run
+def train(steps, *, skips):
+    weight = torch.nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for step in range(steps):
+        loss = weight.sum() * (math.nan if step == 2 else 1)
+        optimizer.zero_grad()
+        loss.backward()
+        if loss.isfinite() or not skips:
+            optimizer.step()
+        run.log(loss=loss)
+train(6, skips=True)
+print("survived")
+train(3, skips=False)
+"""
+
+
+def test_loss_that_is_not_finite_counts_only_once_it_reaches_the_weights_even_in_the_last_step(trainers):
+    trainer = trainers.local(script("-c", PASSING_NAN))
+    assert "the weights are no longer finite" in trainer.ends("NonFiniteLoss", 1).message
+    assert "survived\n" in trainer.log
 
 
 def test_slow_exit_is_no_stall(trainers):

@@ -86,7 +86,7 @@ class ClusterRun:
 
 
 def _is_rank(pid, main):
-    """Not the supervisor, nor a zygote that has no rank at the moment."""
+    """Not the supervisor, nor a fork server that has no rank at the moment."""
     with contextlib.suppress(psutil.Error):
         return main not in (pid, psutil.Process(pid).ppid())
     return False

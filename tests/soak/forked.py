@@ -27,7 +27,9 @@ _IMPORTS = (
     "torch.distributed.tensor",
     "mnist_trainer.__main__",
     "mnist_trainer.command",
-    "mnist_supervisor.script.supervisor",
+    "mnist_supervisor.programs.command",
+    "mnist_supervisor.round",
+    "mnist_supervisor.worker",
 )
 
 
@@ -78,11 +80,11 @@ def start_forked(words, folder, log):
     """In place of `project.start_command`."""
 
     def supervise():
-        from mnist_supervisor.script import processes
+        from mnist_supervisor.ranks import command
         from mnist_trainer.__main__ import main
 
         _enter(folder, log.fileno())
-        processes.subprocess = SimpleNamespace(Popen=_start_rank)
+        command.subprocess = SimpleNamespace(Popen=_start_rank)
         sys.argv = ["mnist-train", *words]
         main()
 

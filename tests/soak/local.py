@@ -22,7 +22,7 @@ FAULTS = {
     "rank crashed": 22,
     "rank frozen": 8,
     "worker killed": 6,
-    "zygote killed": 2,
+    "fork server killed": 2,
     "worker evicted": 8,
     "worker cut off": 4,
 }
@@ -53,7 +53,7 @@ class LocalRun:
                 has_hit = bool(ranks) and hit(ranks[0], number[fault.split()[1]])
             case "worker killed":
                 has_hit = hit(pid, signal.SIGKILL)
-            case "zygote killed":
+            case "fork server killed":
                 has_hit = any(hit(each, signal.SIGKILL) for each in _descendants(pid)[:1])
             case "worker evicted":
                 has_hit = hit(pid, signal.SIGTERM)

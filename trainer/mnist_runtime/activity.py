@@ -1,10 +1,11 @@
 """Tells work from a hang in a script that has stopped taking steps, as it does to evaluate or to save.
 
 It looks only once steps have paused, so it costs training nothing. Work is a forward pass, a batch, a
-collective, bulk input or output, or Python that is busy and gets somewhere.
+collective, bulk input or output, or computing that gets somewhere. The supervisor watches child processes.
 """
 
 import contextlib
+import resource
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from mnist_runtime.state import SharedRankState
 _LOOK_SECONDS = 0.5
 _BUSY_SHARE = 0.05
 _BULK_BYTES = 1 << 18
+_BULK_PAGES = 256
 
 
 class ActivityMonitor:
@@ -24,7 +26,7 @@ class ActivityMonitor:
         self._shared = shared
         self._main = threading.main_thread().ident or 0
         self._looked, self._step = time.monotonic(), -1
-        self._cpu_seconds, self._bytes = 0.0, 0
+        self._cpu_seconds, self._bytes, self._pages = 0.0, 0, 0
         self._position: list[tuple[int, int]] = []
         self._forward_hook: Any = None
 
@@ -42,7 +44,7 @@ class ActivityMonitor:
         self._await_forward_pass()
 
     def _computes(self, elapsed: float) -> bool:
-        """A wait for a device is busy too, but it stays in one place."""
+        """A wait for a device is busy too, but it stays in one place and touches no new memory."""
         position = []
         # Held only here: if its call ends meanwhile, its tensors are freed in this thread.
         frame = sys._current_frames().get(self._main)
@@ -53,8 +55,10 @@ class ActivityMonitor:
             seconds = time.clock_gettime(time.pthread_getcpuclockid(self._main))
         else:
             seconds = time.process_time()
-        busy = position != self._position and seconds - self._cpu_seconds > _BUSY_SHARE * elapsed
-        self._position, self._cpu_seconds = position, seconds
+        pages = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        moves = position != self._position or pages - self._pages > _BULK_PAGES
+        busy = moves and seconds - self._cpu_seconds > _BUSY_SHARE * elapsed
+        self._position, self._cpu_seconds, self._pages = position, seconds, pages
         return busy
 
     def _transfers(self) -> bool:

@@ -1,6 +1,16 @@
 """What connects a rank to its supervisor: a folder of a few files, so that it survives any exec.
 
 Messages are handled in the order in which they were sent. Ranks never write to the run's storage.
+
+| message | the rank |
+| loop | asks, before it trains, for the other workers' address, when to save, and the checkpoint to resume |
+| open | asks what the run's folder holds, and then accepts that, if it must check that first |
+| fetch, restored | asks for a file of that checkpoint, and no longer needs those files |
+| ready, compiled | has its device and the run's folder, and has filled torch.compile's cache |
+| staging, staged | asks for a folder for its part of a checkpoint or a snapshot, and has filled it |
+| logged, history, noted | has numbers of its own, whole rows of the history, or notes for checking a resume |
+| publish | waits until all that it has handed over is stored, with the result if it has one |
+| raised, leaving, done | has failed, has begun to exit, or has ended and waits to be killed |
 """
 
 import contextlib
@@ -27,9 +37,11 @@ TRIAL_VARIABLE: Final = "MNIST_TRIAL"
 STATE_FILE: Final = "state"
 SOCKET_FILE: Final = "socket"
 STACKS_FILE: Final = "stacks"
+PAYLOAD_FILE: Final = "payload"
+"""Of rank 0's staged files, the one that is stored inside the checkpoint's own file and not beside it."""
 # Scripts have their own uses for SIGUSR1 and SIGUSR2, where there is anything else to choose.
 STACKS_SIGNAL: Final = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
-_PULSE_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 0.1
 _ANSWER_SECONDS = 5
 
 
@@ -52,10 +64,10 @@ def tell_exception(error: BaseException) -> None:
 class RankChannel:
     """Makes this process the rank: it shows signs of life, gives its stacks, and ends with its supervisor."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, on_heartbeat: Callable[[], None]) -> None:
+        """`on_heartbeat` is called ten times a second, in another thread."""
         self.shared = SharedRankState.open(folder / STATE_FILE)
-        self.on_pulse: list[Callable[[], None]] = []
-        """Called ten times a second, in another thread."""
+        self._on_heartbeat = on_heartbeat
         self._link = connect(folder)
         self._asking = threading.Lock()
         self._answers: queue.SimpleQueue[Json] = queue.SimpleQueue()
@@ -76,25 +88,27 @@ class RankChannel:
             raise RunError(answer["reason"], answer["message"])
         return answer
 
-    def staging_folder(self, size: int) -> Path:
-        """A new one for about this many bytes, in memory where they fit. The supervisor removes it."""
-        return Path(self.ask("staging", size=size)["path"])
+    def staging_folder(self, size: int, *, alone: bool = False) -> Path:
+        """A new one for about this many bytes, in memory where they fit. The supervisor removes it.
 
-    def snapshot_folder(self, size: int) -> Path | None:
+        It leaves room for as much from the worker's other ranks, unless this one saves `alone`.
+        """
+        return Path(self.ask("staging", size=size, alone=alone)["path"])
+
+    def snapshot_folder(self, size: int, *, alone: bool = False) -> Path | None:
         """The same for a snapshot, if there is room to spare."""
-        path = self.ask("staging", size=size, snapshot=True)["path"]
+        path = self.ask("staging", size=size, alone=alone, snapshot=True)["path"]
         return Path(path) if path else None
 
     def _show_life(self) -> None:
         shared, main, step = self.shared, threading.main_thread().ident or 0, -1
         while True:
-            shared.pulse += 1
+            shared.heartbeat += 1
             paused, step = shared.step == step, shared.step
             call = awaited_call(sys._current_frames().get(main)) if paused else ""
             shared.awaited = call.encode(errors="replace")[:AWAITED_BYTES]
-            for action in self.on_pulse:
-                action()
-            time.sleep(_PULSE_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
+            self._on_heartbeat()
 
     def _listen(self) -> None:
         for answer in self._link:

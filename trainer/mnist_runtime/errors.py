@@ -54,6 +54,14 @@ def describe(error: BaseException) -> Json:
     return {"reason": reason, "type": name, "text": text[:2000], "origin": _origin(frames)}
 
 
+def describe_and_print(error: BaseException) -> Json:
+    """Also prints the traceback, unless the cause is understood or is another process's failure."""
+    described = describe(error)
+    if "message" not in described and described["reason"] != "PeerLost":
+        traceback.print_exception(error)
+    return described
+
+
 def _reason(error: BaseException, name: str, text: str) -> str:
     if isinstance(error, RuntimeError) and (name in _PEER_ERRORS or _PEER_LOST.search(text)):
         return "PeerLost"

@@ -97,6 +97,7 @@ class OptimizerObserver:
         self._untaken[id(optimizer)] = weakref.ref(optimizer)
         if not (session := attach()):
             return
+        session.divergence.see_update(optimizer)
         if session.counts_optimizer_steps:
             is_first_of_step = self._count_call(session, optimizer)
         else:  # a loop counts, and has taken those of the step before

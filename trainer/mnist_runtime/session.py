@@ -7,11 +7,13 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from mnist_runtime.activity import ActivityMonitor
-from mnist_runtime.channel import CHANNEL_VARIABLE, TRIAL_VARIABLE, RankChannel
+from mnist_runtime.channel import CHANNEL_VARIABLE, TRIAL_VARIABLE, RankChannel, tell_exception
+from mnist_runtime.divergence import DivergenceCheck
 from mnist_runtime.logged import COLUMNS, LogBuffer
 
 _ENTRIES_IN_A_MESSAGE = 200
@@ -22,7 +24,11 @@ _tried = False
 
 class Session:
     def __init__(self, folder: Path) -> None:
-        self.channel = RankChannel(folder)
+        self._busy, self._closed = threading.Lock(), False
+        self._log, self.divergence = LogBuffer(), DivergenceCheck()
+        self.look_for_work: Callable[[], None] = lambda: None
+        """Called with each heartbeat, to note in `shared` whether the rank works or waits."""
+        self.channel = RankChannel(folder, self._on_heartbeat)
         self.shared = self.channel.shared
         self.counts_optimizer_steps = True
         """Until `steps()` takes over the counting."""
@@ -31,11 +37,8 @@ class Session:
         """While the script does again what the history already has, or does what will not be kept."""
         self.noted: dict[str, Any] | None = None
         """Collects the loss and the accuracy during a step that is noted."""
-        self._log, self._activity = LogBuffer(), ActivityMonitor(self.shared)
-        self._busy, self._closed = threading.Lock(), False
         self._is_in_trial = TRIAL_VARIABLE in os.environ
         self._last_step_ended: float | None = None
-        self.channel.on_pulse.append(self._pulse)
         atexit.register(self._close)
 
     def log(self, values: dict[str, Any]) -> None:
@@ -47,6 +50,9 @@ class Session:
             return
         step = shared.step + self.step_in_progress
         self._log.add((step, shared.epoch, time.time(), shared.figure("learning_rate"), values))
+        if isinstance(loss := values.get("loss"), float):  # else a device has yet to deliver it
+            self.divergence.see_loss(loss, step)
+            self.divergence.look()
 
     def begin_timing(self) -> None:
         self._last_step_ended = time.perf_counter()
@@ -59,6 +65,8 @@ class Session:
         self._last_step_ended, shared.step = now, step
         shared.mark_step_time(time.time())
         shared.enter("Training")
+        if self.divergence.find():
+            self.flush()
         if (
             self._is_in_trial
             and self.counts_optimizer_steps
@@ -67,27 +75,35 @@ class Session:
             os._exit(0)
 
     def flush(self) -> None:
+        """Sends all that was logged, and raises if training has diverged. Call it before a save."""
         with self._busy:
             self._send(wait=True)
+        if failure := self.divergence.find():
+            tell_exception(failure)  # the script may catch it
+            raise failure
 
     def _send(self, *, wait: bool) -> None:
         entries = self._log.take(wait=wait)
+        for step, *_, values in entries:
+            self.divergence.see_loss(values.get("loss", 0), step)
         for at in range(0, len(entries), _ENTRIES_IN_A_MESSAGE):
             self.channel.tell("logged", entries=entries[at : at + _ENTRIES_IN_A_MESSAGE])
 
-    def _pulse(self) -> None:
+    def _on_heartbeat(self) -> None:
         with self._busy:
             if self._closed:  # a thread that is inside torch when Python ends aborts the process
                 return
             with contextlib.suppress(RuntimeError):  # a broken device is for the script to find
                 self._send(wait=False)
-                self._activity.look()
+                self.look_for_work()
 
     def _close(self) -> None:
         if _session is self:
             with self._busy:
                 self._closed = True
                 self._send(wait=not hasattr(sys, "last_value"))
+            if not hasattr(sys, "last_value") and (failure := self.divergence.find()):
+                tell_exception(failure)
             self.channel.ask("leaving")
 
 
@@ -102,6 +118,7 @@ def attach() -> Session | None:
         _tried = True
         if (folder := os.environ.get(CHANNEL_VARIABLE)) and not _is_loader_worker() and _claim(Path(folder)):
             _session = Session(Path(folder))
+            _session.look_for_work = ActivityMonitor(_session.shared).look
             os.register_at_fork(after_in_child=_forget)
     return _session
 

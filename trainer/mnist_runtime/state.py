@@ -13,18 +13,15 @@ STEP_SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.
 AWAITED_BYTES = 96
 
 _COUNTS = ("pid", "stage_index", "step", "first_step", "total_steps", "epoch", "total_epochs", "samples")
-_SIGNS = ("pulse", "activity", "collectives", "waiting")
-_REQUESTS = ("stop_requested", "handles_stop", "saves_begun", "saves_ended")
-_TOTALS = ("compute_seconds", "wait_seconds", "save_seconds")
+_SIGNS = ("heartbeat", "activity", "collectives", "waiting")
+_REQUESTS = ("stop_requested", "handles_stop", "self_reporting", "saves_begun", "saves_ended")
+_TOTALS = ("compute_seconds", "save_seconds")
 _FIGURES = (
     "first_step_time",
     "last_step_time",
+    "wait_seconds",
     "loss",
     "learning_rate",
-    "own_samples_per_second",
-    "samples_per_second",
-    "steps_per_second",
-    "eta_seconds",
     "test_loss",
     "accuracy",
 )
@@ -35,15 +32,17 @@ class SharedRankState(ctypes.Structure):
 
     | field | meaning |
     | first_step | The step at `first_step_time` |
-    | pulse | Counts up while the process is scheduled at all |
+    | heartbeat | Counts up while the process is scheduled at all |
     | activity | Counts up with work that is no step, such as an evaluation |
     | collectives | How many this rank has begun, where that is known |
     | waiting | Set while it waits for its peers |
     | awaited | The call in which it does, where its stack shows one. It counts only once it stays the same |
     | handles_stop | Set while it looks at `stop_requested`, and so needs no signal |
+    | self_reporting | It reports every stage and its own end, and then waits to be killed |
     | saves_begun, saves_ended | Checkpoints that it began to stage, and that the supervisor took over |
     """
 
+    activity: int
     _fields_ = (
         *((name, ctypes.c_int64) for name in _COUNTS + _SIGNS + _REQUESTS),
         *((name, ctypes.c_double) for name in _TOTALS + _FIGURES),
@@ -75,6 +74,14 @@ class SharedRankState(ctypes.Structure):
     def figure(self, name: str) -> float | None:
         value: float = getattr(self, name)
         return value if math.isfinite(value) else None
+
+    @property
+    def step_seconds(self) -> float:
+        """The time in all the steps that `step_buckets` counts."""
+        return float(self.compute_seconds + (self.figure("wait_seconds") or 0))
+
+    def show_work(self) -> None:
+        self.activity += 1
 
     def count_duration(self, seconds: float) -> None:
         """Of one step."""

@@ -9,6 +9,7 @@ from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 
 _T = TypeVar("_T")
+RETRY_SECONDS = 20
 
 
 class StorageError(TrainingError):
@@ -59,7 +60,12 @@ class Folder(Protocol):
         """Keeps other local runs out, where the storage can. A folder in use is InvalidConfig."""
 
 
-def patiently(action: Callable[[], _T], seconds: float) -> _T:
+def read(reader: Callable[[Folder], _T], folder: Folder) -> _T:
+    """Calls `reader` on `folder`, and again while the storage fails in a way that may pass."""
+    return patiently(lambda: reader(folder))
+
+
+def patiently(action: Callable[[], _T], seconds: float = RETRY_SECONDS) -> _T:
     """Repeats `action` while it fails in a way that may pass, beginning no try after `seconds`."""
     deadline, pause = time.monotonic() + seconds, 0.1
     while True:

@@ -6,32 +6,16 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import invalid_config
 from mnist_api.goodput import TimeAccount
 from mnist_api.names import ASSIGNMENT_VARIABLE, METRICS_PORT, RENDEZVOUS_PORT
-from mnist_api.reasons import Reason
 from mnist_api.resume import Resume
 from mnist_api.rounds import Rounds
 from mnist_api.spec import Spec
 from mnist_api.worker import Assignment
 from mnist_store import resolve
-from mnist_supervisor.variables import number
 
 _LOCAL_GRACE_SECONDS = 30  # what torchrun gives
-_CLUSTER_FIELDS = (
-    "min_workers",
-    "active_deadline_seconds",
-    "env",
-    "gpu_resource_name",
-    "image",
-    "node_selector",
-    "pod_retention_seconds",
-    "pod_template",
-    "resources",
-    "storage",
-    "suspend",
-    "tolerations",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,23 +70,33 @@ class WorkerConfig:
         """Supervisors that have to meet."""
         return self.spec.workers if self.mode == "pod" else 1
 
+    @property
+    def leads(self) -> bool:
+        """Whether the other supervisors, if there are any, come to this one."""
+        return self.mode != "pod" or self.worker == 0
+
+    @property
+    def storage_hint(self) -> str:
+        """Goes on from a fix for another run's folder that holds nothing."""
+        fix = (
+            ", and set storage.claimName to that run's status.storage.claimName if it has a claim of its own"
+        )
+        return fix if self.mode == "pod" and "://" not in (self.storage_root or "") else ""
+
     def worker_of(self, rank: int) -> int:
         return self.worker if self.mode == "launcher" else rank // self.spec.processes
 
     def describe(self, rank: int) -> str:
         return f"worker {self.worker_of(rank)} (rank {rank})"
 
-    @property
-    def ignored_fields(self) -> list[str]:
-        if self.mode == "pod":
-            return []
-        given = self.spec.model_fields_set
-        names = [str(Spec.model_fields[name].alias) for name in _CLUSTER_FIELDS if name in given]
-        if self.spec.code and self.spec.code.config_map_name:
-            names.append("script.code" if self.spec.script else "recipe.code")
-        if self.spec.tracking and self.spec.tracking.mlflow.secret_name:
-            names.append("tracking.mlflow.secretName")
-        return names
+
+def number(variable: str, default: int | None = None, *, least: int = 0, below: int = 65536) -> int:
+    """Reads a whole number from the environment."""
+    text = os.environ.get(variable, "" if default is None else str(default))
+    if not text.isdecimal() or not least <= int(text) < below:
+        found = repr(text) if variable in os.environ else "not set"
+        raise invalid_config(f"{variable} is {found}: set it to a whole number from {least} to {below - 1}")
+    return int(text)
 
 
 def in_pod() -> bool:
@@ -114,8 +108,7 @@ def read_assignment() -> Assignment:
         return Assignment.parse(os.environ[ASSIGNMENT_VARIABLE])
     except ValidationError as error:
         problem = error.errors()[0]
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             f"{ASSIGNMENT_VARIABLE} cannot be read ({'.'.join(map(str, problem['loc']))}: {problem['msg']}): "
             "use a trainer image of the operator's version",
         ) from None

@@ -1,5 +1,8 @@
-"""What the supervisor's threads and signal handlers tell its main loop."""
+"""What the supervisor's threads and signal handlers tell its main loop, and how they wait for each other."""
 
+import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -34,18 +37,9 @@ class PeerEnded:
 
 @dataclass(frozen=True)
 class PeerGone:
-    """Its connection closed without last words."""
+    """Its connection closed without a report."""
 
     worker: int
-
-
-@dataclass(frozen=True)
-class RankReady:
-    """The run's folder is accepted, so the log may go there."""
-
-    rank: int
-    folder: str | None
-    gpu_uuid: str | None
 
 
 @dataclass(frozen=True)
@@ -54,8 +48,17 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class RankEnded:
+class Ended:
+    """A rank, or a thread of this supervisor, has a reason for the round to end."""
+
     report: Report
+
+
+@dataclass(frozen=True)
+class RankDone:
+    """It has nothing more to do, and waits to be killed."""
+
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -66,5 +69,15 @@ class ProcessDied:
     """Negative for a signal."""
 
 
-Event = Signalled | Met | PeerStopping | PeerEnded | PeerGone | RankReady | Saved | RankEnded | ProcessDied
+Event = Signalled | Met | PeerStopping | PeerEnded | PeerGone | Saved | Ended | RankDone | ProcessDied
 Inbox = SimpleQueue[Event]
+
+
+def wait_until(
+    condition: Callable[[], object], seconds: float = math.inf, nudge: Callable[[], None] | None = None
+) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+        if nudge and not condition():
+            nudge()

@@ -2,19 +2,15 @@
 
 import contextlib
 import ctypes
-import fcntl
 import ipaddress
 import os
 import signal
-import socket
-import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from mnist_api.names import CPU_REQUEST_VARIABLE
 
-_SIOCGIFADDR = 0x8915
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -114,11 +110,19 @@ def oom_kills(root: Path = Path("/")) -> int:
 
 
 def process_state(pid: int) -> str:
-    """As ps shows it (R, S, D, T, Z), or empty where there is no /proc."""
+    """In psutil's words, such as running, stopped or zombie. Empty once the process is gone."""
+    import psutil
+
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
-    except (OSError, IndexError):
+        return psutil.Process(pid).status()
+    except psutil.Error:
         return ""
+
+
+def send_signal(pid: int, number: int) -> None:
+    """A negative `pid` is a process group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
 
 
 def is_alive(pid: int) -> bool:
@@ -168,17 +172,11 @@ def interface_of(address: str) -> str | None:
     wanted = getattr(wanted, "ipv4_mapped", None) or wanted
     if wanted.is_loopback:
         return "lo" if sys.platform == "linux" else "lo0"
-    if wanted.version == 6:
-        words = _words(Path("/proc/net/if_inet6"))
-        return dict(zip(words[::6], words[5::6], strict=True)).get(wanted.packed.hex())
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # it has no IPv4 address
-                if (
-                    fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
-                    == wanted.packed
-                ):
-                    return name
+    import psutil
+
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == str(wanted) for entry in entries):
+            return name
     return None
 
 

@@ -1,4 +1,4 @@
-"""Runs one worker from its orders to its last words."""
+"""The way in: runs one worker, from its orders to its report. It imports the rest once signals are held."""
 
 import gc
 import logging
@@ -7,25 +7,52 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 if TYPE_CHECKING:
-    from mnist_supervisor.console import Console
-    from mnist_supervisor.worker import Worker
+    from mnist_api.worker import Report
+    from mnist_supervisor.config import WorkerConfig
+    from mnist_supervisor.probe import LoadProbe
+    from mnist_supervisor.programs.forked import LoadRank
+    from mnist_supervisor.serve.console import Console
+    from mnist_supervisor.worker import Supervisor
 
 log = logging.getLogger(__name__)
 _LOG_SECONDS = 2.0
+Supervised: TypeAlias = "Supervisor | int"
+"""An exit code stands for a run that needs no supervisor here."""
 
 
 class Invocation:
-    """What a command knows before it has a worker."""
+    """What a command knows before it has a supervisor."""
 
     def __init__(self, console: "Console", report_file: Path | None) -> None:
         self.console, self.report_file = console, report_file
 
+    def supervise_command(self, config: "WorkerConfig", command: list[str]) -> "Supervisor":
+        """Each rank runs `command`."""
+        from mnist_supervisor.programs.command import command_program
+        from mnist_supervisor.worker import Supervisor
 
-def run_worker(make: Callable[[Invocation], "Worker | int"]) -> NoReturn:
-    """`make` reads the orders, and may give an exit code in place of a worker."""
+        return Supervisor(config, self.console, command_program(command))
+
+    def supervise_forks(self, config: "WorkerConfig", load: "LoadRank") -> "Supervisor":
+        """The ranks are forks of one process, which has called `load`."""
+        from mnist_supervisor.programs.forked import forked_program
+        from mnist_supervisor.worker import Supervisor
+
+        return Supervisor(config, self.console, forked_program(config, load))
+
+
+def run_probe(config: "WorkerConfig", report_file: Path, load: "LoadProbe") -> NoReturn:
+    """Runs a worker of `kubectl mnist check`."""
+    from mnist_supervisor.probe import supervise
+
+    supervise(config, report_file, load)
+
+
+def run_worker(make: Callable[[Invocation], Supervised]) -> NoReturn:
+    """`make` reads the orders."""
     gc.disable()  # imports make many objects and no garbage
     # Held until there is a handler: as PID 1, a SIGTERM without one would be dropped.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
@@ -33,18 +60,18 @@ def run_worker(make: Callable[[Invocation], "Worker | int"]) -> NoReturn:
     os._exit(_supervise(make))
 
 
-def _supervise(make: Callable[[Invocation], "Worker | int"]) -> int:
+def _supervise(make: Callable[[Invocation], Supervised]) -> int:
     from mnist_api.failure import TrainingError
     from mnist_api.names import TERMINATION_LOG
     from mnist_api.reasons import Reason
     from mnist_api.worker import exit_code
-    from mnist_supervisor.causes import report
     from mnist_supervisor.config import in_pod
-    from mnist_supervisor.console import Console, log_to
+    from mnist_supervisor.health.explanations import report
+    from mnist_supervisor.serve.console import Console, log_to
 
     log_to(console := Console())
     invocation, hint = Invocation(console, Path(TERMINATION_LOG) if in_pod() else None), None
-    worker: Worker | int | None = None
+    worker: Supervisor | int | None = None
     try:
         worker = make(invocation)
     except TrainingError as error:
@@ -58,6 +85,16 @@ def _supervise(make: Callable[[Invocation], "Worker | int"]) -> int:
             return worker
         ending = worker.run()
         hint = worker.resume_hint(ending)
+    _say(ending, hint, invocation)
+    if worker and not isinstance(worker, int):
+        worker.clean_up()
+    return exit_code(Reason(ending.reason))
+
+
+def _say(ending: "Report", hint: str | None, invocation: Invocation) -> None:
+    from mnist_api.reasons import Reason
+
+    console = invocation.console
     if report_file := invocation.report_file:
         try:
             report_file.write_bytes(ending.encode())
@@ -70,6 +107,3 @@ def _supervise(make: Callable[[Invocation], "Worker | int"]) -> int:
     if hint:
         console.write(hint)
     console.finish(_LOG_SECONDS)
-    if worker and not isinstance(worker, int):
-        worker.clean_up()
-    return exit_code(Reason(ending.reason))

@@ -1,38 +1,30 @@
-"""A worker over all its rounds. Each round has a supervisor of its own; the zygote, log and port stay."""
+"""A worker's supervisor over all its rounds. The fork server, the log and the port outlast each."""
 
+import functools
 import gc
 import logging
+import shlex
 import signal
 import threading
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from mnist_api.reasons import PERMANENT, Reason
 from mnist_api.rounds import FailedRound, Rounds
 from mnist_api.worker import Heartbeat, Report
 from mnist_store.tensorboard import load_messages
 from mnist_supervisor import host
 from mnist_supervisor.config import WorkerConfig
-from mnist_supervisor.console import Console
+from mnist_supervisor.program import Program
+from mnist_supervisor.ranks.fork_server import ForkServer
 from mnist_supervisor.scratch import Scratch
-from mnist_supervisor.zygote import LoadRanks, Zygote
+from mnist_supervisor.serve.console import Console
 
 if TYPE_CHECKING:
-    from mnist_supervisor.supervisor import Supervisor
     from mnist_supervisor.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
-
-
-def _supervisor_for(config: WorkerConfig) -> "type[Supervisor]":
-    """Imported after the fork, so that the zygote's imports need not wait for these."""
-    if config.spec.script:
-        from mnist_supervisor.script.supervisor import ScriptSupervisor
-
-        return ScriptSupervisor
-    from mnist_supervisor.supervisor import Supervisor
-
-    return Supervisor
 
 
 def _tracker_for(config: WorkerConfig) -> "Tracker | None":
@@ -43,35 +35,48 @@ def _tracker_for(config: WorkerConfig) -> "Tracker | None":
     return Tracker(config.spec.tracking.mlflow, uid=config.uid, namespace=config.namespace)
 
 
-class Worker:
+class Supervisor:
     """Make it before any thread, because it forks."""
 
-    def __init__(self, config: WorkerConfig, console: Console, scratch: Scratch, load: LoadRanks) -> None:
-        self._config, self._console, self._scratch = config, console, scratch
-        self._zygote = Zygote(config, load, scratch.channels)
+    def __init__(self, config: WorkerConfig, console: Console, program: Program) -> None:
+        self._config, self._console = config, console
+        self._scratch = scratch = Scratch(pod=config.mode == "pod")
+        self._fork_server = ForkServer(config, program.preload, scratch)
+        from mnist_supervisor.round import Round, WorkerParts  # only now, so that its imports need not wait
+
         self._tracker = _tracker_for(config)
-        self._supervisor = _supervisor_for(config)(config, console, scratch, self._zygote, self._tracker)
+        parts = WorkerParts(program, console, scratch, self._fork_server, self._tracker)
+        self._make_round = functools.partial(Round, parts=parts)
+        self._round = self._make_round(config)
         gc.enable()
         self._signalled: int | None = None
 
     def run(self) -> Report:
-        ending = self._supervisor.run(self._begin)
-        while (failed := self._supervisor.failed_round) and self._prepare_round(failed):
-            outcome = self._supervisor.run()
-            if not self._supervisor.state.met:
+        ending = self._round.run(self._begin)
+        while (failed := self._round.failed_round) and self._prepare_round(failed):
+            outcome = self._round.run()
+            if not self._round.state.met:
                 log.info("the restart was given up before the workers had met again")
                 break
-            ending, self._config = outcome, self._supervisor.state.config
-        self._zygote.kill()
+            ending, self._config = outcome, self._round.state.config
+        self._fork_server.kill()
         self._console.end_progress()
         if self._tracker:
             from mnist_supervisor.tracking.ending import end_tracking
 
             ending = ending.replace(tracking=end_tracking(self._tracker, self._config, ending))
-        return ending.replace(rounds=self._rounds)
+        return ending.replace(rounds=self._earlier_rounds)
 
     def resume_hint(self, ending: Report) -> str | None:
-        return self._supervisor.resume_hint(ending)
+        config = self._round.state.config
+        if ending.reason == Reason.COMPLETED or ending.reason in PERMANENT:
+            return None
+        if config.mode == "pod":  # an earlier attempt may have saved, even if this one knows of nothing
+            return config.resume_hint
+        if not (self._round.has_left_work or (ending.checkpoint and ending.checkpoint.step is not None)):
+            return None
+        without = " and without --overwrite" if config.overwrite else ""
+        return f"to resume, run the same command with --output {shlex.quote(str(config.folder))}{without}"
 
     def clean_up(self) -> None:
         """Last of all, since installed packages take a while to remove."""
@@ -82,12 +87,10 @@ class Worker:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: self._hear_signal(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
-        for pipe in self._zygote.outputs:
+        for pipe in self._fork_server.outputs:
             self._console.follow(pipe)
-        if config.ignored_fields and 0 in config.ranks:
-            log.info("ignoring what only a cluster uses: %s", ", ".join(config.ignored_fields))
         if config.metrics_port is not None:
-            from mnist_supervisor.http_server import serve
+            from mnist_supervisor.serve.http_server import serve
 
             # Under a launcher each rank has a supervisor, and they share a machine.
             port = config.metrics_port and config.metrics_port + config.first_local_rank
@@ -99,10 +102,10 @@ class Worker:
 
     def _hear_signal(self, number: int) -> None:
         self._signalled = number
-        self._supervisor.hear_signal(number)
+        self._round.hear_signal(number)
 
     def _prepare_round(self, failed: FailedRound) -> bool:
-        config, last = self._config, self._supervisor
+        config, last = self._config, self._round
         if self._signalled or not last.close():
             return False
         self._console.close_bar()
@@ -110,12 +113,12 @@ class Worker:
         if config.mode == "pod":
             self._scratch.remove_build_locks()
         if config.round:
-            gc.collect()  # the supervisor before the last holds descriptors, and is part of a cycle
-        where = " in place" * (config.mode == "pod")
+            gc.collect()  # the round before the last holds descriptors, and is part of a cycle
+        where = " in place" if config.mode == "pod" else ""
         count = f"{config.restarts + 1} of {config.restarts + config.restarts_left}"
         log.info("restarting%s (%s): %s", where, count, failed.message)
         saved, account = last.state.checkpoint, last.state.meter.account
-        self._supervisor = last.successor(
+        self._round = self._make_round(
             replace(
                 config,
                 rounds=config.rounds.after(failed),
@@ -127,13 +130,13 @@ class Worker:
                 saved_step=saved.step if saved and saved.step else config.saved_step,
             )
         )
-        if self._signalled:  # the last supervisor got it
-            self._supervisor.hear_signal(self._signalled)
+        if self._signalled:  # the last round got it
+            self._round.hear_signal(self._signalled)
         return True
 
     @property
-    def _rounds(self) -> Rounds | None:
-        state = self._supervisor.state
+    def _earlier_rounds(self) -> Rounds | None:
+        state = self._round.state
         rounds = (state.config if state.met else self._config).rounds
         return rounds if rounds.count else None
 
@@ -141,17 +144,19 @@ class Worker:
 
     @property
     def met(self) -> bool:
-        state = self._supervisor.state
+        state = self._round.state
         return state.met or state.config.round > 0
 
     @property
     def watchdog_alive(self) -> bool:
-        return self._supervisor.state.watchdog_alive
+        return self._round.state.watchdog_alive
 
     def heartbeat(self) -> Heartbeat:
-        return self._supervisor.state.heartbeat().replace(
-            rounds=self._rounds, tracking=self._tracker and self._tracker.state
+        return self._round.state.heartbeat().replace(
+            rounds=self._earlier_rounds, tracking=self._tracker and self._tracker.state
         )
 
     def metrics(self) -> bytes:
-        return self._supervisor.state.metrics()
+        from mnist_supervisor.serve.metrics import render  # not needed to start
+
+        return render(self._round.state)

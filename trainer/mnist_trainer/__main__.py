@@ -2,14 +2,11 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from mnist_api.names import CODE_DIR_VARIABLE, CODE_MOUNT
-from mnist_supervisor.main import Invocation, run_worker
+from mnist_supervisor.main import Invocation, Supervised, run_worker
 from mnist_trainer.results import COMMANDS
-
-if TYPE_CHECKING:
-    from mnist_supervisor.worker import Worker
 
 # Without it, macOS aborts a forked rank that touches Objective-C, as torch does. It is read only at exec.
 _FORK_SAFETY = "OBJC_DISABLE_INITIALIZE_FORK_SAFETY"
@@ -19,9 +16,7 @@ def main() -> NoReturn:
     if sys.argv[1:2] and sys.argv[1] in COMMANDS:
         sys.exit(_use_finished_run(sys.argv[1:]))
     if sys.argv[1:2] == ["track"]:
-        from mnist_supervisor.tracking.__main__ import main as track
-
-        sys.exit(track(sys.argv[2:]))
+        _track()
     if sys.argv[1:2] == ["verify"]:
         from mnist_trainer.verify.command import main as verify
 
@@ -31,7 +26,17 @@ def main() -> NoReturn:
     run_worker(_make_worker)
 
 
-def _make_worker(invocation: Invocation) -> "Worker | int":
+def _track() -> None:
+    """The command that a pod runs for `kubectl mnist track`. It exits."""
+    import runpy
+
+    from mnist_api.tracking import TRACKING_MODULE
+
+    del sys.argv[1]
+    runpy.run_module(TRACKING_MODULE, run_name="__main__")
+
+
+def _make_worker(invocation: Invocation) -> Supervised:
     # An operator puts the code there for older trainers. It is found anyway, and could hide a library.
     mount = os.environ.get(CODE_DIR_VARIABLE) or CODE_MOUNT
     sys.path[:] = [each for each in sys.path if each != mount]

@@ -4,9 +4,6 @@ import site
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
-
-from mnist_supervisor.config import WorkerConfig
 
 # What the trainer may still import once the user's code is on the path.
 _LIBRARIES = {"PIL", "boto3", "botocore", "deepspeed", "jinja2", "sympy", "torchvision", "tqdm", "triton"}
@@ -26,24 +23,9 @@ class _CodeFinder:
         return spec if spec and spec.loader and spec.origin else None  # a mere folder hides nothing
 
 
-def prepare_code(config: WorkerConfig, scratch: Path) -> tuple[list[str], str | None]:
-    """Unpacks and installs. Returns the folders for `put_on_path`, and the requirements' lock."""
-    if not (config.spec.code or config.spec.requirements):
-        return list(config.code_folders), None
-    from mnist_supervisor import code  # only now, so that no other run starts later for them
-    from mnist_supervisor.requirements import Requirements, stored_lock
-
-    project = code.folder_in_place(config)
-    if code.has_code_to_unpack(config):
-        code.unpack_code(config, project := scratch / "code")
-    lock = None
-    stated = config.spec.requirements
-    if requirements := Requirements(stated, project=project, python=sys.executable, scratch=scratch):
-        lock = stored_lock(config) or requirements.resolve()
-        if packages := requirements.install(lock):
-            sys.path.insert(0, str(packages))
-            site.addsitedir(str(packages))
-    return [*([str(project)] if project else []), *config.code_folders], lock
+def add_packages(folder: str) -> None:
+    sys.path.insert(0, folder)
+    site.addsitedir(folder)
 
 
 def put_on_path(folders: Sequence[str]) -> None:

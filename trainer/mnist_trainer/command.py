@@ -1,21 +1,20 @@
-"""From mnist-train's flags to the worker that carries them out."""
+"""From mnist-train's flags to the supervisor that carries them out."""
 
 import argparse
+import functools
 import logging
 
-from mnist_supervisor.main import Invocation
-from mnist_supervisor.scratch import Scratch
-from mnist_supervisor.worker import Worker
-from mnist_trainer.config import read_config, stated_manifest
+from mnist_supervisor.main import Invocation, Supervised
+from mnist_trainer.config import ignored_fields, read_config, stated_manifest
 from mnist_trainer.flags import override, parse_flags
 from mnist_trainer.launchers.script_flags import is_remote
 from mnist_trainer.recipe.resolve import check
-from mnist_trainer.training.zygote import load_ranks
+from mnist_trainer.training.preload import preload
 
 log = logging.getLogger(__name__)
 
 
-def make_worker(arguments: list[str], invocation: Invocation) -> Worker | int:
+def make_worker(arguments: list[str], invocation: Invocation) -> Supervised:
     """Or the exit code of a run that went to a cluster."""
     flags = parse_flags(arguments)
     invocation.report_file = flags.report or invocation.report_file
@@ -26,12 +25,11 @@ def make_worker(arguments: list[str], invocation: Invocation) -> Worker | int:
     config = read_config(flags)
     if not config.spec.script:
         check(config.spec)
-    scratch = Scratch(pod=config.mode == "pod")
+    if config.mode != "pod" and 0 in config.ranks and (ignored := ignored_fields(config.spec)):
+        log.info("ignoring what only a cluster uses: %s", ", ".join(ignored))
     if config.spec.script:
-        from mnist_supervisor.script.processes import load_command
-
-        return Worker(config, invocation.console, scratch, load_command)
-    return Worker(config, invocation.console, scratch, lambda: load_ranks(config, scratch.disk))
+        return invocation.supervise_command(config, config.spec.script.command)
+    return invocation.supervise_forks(config, functools.partial(preload, config))
 
 
 def _submit(flags: argparse.Namespace) -> int:

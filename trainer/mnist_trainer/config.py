@@ -7,17 +7,29 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import invalid_config
 from mnist_api.manifest import Manifest, ManifestError, read_manifest
-from mnist_api.reasons import Reason
 from mnist_api.spec import Spec
-from mnist_supervisor.config import WorkerConfig, in_pod, pod_config, read_assignment
-from mnist_supervisor.variables import number
+from mnist_supervisor.config import WorkerConfig, in_pod, number, pod_config, read_assignment
 from mnist_trainer.flags import override
-from mnist_trainer.launchers.place import Place, find_place
+from mnist_trainer.launchers.place import RankPlace, find_place
 from mnist_trainer.launchers.script_flags import SAVE_MODEL_FILE
 
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+_CLUSTER_FIELDS = (
+    "min_workers",
+    "active_deadline_seconds",
+    "env",
+    "gpu_resource_name",
+    "image",
+    "node_selector",
+    "pod_retention_seconds",
+    "pod_template",
+    "resources",
+    "storage",
+    "suspend",
+    "tolerations",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +43,6 @@ class TrainerConfig(WorkerConfig):
     log_interval: int | None = None
     model_file: Path | None = None
     """Where rank 0 puts a copy of the final weights."""
-    requirements_lock: str | None = None
-    """What has been installed for the recipe, for the run's folder."""
 
     @property
     def data_folders(self) -> tuple[str, ...]:
@@ -59,18 +69,27 @@ def stated_manifest(flags: argparse.Namespace) -> Manifest:
     try:
         manifest = read_manifest(flags.file) if flags.file else Manifest(spec=Spec())
     except ManifestError as error:
-        raise TrainingError(Reason.INVALID_CONFIG, str(error)) from None
+        raise invalid_config(str(error)) from None
     labels = manifest.labels | flags.labels
     return manifest.replace(metadata=manifest.metadata | {"labels": labels}) if labels else manifest
 
 
-def _place(flags: argparse.Namespace) -> Place | None:
+def ignored_fields(spec: Spec) -> list[str]:
+    """Those that are given, and that only a cluster uses."""
+    names = [str(Spec.model_fields[name].alias) for name in _CLUSTER_FIELDS if name in spec.model_fields_set]
+    if spec.code and spec.code.config_map_name:
+        names.append("script.code" if spec.script else "recipe.code")
+    if spec.tracking and spec.tracking.mlflow.secret_name:
+        names.append("tracking.mlflow.secretName")
+    return names
+
+
+def _place(flags: argparse.Namespace) -> RankPlace | None:
     place = None if flags.mode in ("local", "localworker") else find_place(flags.local_rank)
     if place is None and flags.mode == "worker":
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             "--mode worker is one rank of a launcher, and none has started it: "
-            "use torchrun, deepspeed, mpirun or srun, or --mode local",
+            "use torchrun, deepspeed, mpirun or srun, or --mode local"
         )
     return place
 
@@ -79,10 +98,9 @@ def _local_config(flags: argparse.Namespace) -> TrainerConfig:
     manifest, place = stated_manifest(flags), _place(flags)
     spec = override(manifest.spec, flags, world_size=place.world_size if place else None)
     if place and spec.script:
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             "a launcher has made this process a rank, and mnist-train starts a script's ranks itself: "
-            "run mnist-train once with --workers, or give the script to the launcher",
+            "run mnist-train once with --workers, or give the script to the launcher"
         )
     name = manifest.name or "mnist"
     # Under a launcher each rank makes up a name, and all then use rank 0's.

@@ -126,7 +126,7 @@ def fail(
 def complete(training: Training, status: Status, result: Result, *, ended: datetime, now: datetime) -> Status:
     status = status.replace(result=result, resume=worst(status.resume, result.resume))
     location, script = training.location, training.spec.script
-    if shortfall := _shortfall(training, result):
+    if shortfall := result.shortfall(training.spec.min_accuracy):
         how = None if script else training.continuation("recipe.initFrom")
         ending = f"; to train on, {how}" if how else ""
         return fail(training, status, Cause(Reason.ACCURACY_TOO_LOW, shortfall), ending, ended=ended, now=now)
@@ -141,17 +141,6 @@ def complete(training: Training, status: Status, result: Result, *, ended: datet
         phase="Succeeded", completion_time=whole_second(now), next_attempt_time=None
     )
     return explain(status, Reason.COMPLETED, f"{outcome}{steps}; {kept}")
-
-
-def _shortfall(training: Training, result: Result) -> str | None:
-    if (least := training.spec.min_accuracy) is None:
-        return None
-    if result.accuracy is None:
-        return "the script logged no accuracy: call mnist_runtime.log(accuracy=…), or remove minAccuracy"
-    if result.accuracy >= least:
-        return None
-    fix = f"train longer or change the {'script' if training.spec.script else 'recipe'}"
-    return f"accuracy {result.accuracy:.2%} is below minAccuracy {least:.2%}: {fix}"
 
 
 def deadline(training: Training, status: Status) -> datetime | None:

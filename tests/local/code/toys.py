@@ -55,6 +55,7 @@ def _raise(logits):
 
 
 def _hang(logits):
+    print("pauses at", time.time())
     threading.Event().wait()
 
 

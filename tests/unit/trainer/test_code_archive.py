@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from mnist_api.failure import TrainingError
-from mnist_supervisor import code
+from mnist_supervisor.project import code
 from tests.archives import archive, entry
 
 GOOD = {"first.py": "1"}

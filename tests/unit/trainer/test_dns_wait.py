@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from mnist_supervisor import dns_wait
+from mnist_supervisor.peers import dns_wait
 
 NAME = b"\x07run-0-0\x03run\x04team\x03svc\x07cluster\x05local\x00"
 POD = "search team.svc.cluster.local svc.cluster.local\nnameserver 127.0.0.1\noptions ndots:5\n"

@@ -2,9 +2,11 @@
 
 import math
 import pickle
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,10 @@ import torch
 from mnist_api.failure import TrainingError
 from mnist_api.manifest import read_manifest
 from mnist_store import Checkpoint, RunStore, open_folder
-from mnist_supervisor.publisher import Publisher
+from mnist_supervisor.folder.opening import Opening
+from mnist_supervisor.folder.publisher import Publisher
+from mnist_supervisor.programs.forked import forked_program
+from mnist_supervisor.requests import RankRequests
 from mnist_trainer.engines.engine import TrainingState
 from mnist_trainer.recipe.defaults import model_defaults
 from mnist_trainer.training.checkpoints import STATE_FORMAT, decode_state, require_finite, to_bytes
@@ -31,9 +36,21 @@ def save(folder, step, **changes):
 
 
 def opened(config):
+    """Rank 0 asks the parts of a real supervisor, which has no ranks and no peers."""
     publisher = Publisher(config)
+    opening = Opening(config, forked_program(config, None).folder_format, publisher)
+    setup = SimpleNamespace(
+        config=config,
+        ranks=None,
+        folder=None,
+        opening=opening,
+        accept_run=opening.accept,
+        scratch=SimpleNamespace(staging_folder=lambda _: Path(staged)),
+    )
+    requests = RankRequests(setup, None, None)
     try:
-        return plan_start(config, "ours", lambda kind, **fields: getattr(publisher, kind)(**fields))
+        with tempfile.TemporaryDirectory() as staged:
+            return plan_start(config, "ours", lambda _, **fields: requests._on_open(None, fields))
     finally:
         while not publisher.idle:
             time.sleep(0.01)

@@ -14,7 +14,7 @@ from mnist_runtime.errors import RunError, describe
 from mnist_runtime.loops.feed import Feed
 from mnist_runtime.loops.readers import END, Place, reader_of
 from mnist_runtime.seeds import Seeds
-from mnist_supervisor.script.logged import LoggedValues
+from mnist_supervisor.folder.history import LoggedValues
 
 READ = []
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mnist_supervisor.watchdog import RankSample, Watchdog
+from mnist_supervisor.health.watchdog import RankSample, Watchdog
 from tests.unit.trainer.configs import pod_config
 
 

@@ -28,9 +28,8 @@ def catch_up(location: str, *, settings: Mlflow | None, uid: str, namespace: str
         if (tracking := spec.tracking) is None:
             raise invalid_config(f"the run has no tracker: add spec.tracking to {location}/{MANIFEST_FILE}")
         settings = tracking.mlflow
-    result, least = read_result(folder), spec.min_accuracy
-    if result and not status:
-        status = "FINISHED" if least is None or (result.accuracy or 0) >= least else "FAILED"
+    if (result := read_result(folder)) and not status:
+        status = "FAILED" if result.shortfall(spec.min_accuracy) else "FINISHED"
     if named := re.search(rf"-({UID_PATTERN})/?$", location):
         uid = uid or named[1]
     if (

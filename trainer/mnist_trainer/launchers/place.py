@@ -4,16 +4,15 @@ import os
 import zlib
 from typing import NamedTuple
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
-from mnist_supervisor.variables import number
+from mnist_api.failure import invalid_config
+from mnist_supervisor.config import number
 from mnist_trainer.launchers import slurm
 
 _LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 29400)  # below torchrun's own, and those that Linux gives to outgoing connections
 
 
-class Place(NamedTuple):
+class RankPlace(NamedTuple):
     rank: int
     world_size: int
     local_rank: int
@@ -24,7 +23,7 @@ class Place(NamedTuple):
     """Whether each rank may have been shown a GPU of its own and no other."""
 
 
-def find_place(local_rank_flag: int | None = None) -> Place | None:
+def find_place(local_rank_flag: int | None = None) -> RankPlace | None:
     """Launchers nest, as in `srun torchrun` or an mpirun that starts its daemons with srun.
 
     The outer one's variables are inherited, so the one that is usually innermost is asked first.
@@ -41,18 +40,15 @@ def find_place(local_rank_flag: int | None = None) -> Place | None:
     return None
 
 
-def _torch(local_rank_flag: int | None) -> Place:
+def _torch(local_rank_flag: int | None) -> RankPlace:
     """torchrun, torch.distributed.launch and deepspeed, or a script that does as they do."""
     world_size = number("WORLD_SIZE", least=1)
     rank = number("RANK", below=world_size)
     local_size = number("LOCAL_WORLD_SIZE", number("LOCAL_SIZE", 1, least=1), least=1)
     missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
     if missing and world_size > 1:
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
-            f"RANK and WORLD_SIZE are set, but not {missing[0]}: set it, or unset those two",
-        )
-    return Place(
+        raise invalid_config(f"RANK and WORLD_SIZE are set, but not {missing[0]}: set it, or unset those two")
+    return RankPlace(
         rank=rank,
         world_size=world_size,
         local_rank=number("LOCAL_RANK", local_rank_flag or 0),
@@ -63,12 +59,12 @@ def _torch(local_rank_flag: int | None) -> Place:
     )
 
 
-def _open_mpi() -> Place:
+def _open_mpi() -> RankPlace:
     world_size = number("OMPI_COMM_WORLD_SIZE", least=1)
     rank = number("OMPI_COMM_WORLD_RANK", below=world_size)
     local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE", world_size, least=1)
     host = _LOOPBACK if local_size == world_size else slurm.first_node("SLURM_JOB_NODELIST")
-    return Place(
+    return RankPlace(
         rank=rank,
         world_size=world_size,
         local_rank=number("OMPI_COMM_WORLD_LOCAL_RANK", rank % local_size),
@@ -79,7 +75,7 @@ def _open_mpi() -> Place:
     )
 
 
-def _slurm() -> Place | None:
+def _slurm() -> RankPlace | None:
     if (step := slurm.step()) is None:
         return None
     world_size = number("SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS", 1)
@@ -90,7 +86,7 @@ def _slurm() -> Place | None:
     host = _LOOPBACK
     if local_size < world_size and not os.environ.get("MASTER_ADDR"):
         host = slurm.first_node("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST") or ""
-    return Place(
+    return RankPlace(
         rank=number("SLURM_PROCID", below=world_size),
         world_size=world_size,
         local_rank=number("SLURM_LOCALID", 0),
@@ -101,18 +97,17 @@ def _slurm() -> Place | None:
     )
 
 
-def _pmix(local_rank_flag: int | None) -> Place:
+def _pmix(local_rank_flag: int | None) -> RankPlace:
     """PMIx puts only the rank in the environment. The rest is behind its C library."""
     if "WORLD_SIZE" not in os.environ:
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             "PMIX_RANK is set, but PMIx does not say of how many: pass WORLD_SIZE to every rank, "
-            "or use --mode localworker to train alone",
+            "or use --mode localworker to train alone"
         )
     world_size = number("WORLD_SIZE", least=1)
     rank = number("PMIX_RANK", below=world_size)
     local_size = number("LOCAL_WORLD_SIZE", world_size, least=1)
-    return Place(
+    return RankPlace(
         rank=rank,
         world_size=world_size,
         local_rank=number("LOCAL_RANK", rank % local_size if local_rank_flag is None else local_rank_flag),
@@ -128,9 +123,8 @@ def _pmix(local_rank_flag: int | None) -> Place:
 def _master(host: str | None, *, job: str) -> tuple[str, int]:
     """The port follows from the job's id, so its ranks agree and two jobs on a node seldom collide."""
     if not (host := os.environ.get("MASTER_ADDR") or host):
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             "the ranks are on several machines, and MASTER_ADDR is not set: pass rank 0's host to "
-            "every rank, as in mpirun -x MASTER_ADDR=HOST",
+            "every rank, as in mpirun -x MASTER_ADDR=HOST"
         )
     return host, number("MASTER_PORT", _PORTS[zlib.crc32(job.encode()) % len(_PORTS)])

@@ -12,11 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import invalid_config
 from mnist_api.manifest import Manifest
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, CONTAINER, DATA_DIR_VARIABLE, KIND, MODEL_FILE
-from mnist_api.reasons import Reason
 from mnist_api.spec import Spec
 from mnist_trainer.launchers.script_flags import SAVE_MODEL_FILE
 
@@ -28,9 +27,8 @@ _DELETE = {"$patch": "delete"}
 def submit(manifest: Manifest, spec: Spec, flags: argparse.Namespace) -> int:
     """Follows the run to its end, and returns the exit code."""
     if "://" in (flags.output or ""):
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
-            "with --remote, --output is a folder on this machine: for S3, set storage.s3 in the manifest",
+        raise invalid_config(
+            "with --remote, --output is a folder on this machine: for S3, set storage.s3 in the manifest"
         )
     if flags.metrics_port is not None or flags.report:
         log.info("ignoring what only a local run uses: --metrics-port and --report")
@@ -93,9 +91,7 @@ def _plugin(*arguments: str, given: str = "", quiet: bool = False) -> int:
     # Ours first: a virtual environment need not be on PATH.
     program = shutil.which(_PLUGIN, path=Path(sys.executable).parent) or shutil.which(_PLUGIN)
     if program is None:
-        raise TrainingError(
-            Reason.INVALID_CONFIG, f"--remote needs {_PLUGIN}, which comes with this package: put it on PATH"
-        )
+        raise invalid_config(f"--remote needs {_PLUGIN}, which comes with this package: put it on PATH")
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the plugin too, which has the last word
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})  # a child inherits the mask
     output = subprocess.DEVNULL if quiet else None

@@ -4,10 +4,9 @@ import argparse
 from pathlib import Path
 
 from mnist_api.documents import DocumentError, read_config
-from mnist_api.failure import TrainingError
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.manifest import ManifestError, parse_spec
 from mnist_api.model import Json
-from mnist_api.reasons import Reason
 from mnist_api.spec import Spec
 
 SAVE_MODEL_FILE = Path("mnist_cnn.pt")
@@ -65,7 +64,7 @@ def read_deepspeed_config(values: Json, flags: argparse.Namespace) -> None:
         try:
             values.setdefault("recipe", {})["deepspeedConfig"] = read_config(flags.deepspeed_config)
         except DocumentError as error:
-            raise TrainingError(Reason.INVALID_CONFIG, f"{flags.deepspeed_config}: {error}") from None
+            raise invalid_config(f"{flags.deepspeed_config}: {error}") from None
 
 
 def _set_shape(values: Json, flags: argparse.Namespace) -> None:
@@ -107,11 +106,11 @@ def _shape(values: Json) -> Spec:
     try:
         return parse_spec({field: values.get(field) for field in fields})
     except ManifestError as error:
-        raise TrainingError(Reason.INVALID_CONFIG, str(error)) from None
+        raise invalid_config(str(error)) from None
 
 
 def _both(one: str, other: str) -> TrainingError:
-    return TrainingError(Reason.INVALID_CONFIG, f"{one} and {other} contradict each other: remove one")
+    return invalid_config(f"{one} and {other} contradict each other: remove one")
 
 
 def _count(text: str) -> int:

@@ -3,8 +3,7 @@
 import os
 import re
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import invalid_config
 
 # Slurm numbers the batch script and salloc's shell as steps too, from the top of 32 bits.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -26,9 +25,8 @@ def first_node(*variables: str) -> str | None:
         if nodes := os.environ.get(variable):
             first = re.sub(r"\[(\d+)[-,\d]*\]", r"\1", nodes).partition(",")[0]
             if not re.fullmatch(r"[\w.-]+", first):
-                raise TrainingError(
-                    Reason.INVALID_CONFIG,
-                    f"{variable} is {nodes!r}, which is no list of nodes: set MASTER_ADDR to rank 0's host",
+                raise invalid_config(
+                    f"{variable} is {nodes!r}, which is no list of nodes: set MASTER_ADDR to rank 0's host"
                 )
             return first
     return None

@@ -5,8 +5,9 @@ import sys
 import traceback
 
 from mnist_api.failure import TrainingError, invalid_config
+from mnist_api.model import Json
 from mnist_api.worker import one_line
-from mnist_runtime.errors import describe
+from mnist_runtime.errors import describe, describe_and_print
 from mnist_trainer.data.dataset import describe_shape
 from mnist_trainer.user_code import missing_package
 
@@ -43,6 +44,13 @@ _OF_ENGINES = {
         "store it with .detach()",
     ),
 }
+
+
+def describe_failure(error: BaseException) -> Json:
+    """A rank's, for its supervisor."""
+    if isinstance(error, TrainingError):
+        return {"reason": error.reason, "message": error.message}
+    return describe_and_print(error)
 
 
 def fault_of_forward(

@@ -2,10 +2,8 @@
 
 import hashlib
 import io
-import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
 from mnist_api.reasons import Reason
-from mnist_runtime.channel import RankChannel
+from mnist_runtime.channel import PAYLOAD_FILE, RankChannel
 from mnist_trainer.engines.engine import TrainingState
 from mnist_trainer.models.weights import load_weights
 from mnist_trainer.recipe.settings import Settings
@@ -35,29 +33,22 @@ class Checkpointer:
         self._header = {"stateFormat": STATE_FORMAT, "settings": settings.to_json(), "data": fingerprint}
         self._staging: threading.Thread | None = None
 
-    def save(self, state: TrainingState, counters: TrainCounters) -> None:
+    def save(
+        self, state: TrainingState, counters: TrainCounters, snapshot_folder: Path | None = None
+    ) -> None:
+        """With a folder, it is a snapshot. That is not left to the background, so its whole cost is known."""
         require_finite(state, counters.step)
         self.wait()
         self._channel.shared.saves_begun += 1
         header = self._header | {"tally": asdict(counters)}
-        self._staging = threading.Thread(target=self._stage, args=(counters.step, header, state), daemon=True)
+        arguments = counters.step, header, state, snapshot_folder
+        self._staging = threading.Thread(target=self._stage, args=arguments, daemon=True)
         self._staging.start()
+        if snapshot_folder:
+            self.wait()
 
     def snapshot_folder(self) -> Path | None:
-        return self._channel.snapshot_folder(self._size)
-
-    def snapshot(self, state: TrainingState, counters: TrainCounters, folder: Path) -> None:
-        """Not in the background, so that its whole cost is known."""
-        require_finite(state, counters.step)
-        self.wait()
-        try:
-            torch.save(vars(state), path := folder / "state")
-        except (OSError, RuntimeError):  # the disk is full, and the last one stays
-            shutil.rmtree(folder, ignore_errors=True)
-            return
-        self._channel.shared.saves_begun += 1
-        header = self._header | {"tally": asdict(counters)}
-        self._channel.tell("staged", step=counters.step, header=header, path=str(path), snapshot=True)
+        return self._channel.snapshot_folder(self._size, alone=True)
 
     def wait(self) -> None:
         """Until the supervisor has been told of the last one."""
@@ -65,31 +56,38 @@ class Checkpointer:
             self._staging.join()
 
     def stage_files(self, files: dict[str, bytes]) -> Path:
-        with self._staging_folder(sum(map(len, files.values()))) as folder:
+        folder = self._channel.staging_folder(sum(map(len, files.values())), alone=True)
+        try:
             for name, content in files.items():
                 (folder / name).write_bytes(content)
+        except OSError as error:
+            raise TrainingError(Reason.STORAGE_FAILED, _cannot_write(folder, error)) from None
         return folder
 
-    @contextmanager
-    def _staging_folder(self, size: int) -> Iterator[Path]:
-        folder = self._channel.staging_folder(size)
+    def _stage(self, step: int, header: Json, state: TrainingState, snapshot_folder: Path | None) -> None:
+        folder, error = snapshot_folder or self._channel.staging_folder(self._size, alone=True), None
         try:
-            yield folder
-        except (OSError, RuntimeError) as error:  # the second is torch's, in place of the first
-            shutil.rmtree(folder, ignore_errors=True)
-            cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", error)
-            raise TrainingError(
-                Reason.STORAGE_FAILED, f"cannot write to {folder.parent} ({cause}): make room there"
-            ) from None
-
-    def _stage(self, step: int, header: Json, state: TrainingState) -> None:
-        try:
-            with self._staging_folder(self._size) as folder, (folder / "state").open("wb") as stream:
+            with (folder / PAYLOAD_FILE).open("wb") as stream:
                 torch.save(vars(state), stream)
-        except Exception as error:  # a failed save never ends training
-            self._channel.tell("staged", step=step, error=str(error) or repr(error))
-        else:
-            self._channel.tell("staged", step=step, header=header, path=str(folder / "state"))
+        except (OSError, RuntimeError) as problem:  # the second is torch's, in place of the first
+            error = _cannot_write(folder, problem)
+        except Exception as problem:  # a failed save never ends training
+            error = str(problem) or repr(problem)
+        self._channel.tell(
+            "staged",
+            serial=self._channel.shared.saves_begun,
+            step=step,
+            parts=1,
+            path=str(folder),
+            error=error,
+            header=header,
+            snapshot=snapshot_folder is not None,
+        )
+
+
+def _cannot_write(folder: Path, error: Exception) -> str:
+    cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", error)
+    return f"cannot write to {folder.parent} ({cause}): make room there"
 
 
 def checkpoint_size(network: nn.Module, copies: int = 1) -> int:
@@ -122,10 +120,9 @@ def load_first_weights(network: nn.Module, model: bytes) -> None:
     try:
         weights = dict(torch.load(io.BytesIO(model), map_location="cpu", weights_only=True))
     except Exception as error:  # as above
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             f"recipe.initFrom: its model.pt is not a plain state_dict ({type(error).__name__}): "
-            "name the folder of a finished run",
+            "name the folder of a finished run"
         ) from None
     load_weights(network, weights, Reason.INVALID_CONFIG, "recipe.initFrom's model.pt")
 

@@ -2,15 +2,13 @@
 
 import contextlib
 import logging
+from typing import Any
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import invalid_config
 from mnist_api.names import CARD_FILE, MODEL_CODE_FILE, MODEL_FILE, SCORES_FILE
-from mnist_api.reasons import Reason
 from mnist_api.result import Result
-from mnist_api.worker import Report
 from mnist_runtime.channel import RankChannel
 from mnist_runtime.notes import SHARE_OF_GRACE
-from mnist_supervisor.causes import report
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.recipe.kinds import is_users
 from mnist_trainer.training.checkpoints import require_finite, to_bytes, weights_digest
@@ -21,20 +19,38 @@ from mnist_trainer.training.run import Run
 log = logging.getLogger(__name__)
 
 
-def finish(config: TrainerConfig, run: Run, channel: RankChannel) -> Report | None:
-    """Rank 0 speaks for all."""
+def finish(config: TrainerConfig, run: Run, channel: RankChannel) -> None:
+    """Rank 0 hands over the result and the model."""
     run.shared.enter("Saving")
     state, counters = run.engine.export(), run.recorder.counters
     if run.group.rank > 0:
-        return None
+        return
     require_finite(state, counters.step)
-    chosen, weights = run.chosen.counters, run.chosen.weights or state.weights
-    assert chosen.test_loss is not None
-    assert chosen.accuracy is not None
+    weights = run.chosen.weights or state.weights
     if counters.step < run.order.total_steps:
         log.info(f"stopping early, as no epoch after epoch {run.chosen.number} had a better validation score")
+    result = _result(config, run, weights)
+    staged = None
+    if run.checkpointer:
+        run.checkpointer.wait()
+        staged = run.checkpointer.stage_files(
+            {MODEL_FILE: to_bytes(weights), **_beside_the_model(run, result)}
+        )
+    channel.ask("publish", result=result.to_json(), folder=staged and str(staged))
+    if config.model_file:
+        try:
+            config.model_file.write_bytes(to_bytes(weights))
+        except OSError as error:
+            raise invalid_config(
+                f"--save-model cannot write {config.model_file} ({error.strerror}): "
+                f"copy model.pt from {config.folder} instead"
+            ) from None
+
+
+def _result(config: TrainerConfig, run: Run, weights: dict[str, Any]) -> Result:
+    counters, chosen = run.recorder.counters, run.chosen.counters
     samples = run.order.samples_seen(counters.step)
-    result = Result(
+    return Result(
         model=run.settings.model,
         engine=config.spec.engine,
         zero_stage=run.resolution.zero_stage,
@@ -58,24 +74,6 @@ def finish(config: TrainerConfig, run: Run, channel: RankChannel) -> Report | No
         samples_per_second=samples / counters.train_seconds,
         weights_sha256=weights_digest(weights),
     )
-    staged = None
-    if run.checkpointer:
-        run.checkpointer.wait()
-        staged = run.checkpointer.stage_files(
-            {MODEL_FILE: to_bytes(weights), **_beside_the_model(run, result)}
-        )
-    stored = channel.ask("result", result=result.to_json(), folder=staged and str(staged))
-    result = Result.model_validate(stored["result"])  # with what only the supervisor knows
-    if config.model_file:
-        try:
-            config.model_file.write_bytes(to_bytes(weights))
-        except OSError as error:
-            raise TrainingError(
-                Reason.INVALID_CONFIG,
-                f"--save-model cannot write {config.model_file} ({error.strerror}): "
-                f"copy model.pt from {config.folder} instead",
-            ) from None
-    return conclude(config, result)
 
 
 def _beside_the_model(run: Run, result: Result) -> dict[str, bytes]:
@@ -96,32 +94,8 @@ def _beside_the_model(run: Run, result: Result) -> dict[str, bytes]:
     return files
 
 
-def conclude(config: TrainerConfig, result: Result) -> Report:
-    kept = (
-        f"the model is in {config.folder}"
-        if config.folder
-        else "the model is not kept, as the run has no storage"
-    )
-    least = config.spec.min_accuracy
-    assert result.accuracy is not None
-    if config.mode != "pod" and least is not None and result.accuracy < least:  # in a pod the operator judges
-        return report(
-            Reason.ACCURACY_TOO_LOW,
-            f"the accuracy of {result.accuracy:.2%} is below minAccuracy ({least:.2%}): "
-            f"train for longer, or lower minAccuracy; {kept}",
-            result=result,
-        )
-    best = f" with the weights of epoch {result.best_epoch}," if result.best_epoch else ""
-    return report(
-        Reason.COMPLETED,
-        f"accuracy {result.accuracy:.2%}{best} "
-        f"after {result.steps} steps in {result.train_seconds:.1f} s; {kept}",
-        result=result,
-    )
-
-
-def interrupt(config: TrainerConfig, run: Run, channel: RankChannel) -> Report | None:
-    """The message goes on from "was asked to stop and". The supervisor bounds the wait for the storage."""
+def interrupt(config: TrainerConfig, run: Run, channel: RankChannel) -> None:
+    """Saves. The supervisor bounds the wait for the storage."""
     save(run)
     if run.checkpointer:
         run.checkpointer.wait()
@@ -129,7 +103,5 @@ def interrupt(config: TrainerConfig, run: Run, channel: RankChannel) -> Report |
     if config.folder:
         with contextlib.suppress(RuntimeError):  # a peer may be gone by now, and the save stands
             note_next_step(run, config.grace_seconds * SHARE_OF_GRACE)
-    step = run.recorder.counters.step
-    if run.group.rank > 0:
-        return None
-    return report(Reason.INTERRUPTED, channel.ask("stopped", step=step)["outcome"])
+    if run.group.rank == 0:
+        channel.ask("publish")

@@ -8,9 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store, TCPStore
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
-from mnist_api.names import POD_IP_VARIABLE
 from mnist_api.reasons import Reason
 from mnist_supervisor import host
 from mnist_trainer.config import TrainerConfig
@@ -33,7 +32,7 @@ def _follow_launcher(config: TrainerConfig) -> None:
 def _blame_launch(config: TrainerConfig, error: str) -> None:
     if "EADDRINUSE" in error:
         message = f"rank 0 cannot listen on port {config.master[1]}, which is in use: set another MASTER_PORT"
-        raise TrainingError(Reason.INVALID_CONFIG, message) from None
+        raise invalid_config(message) from None
     if "Duplicate GPU" in error or "using the same GPU" in error:  # before NCCL 2.30, and since
         message = "two ranks were given the same GPU: start at most one rank for each GPU of a machine"
         raise TrainingError(Reason.GPU_UNAVAILABLE, message) from None
@@ -54,9 +53,7 @@ class Group:
         if config.mode == "launcher":
             _follow_launcher(config)
         else:
-            # A service mesh makes connections look like loopback, so the pod's own word comes first.
-            address = (config.workers > 1 and os.environ.get(POD_IP_VARIABLE)) or meeting["own_address"]
-            host.prefer_interface(address)
+            host.prefer_interface(meeting["own_address"])
             # Kept here, because torch holds only the C++ half of a store that is written in Python.
             self._rendezvous = RendezvousStore(tuple(meeting["server"]), meeting["token"])
             store = self._native_store(meeting["server"][0]) if on_gpu else self._rendezvous

@@ -66,7 +66,7 @@ def _take_snapshot(run: Run) -> None:
         folder = run.checkpointer.snapshot_folder() if run.checkpointer else None
         has_room = run.group.count(folder is not None)
         if has_room and (state := _export(run)) and run.checkpointer and folder:
-            run.checkpointer.snapshot(state, run.recorder.counters, folder)
+            run.checkpointer.save(state, run.recorder.counters, folder)
     if has_room:
         _begin_notes(run, snapshot=True)
 

@@ -1,4 +1,4 @@
-"""The life of one rank, from its fork to its last words."""
+"""The life of one rank, from its fork to its end."""
 
 import contextlib
 import faulthandler
@@ -16,17 +16,14 @@ import torch
 
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
-from mnist_api.result import Result
-from mnist_api.worker import Report
 from mnist_runtime.channel import RankChannel
+from mnist_runtime.session import Session
 from mnist_supervisor import host
-from mnist_supervisor.causes import explain, report
-from mnist_supervisor.zygote import RankSlot
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.dataset import DataSet, describe_shape, invalid_data
 from mnist_trainer.data.streaming.pictures import Pictures
 from mnist_trainer.engines.stopwatch import Stopwatch
-from mnist_trainer.models.faults import fault_of_step
+from mnist_trainer.models.faults import describe_failure, fault_of_step
 from mnist_trainer.recipe.deepspeed_config import parse_deepspeed_config
 from mnist_trainer.recipe.schedules import warmup_steps
 from mnist_trainer.training import ending
@@ -40,92 +37,78 @@ log = logging.getLogger(__name__)
 _HISTORY_SECONDS = 2
 
 
-def run_rank(config: TrainerConfig, slot: RankSlot, data: DataSet) -> None:
+def run_rank(config: TrainerConfig, data: DataSet, channel: Path, rank: int, local_rank: int) -> None:
     """Never returns. A rank stays until it is killed, so its peers hear of a failure before they feel it."""
-    host.name_process(f"mnist-rank-{slot.rank}")
-    os.environ.update(RANK=str(slot.rank), LOCAL_RANK=str(slot.local_rank), WORLD_SIZE=str(config.world_size))
-    os.environ["LOCAL_WORLD_SIZE"] = str(config.local_world_size)
     faulthandler.enable()
-    signal.signal(signal.SIGTERM, lambda *_: setattr(slot.shared, "stop_requested", True))
-    channel = RankChannel(slot.channel)
+    session = Session(channel)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(session.shared, "stop_requested", True))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
     gc.enable()
     try:
-        last_words = _live(config, slot, data, channel)
+        group = _connect(config, data, session, rank, local_rank)
+        run = _start(config, data, session, group)  # held to the end, with its connections to the peers
+        _train(config, run, session.channel)
     except BaseException as error:
-        last_words = explain(fault_of_step(error) or error, config.describe(slot.rank), config)
-        _say(last_words, channel)
+        _say(session, "raised", pid=os.getpid(), error=describe_failure(fault_of_step(error) or error))
         threading.Event().wait()  # in here, where the traceback keeps the connections to the peers open
-    if last_words:
-        _say(last_words, channel)
-    channel.on_pulse = [lambda: setattr(slot.shared, "waiting", True)]
-    slot.shared.waiting = True
+    session.look_for_work = lambda: setattr(session.shared, "waiting", True)
+    session.shared.waiting = True
+    _say(session, "done")
     threading.Event().wait()
 
 
-def _say(last_words: Report, channel: RankChannel) -> None:
+def _say(session: Session, kind: str, **fields: object) -> None:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
-    channel.tell("ended", report=last_words.to_json())
+    session.channel.tell(kind, **fields)
 
 
-def _live(config: TrainerConfig, slot: RankSlot, data: DataSet, channel: RankChannel) -> Report | None:
-    shared, threads = slot.shared, int(os.environ["OMP_NUM_THREADS"])
-    torch.set_num_threads(threads)
+def _connect(config: TrainerConfig, data: DataSet, session: Session, rank: int, local_rank: int) -> Group:
+    torch.set_num_threads(threads := int(os.environ["OMP_NUM_THREADS"]))
     # Activations of pictures are so large that keeping them all would take much more memory.
     host.keep_freed_memory(largest_megabytes=16 if data.streamed else 32)
-    device = open_device(config, slot.local_rank)
-    os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else slot.local_rank)
-    hardware = device_name(device) or f"{threads} CPU thread{'s' * (threads > 1)}"
-    log.info("rank %d of %d is process %d, on %s", slot.rank, config.world_size, os.getpid(), hardware)
-    group = Group(
-        rank=slot.rank, world_size=config.world_size, device=device, stopwatch=Stopwatch(device, shared)
-    )
+    device = open_device(config, local_rank)
+    os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else local_rank)
+    hardware = device_name(device) or f"{threads} CPU thread{'s' if threads > 1 else ''}"
+    log.info("rank %d of %d is process %d, on %s", rank, config.world_size, os.getpid(), hardware)
+    stopwatch = Stopwatch(device, session.shared)
     if device.type == "cuda":
-        channel.on_pulse = [group.stopwatch.look_at_device]
-    group.connect(config, channel.ask("meeting"))
+        session.look_for_work = stopwatch.look_at_device
+    group = Group(rank=rank, world_size=config.world_size, device=device, stopwatch=stopwatch)
+    group.connect(config, session.channel.ask("loop")["meeting"])
+    return group
 
-    shared.enter("Preparing")
+
+def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group) -> Run:
+    session.shared.enter("Preparing")
     if group.share(data.fingerprint) != data.fingerprint:
         raise invalid_data(
-            f"{config.describe(slot.rank)} has read other data than rank 0: "
+            f"{config.describe(group.rank)} has read other data than rank 0: "
             "give every worker the same files, or make the factory repeatable"
         )
     vet = functools.partial(try_model, data=data)
     fetch = functools.partial(fetch_pretrained, data=data, config=config)
-    found = plan_start(config, data.fingerprint, channel.ask, vet, fetch) if slot.rank == 0 else None
-    plan: ResumePlan | Result = group.share(found)
-    if isinstance(plan, Result):
-        shared.step = shared.total_steps = plan.steps
-        shared.epoch = shared.total_epochs = plan.epochs
-        shared.loss, shared.accuracy = plan.train_loss, plan.accuracy
-        return ending.conclude(config, plan) if slot.rank == 0 else None
-    # Under a launcher a worker has a supervisor for each rank, and one of them stores the log.
-    ships_log = config.mode != "launcher" or slot.local_rank == 0
-    channel.tell("ready", folder=plan.folder if ships_log else None, gpu=gpu_uuid(device))
-    run = prepare(config, plan, data, group=group, shared=shared, channel=channel)
-    if slot.rank == (config.ranks[0] if config.mode == "pod" else 0):
+    ask = session.channel.ask
+    plan = group.share(plan_start(config, data.fingerprint, ask, vet, fetch) if group.rank == 0 else None)
+    session.channel.tell("ready", folder=plan.folder, gpu=gpu_uuid(group.device))
+    run = prepare(config, plan, data, group=group, shared=session.shared, channel=session.channel)
+    if group.rank == (config.ranks[0] if config.mode == "pod" else 0):
         _announce(config, plan, run)
-    del found, plan  # they hold the bytes of the first weights
-    group.count(True)  # the watch for stalls begins when the slowest rank is ready
+    return run
 
+
+def _train(config: TrainerConfig, run: Run, channel: RankChannel) -> None:
+    run.group.count(True)  # the watch for stalls begins when the slowest rank is ready
     try:
-        finished = train(run)
-        last_words = (
-            ending.finish(config, run, channel) if finished else ending.interrupt(config, run, channel)
-        )
+        (ending.finish if train(run) else ending.interrupt)(config, run, channel)
     except TrainingError as error:
         # Rank 0 has met it too and has the curve that led to it, and the first to speak ends the run.
-        if error.reason == Reason.NON_FINITE_LOSS and slot.rank and config.folder:
+        if error.reason == Reason.NON_FINITE_LOSS and run.group.rank and config.folder:
             time.sleep(_HISTORY_SECONDS)
         raise
-    if config.mode != "launcher":
-        return last_words
-    with contextlib.suppress(RuntimeError):  # a launcher may end all ranks as soon as one has exited
-        group.count(True)
-    if finished:
-        return last_words or report(Reason.COMPLETED, f"rank {slot.rank} is done")
-    return last_words or report(Reason.INTERRUPTED, f"rank {slot.rank} did so at step {shared.step}")
+    if config.mode == "launcher":
+        with contextlib.suppress(RuntimeError):  # a launcher may end all ranks as soon as one has exited
+            run.group.count(True)
 
 
 def _announce(config: TrainerConfig, plan: ResumePlan, run: Run) -> None:
@@ -134,7 +117,7 @@ def _announce(config: TrainerConfig, plan: ResumePlan, run: Run) -> None:
     log.info(
         f"training {settings.model} for {run.order.total_steps} steps of {settings.global_batch_size} images"
         f"{f' in {passes} passes' if passes > 1 else ''}, with {engine}, in {run.precision}, "
-        f"on {config.world_size} process{'es' * (config.world_size > 1)}"
+        f"on {config.world_size} process{'es' if config.world_size > 1 else ''}"
     )
     if isinstance(run.data.train.images, Pictures):
         log.info("the model gets each image as %s", describe_shape(run.data.input_shape))

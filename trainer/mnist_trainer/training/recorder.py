@@ -49,7 +49,7 @@ class MetricsRecorder:
         self._rows: list[HistoryRow] = []
         total = order.total_steps
         self._row_steps = 1 if total <= _EVERY_STEP_UP_TO else math.ceil(total / _ROWS_OF_A_LONG_RUN)
-        self._recent: deque[tuple[float, int, int, float]] = deque(maxlen=_RECENT_STEPS)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_STEPS)
         shared.step, shared.epoch = counters.step, max(1, order.epochs_begun(counters.step))
         if counters.accuracy is not None:
             shared.test_loss, shared.accuracy = counters.test_loss, counters.accuracy
@@ -67,15 +67,11 @@ class MetricsRecorder:
         finally:  # the curve shows how it came to a loss that is not finite
             self._send_rows()
         shared.compute_seconds += sum(seconds) - waited
-        shared.wait_seconds += waited
+        shared.wait_seconds = (shared.figure("wait_seconds") or 0) + waited
         shared.mark_step_time(ended)
-        loss, images, own_images, duration = map(sum, zip(*self._recent, strict=True))
-        shared.epoch, shared.learning_rate = (
-            self._order.epochs_begun(self.counters.step),
-            self.rate(self.counters.step - 1),
-        )
-        shared.samples_per_second, shared.own_samples_per_second = images / duration, own_images / duration
-        shared.eta_seconds = (self._order.total_steps - self.counters.step) * duration / len(self._recent)
+        loss, images = map(sum, zip(*self._recent, strict=True))
+        shared.epoch = self._order.epochs_begun(self.counters.step)
+        shared.learning_rate = self.rate(self.counters.step - 1)
         shared.loss = loss / images
 
     def record_evaluation(self, test: Evaluation, validation: Evaluation | None = None) -> None:
@@ -112,23 +108,18 @@ class MetricsRecorder:
             counters.row_loss, counters.row_samples = 0, 0
         counters.step += 1
         counters.train_seconds += seconds
-        counters.epoch_loss, counters.epoch_samples = (
-            counters.epoch_loss + loss * len(batch),
-            counters.epoch_samples + len(batch),
-        )
-        counters.row_loss, counters.row_samples = (
-            counters.row_loss + loss * len(batch),
-            counters.row_samples + len(batch),
-        )
+        counters.epoch_loss += loss * len(batch)
+        counters.epoch_samples += len(batch)
+        counters.row_loss += loss * len(batch)
+        counters.row_samples += len(batch)
         if self._ends_row(counters.step):
             self._write_row(ended)
         if self._log_interval and counters.step % self._log_interval == 0:
             epoch = f"epoch {order.epochs_begun(counters.step)}/{self._shared.total_epochs}"
             log.info(f"{epoch}, step {counters.step}/{order.total_steps}: batch loss {loss:.6f}")
-        own_images = len(share(batch, self._group.rank, self._group.world_size))
-        self._shared.samples += own_images
+        self._shared.samples += len(share(batch, self._group.rank, self._group.world_size))
         self._shared.count_duration(seconds)
-        self._recent.append((loss * len(batch), len(batch), own_images, seconds))
+        self._recent.append((loss * len(batch), len(batch)))
 
     def _ends_row(self, step: int) -> bool:
         return step % self._order.steps_per_epoch % self._row_steps == 0 or step == self._order.total_steps

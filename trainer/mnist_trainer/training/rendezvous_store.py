@@ -8,7 +8,7 @@ from typing import Any
 
 from torch._C._distributed_c10d import Store
 
-from mnist_supervisor.key_value import KeyValueClient
+from mnist_runtime.key_value import KeyValueClient
 
 
 class RendezvousStore(Store):

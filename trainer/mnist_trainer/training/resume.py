@@ -3,16 +3,17 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pydantic import ValidationError
 
 import mnist_store as storage
-from mnist_api.failure import TrainingError
+from mnist_api.failure import TrainingError, invalid_config
+from mnist_api.model import Json
 from mnist_api.names import CARD_FILE
 from mnist_api.reasons import Reason
-from mnist_api.result import Result
 from mnist_store import Checkpoint
-from mnist_supervisor.resume import ResumePoint, elsewhere, manifest_text, open_run, read, refuse_to_delete
+from mnist_store.folder import read
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.recipe.kinds import is_torchvision
 from mnist_trainer.recipe.resolve import Resolution, resolve
@@ -23,11 +24,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResumePlan(ResumePoint):
+class ResumePlan:
     """What rank 0 tells the others."""
 
     resolution: Resolution
     folder: str | None
+    checkpoint: Checkpoint | None = None
+    borrowed_from: str | None = None
     first_weights: bytes | None = None
     pretrained_weights: bytes | None = None
 
@@ -35,65 +38,59 @@ class ResumePlan(ResumePoint):
 def plan_start(
     config: TrainerConfig,
     fingerprint: str,
-    ask: Callable[..., object],
+    ask: Callable[..., Json],
     vet: Callable[[ResumePlan], None] | None = None,
     fetch: Callable[[Settings], bytes] | None = None,
-) -> ResumePlan | Result:
+) -> ResumePlan:
     """`ask` reaches the supervisor. `vet` gets to refuse a plan before an earlier run is deleted for it.
 
     `fetch` gets the pretrained weights.
     """
-
-    def begin(plan: ResumePlan) -> None:
-        refuse_to_delete(plan.resolution.settings.init_from, config)
-        if config.overwrite and vet:
+    found = ask("open")
+    while not found["accepted"]:  # twice, if an earlier start has saved meanwhile
+        plan = _plan(config, found, fingerprint, fetch)
+        if found["overwrite"] and vet:
             vet(plan)
-        ask("begin")
-
-    plan = open_run(config, plan=lambda point: _plan(config, point, fingerprint, fetch), begin=begin)
-    if isinstance(plan, ResumePlan):
-        ask(
-            "resume",
-            manifest=_manifest(config, plan.resolution),
-            saved=plan.summary,
-            borrowed_from=plan.borrowed_from,
-            lock=config.requirements_lock,
-        )
-    return plan
+        found = ask("open", spec=_spec(config, plan.resolution), source=plan.resolution.settings.init_from)
+    if plan.checkpoint is None:
+        return plan
+    payload = (file := Path(found["payload"])).read_bytes()
+    file.unlink()
+    return replace(plan, checkpoint=replace(plan.checkpoint, payload=payload))
 
 
 def _plan(
-    config: TrainerConfig, point: ResumePoint, fingerprint: str, fetch: Callable[[Settings], bytes] | None
+    config: TrainerConfig, found: Json, fingerprint: str, fetch: Callable[[Settings], bytes] | None
 ) -> ResumePlan:
-    saved = _saved_settings(point.checkpoint, fingerprint) if point.checkpoint else None
-    resolution = resolve(
-        config.spec, world_size=config.world_size, saved=saved, restart=bool(config.attempt or config.round)
+    checkpoint = Checkpoint(**found["checkpoint"], payload=b"") if found["checkpoint"] else None
+    saved = _saved_settings(checkpoint, fingerprint) if checkpoint else None
+    resolution = resolve(config.spec, world_size=config.world_size, saved=saved, restart=found["restart"])
+    plan = ResumePlan(
+        resolution=resolution,
+        folder=config.folder,
+        checkpoint=checkpoint,
+        borrowed_from=found["borrowed_from"],
     )
-    plan, settings = (
-        ResumePlan(**vars(point), resolution=resolution, folder=config.folder),
-        resolution.settings,
-    )
-    if point.checkpoint is None and settings.init_from:
+    settings = resolution.settings
+    if checkpoint is None and settings.init_from:
         location = storage.resolve(config.storage_root, settings.init_from)
         return replace(plan, first_weights=_borrow_weights(location, settings, config))
-    if point.checkpoint is None and settings.pretrained and fetch:
+    if checkpoint is None and settings.pretrained and fetch:
         return replace(plan, pretrained_weights=fetch(settings))
     return plan
 
 
 def _borrow_weights(location: str, settings: Settings, config: TrainerConfig) -> bytes:
     if (model := read(storage.read_model, storage.open_folder(location))) is None:
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             f"recipe.initFrom: {location} holds no model.pt: "
-            f"name the folder of a finished run{elsewhere(config)}",
+            f"name the folder of a finished run{config.storage_hint}"
         )
     card = read(lambda folder: folder.read(CARD_FILE), storage.open_folder(location)) or b""
     if is_torchvision(settings.model) and not settings.pretrained and b'"mean": [' in card:
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             f"recipe.initFrom: {location} was pretrained, and expects its pictures normalised so: "
-            "set recipe.pretrained to true",
+            "set recipe.pretrained to true"
         )
     log.info("starting from the weights in %s", location)
     return model
@@ -121,10 +118,10 @@ def _saved_settings(checkpoint: Checkpoint, fingerprint: str) -> Settings:
     return settings
 
 
-def _manifest(config: TrainerConfig, resolution: Resolution) -> str:
+def _spec(config: TrainerConfig, resolution: Resolution) -> Json:
+    """For the stored manifest, with every setting resolved."""
     stated = config.spec.recipe
     recipe = resolution.settings.as_recipe().replace(
         code=stated.code, requirements=stated.requirements, data=stated.data
     )
-    spec = config.spec.replace(recipe=recipe, zero_stage=resolution.zero_stage)
-    return manifest_text(config.name, spec, config.labels)
+    return config.spec.replace(recipe=recipe, zero_stage=resolution.zero_stage).to_json()

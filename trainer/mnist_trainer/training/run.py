@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_runtime.channel import RankChannel
 from mnist_runtime.notes import Notes
 from mnist_runtime.state import SharedRankState
@@ -100,14 +99,11 @@ def prepare(
         log_interval=config.log_interval,
     )
 
-    def pulse() -> None:
-        shared.activity += 1
-
     kind: Callable[..., Batches] = Batches
     if isinstance(data.train.images, Pictures):
         from mnist_trainer.data.streaming.batches import StreamedBatches
 
-        kind = functools.partial(StreamedBatches, pulse=pulse)
+        kind = functools.partial(StreamedBatches, on_work=shared.show_work)
     batches = kind(
         data,
         order,
@@ -189,10 +185,9 @@ def _build(settings: Settings, data: DataSet, precision: str) -> Classifier:
         settings, input_shape=data.input_shape, classes=len(data.class_names), precision=precision
     )
     if (settings.pretrained or settings.optimizer.backbone_factor != 1) and not classifier.head():
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             f"{settings.model} has no Linear or Conv layer with num_classes outputs as its head: "
-            "give it a method get_classifier() that returns its last layer",
+            "give it a method get_classifier() that returns its last layer"
         )
     if settings.optimizer.backbone_learning_rate == 0:
         classifier.freeze_backbone()

@@ -51,9 +51,6 @@ def make_engine(
 ) -> Engine:
     """`sizes` are those of the usual batches."""
 
-    def pulse() -> None:
-        shared.activity += 1
-
     resolution, settings = plan.resolution, plan.resolution.settings
     use_deepspeed = resolution.zero_stage is not None
     # A model that needs ZeRO 3 may not fit on one GPU, so it is tried on the host and goes there in shards.
@@ -75,7 +72,7 @@ def make_engine(
         load_first_weights(classifier, plan)
     if settings.compile:
         seconds = config.spec.recovery.start_timeout_seconds
-        tuning.compile_model(classifier, batch, sizes, pulse=pulse, seconds=seconds)
+        tuning.compile_model(classifier, batch, sizes, on_work=shared.show_work, seconds=seconds)
     # Agreed on, because a model may use other parameters for other images.
     all_parameters_used = group.count(uses_all) == group.world_size
     loss_scale = None

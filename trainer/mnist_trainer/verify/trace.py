@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from mnist_api.model import Json
-from mnist_supervisor.differences import Difference, find_difference, first_of, tolerance
+from mnist_runtime.differences import Difference, find_difference, first_of, tolerance
 
 MISSING = "the missing"
 

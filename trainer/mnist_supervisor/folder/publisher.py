@@ -1,0 +1,148 @@
+"""Stores what the ranks hand over, behind the fence. Only rank 0's supervisor begins one."""
+
+import functools
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import mnist_store as storage
+from mnist_api.model import Json
+from mnist_api.names import CARD_FILE, MODEL_FILE
+from mnist_api.result import Result
+from mnist_api.resume import Resume
+from mnist_store import BackgroundSaver, Checkpoint, Folder, HistoryRow, RunStore, SaverState
+from mnist_store.folder import RETRY_SECONDS, patiently, read
+from mnist_store.parts import FILES
+from mnist_store.run import read_notes
+from mnist_store.segments import Flusher
+from mnist_supervisor.config import WorkerConfig
+from mnist_supervisor.folder.resume_check import ResumeCheck
+
+if TYPE_CHECKING:
+    from mnist_supervisor.tracking.tracker import Tracker
+
+_NOTES_SECONDS = 1.0
+
+
+class Publisher:
+    """Until `begin`, and in a run without storage, it keeps nothing."""
+
+    def __init__(self, config: WorkerConfig, tracker: "Tracker | None" = None) -> None:
+        self._config, self._tracker = config, tracker
+        self.store: RunStore | None = None
+        self._saver: BackgroundSaver | None = None
+        self.check = ResumeCheck(config.resume)
+        self._notes: Flusher | None = None
+        self._resumed: datetime | None = None
+        self.newest_step = 0
+        """Of the checkpoints that are stored or on their way."""
+
+    @functools.cached_property
+    def folder(self) -> Folder:
+        """The run's own, opened once, as each S3 client is slow to make."""
+        assert self._config.folder
+        return storage.open_folder(self._config.folder)
+
+    @property
+    def state(self) -> SaverState | None:
+        return self._saver.state if self._saver else None
+
+    @property
+    def idle(self) -> bool:
+        return self._saver is None or self._saver.idle
+
+    def begin(self) -> None:
+        if self._config.overwrite:
+            storage.clear_folder(self.folder)
+        self.store = RunStore.begin(self.folder, self._config.attempt)
+
+    def resume(self, manifest: str, saved: Checkpoint | None, borrowed_from: str | None) -> None:
+        """`saved` is the checkpoint that the ranks go on from. It may be another run's."""
+        step, earlier = (
+            saved.step if saved else 0,
+            storage.open_folder(borrowed_from) if borrowed_from else None,
+        )
+
+        def inherited() -> list[HistoryRow]:
+            return [row for row in storage.read_history(earlier) if row.step <= step] if earlier else []
+
+        if self._tracker:
+            self._tracker.begin(manifest, self.store.folder if self.store else None, inherited)
+        if (store := self.store) is None:
+            return
+        store.write_manifest(manifest)
+        self._saver = BackgroundSaver(
+            store, self._config.spec.checkpoint.keep, resumed=None if earlier else saved
+        )
+        self._resumed = self._saver.state.time
+        self._notes = Flusher("notes for checking a resume", self._store_notes, _NOTES_SECONDS)
+        if saved is None:
+            return
+        verdict = None if earlier else saved.header.get("resume")
+        notes = read(lambda each: read_notes(each, saved.name), earlier or store.folder)
+        self.check.expect(step, notes, Resume.model_validate(verdict) if verdict else None)
+        if earlier:
+            patiently(lambda: store.adopt_history(earlier, step))
+            # So that this run, too, can be resumed from the start. One in many files may be too large.
+            if FILES not in saved.header:
+                self.save(step, saved.header, lambda: saved.payload)
+
+    def _store_notes(self) -> None:
+        """Those of the newest checkpoint, if this start has stored it."""
+        assert self.store
+        saved = self.state
+        if saved and saved.time != self._resumed and (notes := self.check.unstored(saved.step)):
+            assert saved.step is not None
+            try:
+                self.store.write_notes(saved.step, notes)
+            except storage.StorageError:
+                self.check.forget_stored(saved.step)
+                raise
+
+    def append_history(self, rows: Iterable[HistoryRow]) -> None:
+        rows = list(rows)
+        if self.store:
+            self.store.append_history(rows)
+        if self._tracker:
+            self._tracker.add(rows)
+
+    def save(self, step: int, header: Json, payload: Callable[[], bytes]) -> None:
+        if self._saver and step >= self.newest_step:
+            self.newest_step = step
+            verdict = self.check.verdict
+            self._saver.submit(step, header | {"resume": verdict and verdict.to_json()}, payload)
+
+    def fail_save(self, step: int, message: str) -> None:
+        """A checkpoint that never got as far as the storage."""
+
+        def payload() -> bytes:
+            raise storage.StorageError(message)
+
+        self.save(step, {}, payload)
+
+    def outcome_of_stop(self, step: int) -> str:
+        """Goes on from "was asked to stop and". The supervisor bounds the wait for the storage."""
+        if self._saver is None:
+            return f"did so at step {step}, which is lost, as the run has no storage"
+        if self._saver.flush(None):
+            return f"saved step {step}"
+        return f"could not save step {step}: {self._saver.state.error}"
+
+    def publish(self, result: Result, staged: Path | None = None) -> None:
+        """`staged` is a folder with the model and the files that go with it."""
+        if self.store is None or self._saver is None:
+            return
+        self._saver.flush(RETRY_SECONDS)
+        self._close_notes(RETRY_SECONDS)
+        files = {file.name: file.read_bytes() for file in (sorted(staged.iterdir()) if staged else ())}
+        self.store.publish(files.pop(MODEL_FILE, None), result, card=files.pop(CARD_FILE, None), others=files)
+
+    def _close_notes(self, seconds: float) -> None:
+        if self._notes:
+            self._notes.close(seconds)
+
+    def close(self, seconds: float) -> None:
+        self._close_notes(seconds)
+        if self.store:
+            self.store.close(seconds)

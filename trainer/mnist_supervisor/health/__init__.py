@@ -1,0 +1,1 @@
+"""Signs of life, hangs, the cause of a failure, and the time that failures cost."""

@@ -1,0 +1,1 @@
+"""The rendezvous: how the workers' supervisors meet and stay in touch."""

@@ -1,0 +1,209 @@
+"""Worker 0's end of the rendezvous. It admits the others, hears from them, and passes on how the run ends."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from mnist_api.model import Json
+from mnist_api.rounds import FailedRound
+from mnist_api.worker import Report
+from mnist_runtime.link import Link
+from mnist_store import SaverState
+from mnist_supervisor.config import WorkerConfig
+from mnist_supervisor.events import Inbox, Met, PeerEnded, PeerGone, PeerStopping
+from mnist_supervisor.health.watchdog import RankSample
+from mnist_supervisor.peers.listener import listen, stop_listening
+
+log = logging.getLogger(__name__)
+FORGET_SECONDS = 10
+"""Before all have met, a silent peer is forgotten after this long, and may come again."""
+
+
+def identity(config: WorkerConfig) -> Json:
+    return {
+        "uid": config.uid,
+        "attempt": config.attempt,
+        "round": config.round,
+        "workers": config.workers,
+        "worldSize": config.world_size,
+    }
+
+
+@dataclass
+class _Member:
+    link: Link
+    heard: float
+    messages: int = 0
+    samples: list[RankSample] = field(default_factory=list)
+
+
+class RendezvousServer:
+    """Also the key-value store through which ranks find each other. Only the admitted know its token."""
+
+    def __init__(self, config: WorkerConfig, inbox: Inbox) -> None:
+        self._config, self._inbox = config, inbox
+        self._token = secrets.token_hex(16)
+        self._changed = threading.Condition()
+        self._members: dict[int, _Member] = {}
+        self._values: dict[str, str] = {}
+        self._checkpoint: SaverState | None = None
+        self._silent: list[int] = []
+        self._met = self._closed = False
+        self._links: set[Link] = set()
+        self.gone: set[int] = set()
+        """The workers that have left since all met."""
+        self.on_post: Callable[[Json], None] = lambda _: None
+        alone = config.workers == 1
+        self._listener = listen(
+            0 if alone else config.master[1], everywhere=not alone and _remote(config.master[0])
+        )
+        self._address = ("127.0.0.1", self._listener.getsockname()[1])
+        if alone:
+            self._meet("127.0.0.1")
+        else:
+            log.info("waiting for the other workers on port %d", self._address[1])
+        threading.Thread(target=self._accept, name="rendezvous", daemon=True).start()
+
+    @property
+    def missing(self) -> list[int]:
+        return [worker for worker in range(1, self._config.workers) if worker not in self._members]
+
+    def exchange(
+        self, own: list[RankSample], checkpoint: SaverState | None
+    ) -> tuple[list[RankSample], dict[int, int]]:
+        """The samples of all ranks, and the count of messages from each worker, for the watchdog."""
+        self._checkpoint = checkpoint
+        with self._changed:
+            members = dict(self._members)
+            if not self._met:
+                for member in members.values():
+                    if time.monotonic() - member.heard > FORGET_SECONDS:
+                        member.link.hang_up()
+                return own, {}
+        samples = own + [sample for member in members.values() for sample in member.samples]
+        return samples, {worker: member.messages for worker, member in members.items()}
+
+    def share_silent(self, unheard: list[int]) -> list[int]:
+        """Every silent worker, given those that this one does not hear itself."""
+        self._silent = unheard
+        return unheard
+
+    def post(self, message: Json) -> None:
+        """To worker 0's `on_post`, which is called in the sender's order and not in the main loop."""
+        self.on_post(message)
+
+    def announce_stop(self, worker: int) -> None:
+        self._broadcast("stop", worker=worker)
+
+    def announce_end(self, worker: int, report: Report, restart: FailedRound | None) -> None:
+        """With `restart`, all workers are to meet again."""
+        self._broadcast(
+            "ended", worker=worker, report=report.to_json(), restart=restart and restart.to_json()
+        )
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._values.clear()  # with the parts of a snapshot
+            self._changed.notify_all()
+        stop_listening(self._listener)
+        for link in self._links.copy():
+            link.hang_up()
+
+    def _broadcast(self, kind: str, **fields: object) -> None:
+        with self._changed:
+            members = list(self._members.values()) if self._met else []
+        for member in members:
+            member.link.send(kind, **fields)
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                connection, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(Link(connection),), daemon=True).start()
+            except OSError:  # the caller has already left, or descriptors are short for now
+                time.sleep(0.05)
+
+    def _serve(self, link: Link) -> None:
+        self._links.add(link)
+        link.socket.settimeout(FORGET_SECONDS)
+        hello = link.receive() or {}
+        link.socket.settimeout(None)
+        if hello.get("kind") == "store" and hello.get("token") == self._token:
+            self._serve_store(link)
+        elif hello.get("kind") == "hello" and self._admit(link, hello):
+            self._serve_worker(link, hello["worker"])
+        self._links.discard(link)
+        link.close()
+
+    def _admit(self, link: Link, hello: Json) -> bool:
+        worker = hello.get("worker", 0)
+        with self._changed:
+            if hello.get("identity") != identity(self._config) or worker not in range(
+                1, self._config.workers
+            ):
+                refusal = "worker 0 belongs to another run or attempt"
+            elif self._met:
+                refusal = "worker 0 has already started with other workers"
+            elif worker in self._members:
+                refusal = f"another worker {worker} has already joined"
+            else:
+                self._members[worker] = _Member(link, time.monotonic())
+                log.info("worker %d has joined", worker)
+                if not self.missing:
+                    self._meet(link.socket.getsockname()[0])
+                return True
+        link.send("refused", why=refusal)
+        return False
+
+    def _meet(self, own_address: str) -> None:
+        self._met = True
+        self._inbox.put(Met(self._address, self._token, own_address))
+        self._broadcast("met", token=self._token)
+
+    def _serve_worker(self, link: Link, worker: int) -> None:
+        member = self._members[worker]
+        for message in link:
+            member.heard, member.messages = time.monotonic(), member.messages + 1
+            if message["kind"] == "status":
+                member.samples = [RankSample(*sample) for sample in message["ranks"]]
+                saved = self._checkpoint and self._checkpoint.to_json()
+                link.send("status", checkpoint=saved, silent=self._silent)
+            elif message["kind"] == "post" and self._met:
+                self.on_post(message["message"])
+            elif message["kind"] == "stop" and self._met:
+                self._inbox.put(PeerStopping(worker))
+            elif message["kind"] == "ended" and self._met:
+                self._inbox.put(PeerEnded(worker, Report.model_validate(message["report"])))
+        with self._changed:
+            if self._met:
+                self.gone.add(worker)
+                self._inbox.put(PeerGone(worker))
+            else:
+                del self._members[worker]
+                log.info("worker %d has left", worker)
+
+    def _serve_store(self, link: Link) -> None:
+        for request in link:
+            key = request["key"]
+            with self._changed:
+                if request["kind"] == "set":
+                    self._values[key] = request["value"]
+                elif request["kind"] == "add":
+                    total = int(bytes.fromhex(self._values.get(key, "")) or 0) + request["value"]
+                    self._values[key] = str(total).encode().hex()
+                if request["kind"] in ("set", "add"):
+                    self._changed.notify_all()
+                while request["kind"] == "get" and key not in self._values:
+                    if self._closed:
+                        return
+                    self._changed.wait()
+                value = self._values.get(key)
+            link.send("value", value=value)
+
+
+def _remote(master: str) -> bool:
+    return not master.startswith("127.")

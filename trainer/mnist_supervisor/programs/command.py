@@ -1,0 +1,99 @@
+"""A script: each rank runs the user's command. The run is opened, and work/ filled, before it starts."""
+
+import functools
+import logging
+from pathlib import Path
+
+from mnist_api.model import Json
+from mnist_api.result import Result
+from mnist_store.run import has_work_of_a_run
+from mnist_supervisor.folder.format import FolderFormat
+from mnist_supervisor.folder.work import WorkFolder
+from mnist_supervisor.program import Program
+from mnist_supervisor.project import code
+from mnist_supervisor.project.requirements import Requirements
+from mnist_supervisor.ranks import command as processes
+from mnist_supervisor.ranks.open_files import OpenFiles
+from mnist_supervisor.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+def command_program(command: list[str]) -> Program:
+    return Program(
+        prepare=functools.partial(_prepare, command),
+        preload=processes.load_command,
+        folder_format=FolderFormat(
+            section="script",
+            version_key="scriptFormat",
+            resumes_without_checkpoint=has_work_of_a_run,
+            summarize=_summarize,
+            kept_in="its files are in",
+            not_kept="nothing is kept",
+        ),
+        counts_images=False,
+    )
+
+
+def _summarize(result: Result) -> str:
+    steps = f" after {result.steps} steps" if result.steps else ""
+    scored = "" if result.accuracy is None else f" with accuracy {result.accuracy:.2%}"
+    return f"the script finished{steps}{scored}"
+
+
+def _prepare(command: list[str], setup: Setup) -> Json:
+    config, scratch = setup.config, setup.scratch.disk
+    setup.state.assumed_stage = "Preparing"
+    setup.folder.work = work = WorkFolder(config, scratch)
+    project = work.path if code.has_code_to_unpack(config) else code.folder_in_place(config)
+    # An image's own script stays where the image has it.
+    stays = config.mode != "pod" or processes.names_something_in(command, Path.cwd())
+    folder = project or (Path.cwd() if stays else work.path)
+    start = setup.share("start", lambda: _lead(command, folder, setup, work))
+    if not config.leads:
+        work.open()
+        setup.join_run()
+    python = processes.python_of(command, config)
+    variables = processes.environment(
+        config,
+        start=start,
+        own_address=setup.own_address(),
+        work=work.path,
+        runtime=processes.runtime_folder(scratch),
+        packages=setup.install(
+            Requirements(config.spec.requirements, project=project, python=python, scratch=scratch)
+        ),
+    )
+    setup.await_all_workers()  # or a script's own timeout for its peers would run while one still installs
+    if work.is_copy and setup.folder.saves:
+        setup.ranks.open_files = OpenFiles(work.path)
+        work.keep_stored(setup.folder.saves.start, setup.ranks.cut_off_files)
+    setup.state.assumed_stage = "Training"
+    log.info(f"the run's folder is {config.folder}" if config.folder else "no storage, so nothing is saved")
+    return {"command": command, "folder": str(folder), "environment": variables}
+
+
+def _lead(command: list[str], folder: Path, setup: Setup, work: WorkFolder) -> Json:
+    """Worker 0 opens the run and fills work/. Returns what the ranks of every worker are told."""
+    config, point = setup.config, None
+    if not code.has_code_to_unpack(config):  # before the run's folder is made, or an earlier run deleted
+        processes.require_file(command, folder)
+    spec = {key: value for key, value in config.spec.to_json().items() if key != "engine"}
+    while point is None:
+        setup.opening.survey()
+        work.refuse_if_foreign()
+        point = setup.accept_run(spec)
+    if point.borrowed_from and not point.checkpoint:
+        log.info(
+            "resumeFrom: %s holds no checkpoint, so only its work/ is used, and steps() begins at step 0",
+            point.borrowed_from,
+        )
+    work.fill()
+    work.open()
+    processes.require_file(command, folder)
+    rounds = max(config.round, setup.folder.saves.start.serial if setup.folder.saves else 0)
+    return {
+        "address": setup.own_address(),
+        "port": processes.free_port(),
+        "restarts": (config.attempt or 0) + config.earlier_rounds + rounds,
+    }

@@ -1,0 +1,1 @@
+"""Starts, hears and ends a worker's processes."""

@@ -1,0 +1,155 @@
+"""Starts a command once for each rank, with what torchrun would give it."""
+
+import errno
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+from mnist_api.failure import TrainingError, invalid_config
+from mnist_api.model import Json
+from mnist_api.names import OUTPUT_DIR_VARIABLE
+from mnist_api.reasons import Reason
+from mnist_runtime import startup
+from mnist_runtime.channel import CHANNEL_VARIABLE
+from mnist_supervisor import host
+from mnist_supervisor.config import WorkerConfig
+from mnist_supervisor.ranks.fork_server import RankSlot, StartRanks
+
+_PORTS = range(20000, 29400)  # below torchrun's own, and those that Linux gives to outgoing connections
+_PYTHON = re.compile(r"python[\d.]*")
+
+
+def free_port() -> int:
+    for _ in range(100):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port := secrets.choice(_PORTS)))
+            except OSError:
+                continue
+        return port
+    raise TrainingError(Reason.EXCEPTION, f"no port from {_PORTS[0]} to {_PORTS[-1]} is free: free one")
+
+
+def search_path(config: WorkerConfig) -> str:
+    """Locally ours comes last, so that `python` is found even if its environment is not activated."""
+    path = os.environ.get("PATH", os.defpath)
+    return path if config.mode == "pod" else f"{path}{os.pathsep}{Path(sys.executable).parent}"
+
+
+def python_of(command: list[str], config: WorkerConfig) -> str | None:
+    names = command[:1] if _PYTHON.fullmatch(Path(command[0]).name) else ["python3", "python"]
+    found = (shutil.which(name, path=search_path(config)) for name in names)
+    return next((str(Path(each).absolute()) for each in found if each), None)
+
+
+def names_something_in(command: list[str], folder: Path) -> bool:
+    modules = [word.partition(".")[0] for flag, word in pairwise(command) if flag == "-m"]
+    words = [word for each in command for word in each.split()] + modules + [f"{each}.py" for each in modules]
+    return any(_exists(folder / word) for word in words if word.strip(".") and not word.startswith("/"))
+
+
+def _exists(path: Path) -> bool:
+    return os.access(path, os.F_OK)  # Path.exists raises for a word that is too long
+
+
+def require_file(command: list[str], folder: Path) -> None:
+    """Python would say so too, but as a crash, which is tried again."""
+    file = next((word for word in command[1:] if word not in ("-u", "-B", "-O")), "")
+    is_python_file = _PYTHON.fullmatch(Path(command[0]).name) and re.fullmatch(r"[^-].*\.py", file)
+    if is_python_file and not _exists(folder / file):
+        raise invalid_config(f"there is no {file} in {folder}: correct the command, or send its code")
+
+
+def runtime_folder(scratch: Path) -> Path:
+    """All of ours that the script's Python sees."""
+    folder, package = scratch / "runtime", Path(startup.__file__).parent
+    if folder.exists():  # from an earlier round
+        return folder
+    folder.mkdir()
+    (folder / package.name).symlink_to(package)
+    (folder / "sitecustomize.py").symlink_to(startup.__file__)
+    return folder
+
+
+def environment(
+    config: WorkerConfig, *, start: Json, own_address: str, work: Path, runtime: Path, packages: Path | None
+) -> dict[str, str]:
+    """For all of this worker's ranks. Locally they are one group, as they share the machine's devices."""
+    defaults = {
+        "OMP_NUM_THREADS": host.thread_count(config.local_world_size, pod=config.mode == "pod"),
+        "PYTHONUNBUFFERED": 1,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        "USER": "mnist",  # torch names a cache after it, and a pod's uid has no name
+    }
+    defaults |= host.interface_variables(own_address)
+    fixed = {
+        "MASTER_ADDR": start["address"],
+        "MASTER_PORT": start["port"],
+        "WORLD_SIZE": config.world_size,
+        "LOCAL_WORLD_SIZE": config.local_world_size,
+        "GROUP_RANK": config.worker,
+        "GROUP_WORLD_SIZE": config.workers,
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": config.world_size,
+        "TORCHELASTIC_RUN_ID": config.uid or config.name,
+        "TORCHELASTIC_RESTART_COUNT": start["restarts"],
+        "TORCHELASTIC_MAX_RESTARTS": config.spec.recovery.max_restarts
+        if config.mode == "pod"
+        else config.restarts + config.restarts_left,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+        OUTPUT_DIR_VARIABLE: work,
+        startup.PACKAGES_VARIABLE: packages or "",
+        "PYTHONPATH": _joined(runtime, os.environ.get("PYTHONPATH"), packages),
+        "PATH": _joined(packages and packages / "bin", search_path(config)),
+    }
+    return {name: str(value) for name, value in (defaults | dict(os.environ) | fixed).items()}
+
+
+def load_command(*_: object) -> StartRanks:
+    """In the fork server. Each rank has a process group of its own, which ends with the supervisor."""
+    os.setsid()  # so that it is left to do that when the supervisor's whole group is killed
+    started: list[subprocess.Popen[bytes]] = []  # one that is collected would reap its process
+
+    def start_ranks(slots: list[RankSlot], order: Json) -> dict[int, int]:
+        started[:] = [_start(slot, order) for slot in slots]
+        return {process.pid: slot.rank for process, slot in zip(started, slots, strict=True)}
+
+    return start_ranks
+
+
+def _start(slot: RankSlot, order: Json) -> "subprocess.Popen[bytes]":
+    own = {
+        "RANK": slot.rank,
+        "ROLE_RANK": slot.rank,
+        "LOCAL_RANK": slot.local_rank,
+        CHANNEL_VARIABLE: slot.channel,
+    }
+    try:
+        return subprocess.Popen(
+            order["command"],
+            cwd=order["folder"],
+            env=order["environment"] | {name: str(value) for name, value in own.items()},
+            stdout=slot.output,
+            stderr=slot.output,
+            start_new_session=True,
+            preexec_fn=host.end_with_parent,
+        )
+    except ValueError:
+        raise invalid_config("the command holds a NUL character: remove it") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EACCES, errno.ENOEXEC, errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise
+        raise invalid_config(
+            f"cannot run {order['command'][0][:200]!r} ({error.strerror}): "
+            "begin the command with a program, and give each word by itself, as in [python, train.py]",
+        ) from None
+
+
+def _joined(*paths: object) -> str:
+    return os.pathsep.join(str(path) for path in paths if path)

@@ -1,0 +1,204 @@
+"""A worker's ranks in one round: start them, sample them, get their stacks, and end them."""
+
+import contextlib
+import ctypes
+import logging
+import shutil
+import signal
+import time
+from pathlib import Path
+
+from mnist_api.model import Json
+from mnist_api.reasons import Reason
+from mnist_api.worker import Report
+from mnist_runtime.channel import STACKS_FILE, STACKS_SIGNAL
+from mnist_supervisor.config import WorkerConfig
+from mnist_supervisor.events import Ended, Inbox, ProcessDied, wait_until
+from mnist_supervisor.health.signs_of_life import SignsOfLife
+from mnist_supervisor.health.watchdog import RankSample
+from mnist_supervisor.host import is_alive, send_signal
+from mnist_supervisor.ranks.channels import Channels
+from mnist_supervisor.ranks.fork_server import ForkServer, RankSlot, slots_in
+from mnist_supervisor.ranks.open_files import OpenFiles
+
+log = logging.getLogger(__name__)
+_EXIT_SECONDS = 2.0  # for a rank that has raised to print its traceback and run its exit handlers
+_HANDLER_SECONDS = 3.0  # for a rank that handles SIGTERM to save, once another has failed
+_DEATH_SECONDS = 30  # a process that is inside a GPU's driver may be slow to die
+
+
+class RankGroup:
+    def __init__(self, config: WorkerConfig, inbox: Inbox, folder: Path, fork_server: ForkServer) -> None:
+        self._inbox, self._server = inbox, fork_server
+        self.channels = Channels(folder / str(config.round), config.ranks)
+        self.slots = {slot.rank: slot for slot in slots_in(self.channels.folder, config, fork_server.outputs)}
+        self.shared = [slot.shared for slot in self.slots.values()]
+        self.signs = {rank: SignsOfLife(config, rank, slot.shared) for rank, slot in self.slots.items()}
+        self.pids: dict[int, int] = {}
+        """Of the processes that were started. A command's rank may be a child of that one."""
+        self.raised: dict[int, Report] = {}
+        self.ended: set[int] = set()
+        """The ranks that have come to their end without a failure."""
+        self.open_files: OpenFiles | None = None
+        self.is_ordered = self._are_all_gone = False
+        self._exit_codes: dict[int, int] = {}
+        self._signalled: set[int] = set()
+        fork_server.follow(self._hear_fork_server)
+
+    def start(self, order: Json) -> None:
+        self.is_ordered = True
+        self._server.link.send("start", channels=str(self.channels.folder), **order)
+
+    @property
+    def can_restart(self) -> bool:
+        """The fork server has shown that it can start ranks."""
+        return bool(self.pids) and self._server.alive
+
+    @property
+    def live(self) -> list[RankSlot]:
+        return [slot for rank, slot in self.slots.items() if rank not in self._exit_codes]
+
+    def samples(self) -> list[RankSample]:
+        pids, loader = self.pids, self._server.pid if self.is_ordered else None
+        return [
+            self.signs[each.rank].sample(pids.get(each.rank, loader), started=bool(pids))
+            for each in self.live
+        ]
+
+    def log_stacks(self) -> None:
+        slots = [slot for slot in self.live if slot.shared.heartbeat]
+        if self.is_ordered and not self.pids:  # the fork server still loads for them
+            slots = slots or self.live[:1]
+
+        def stacks(slot: RankSlot) -> str:
+            with contextlib.suppress(OSError):
+                file = slot.channel / STACKS_FILE if slot.shared.pid else self._server.stacks_file
+                return file.read_text(errors="replace").rstrip()
+            return ""
+
+        for slot in slots:
+            _ask_for_stacks(slot.shared.pid or self._server.pid)
+        wait_until(lambda: all(map(stacks, slots)), 0.5)
+        # A frozen rank answers once it is thawed. Not sooner, or the others would move on first.
+        for slot in slots:
+            send_signal(slot.shared.pid or self._server.pid, signal.SIGCONT)
+        wait_until(lambda: all(map(stacks, slots)), 1)
+        time.sleep(0.1)  # stacks are written line by line
+        for slot in slots:
+            log.info("stacks of rank %d:\n%s", slot.rank, stacks(slot) or "none, as it does not answer")
+
+    # Files that a killed rank was writing
+
+    def look_at_open_files(self, *, about_to_kill: bool = False) -> None:
+        if self.open_files:
+            pids = {*self.pids.values(), *(shared.pid for shared in self.shared)} - {0}
+            self.open_files.look(pids, about_to_kill=about_to_kill)
+
+    def cut_off_files(self) -> set[str]:
+        codes = self._exit_codes.copy()
+        succeeded = not self._was_stopped and list(codes.values()) == [0] * len(self.slots)
+        if succeeded or not self.open_files:
+            return set()
+        exited = {self.pids[rank] for rank, code in codes.items() if code >= 0}
+        return self.open_files.cut_off(exited.union(*(signs.leaving for signs in self.signs.values())))
+
+    # Ending
+
+    @property
+    def _was_stopped(self) -> bool:
+        return any(shared.stop_requested for shared in self.shared)
+
+    @property
+    def have_ended(self) -> bool:
+        # A shell dies of SIGTERM at once, while the script that it started is still saving.
+        return len(self.ended) == len(self.slots) and not (
+            self._was_stopped and any(map(self._lives_on, self._exit_codes.copy()))
+        )
+
+    def _lives_on(self, rank: int) -> bool:
+        return is_alive(self.slots[rank].shared.pid or -self.pids[rank])
+
+    def terminate(self) -> None:
+        """Sends SIGTERM, once, to each rank that does not look at `stop_requested`."""
+        self.look_at_open_files()
+        for slot in self.live:
+            rank, shared = slot.rank, slot.shared
+            if (pid := self.pids.get(rank)) and rank not in self._signalled and not shared.handles_stop:
+                self._signalled.add(rank)
+                # Not the whole group where the script is known: it would die of its loader's death.
+                for target in {pid, shared.pid} if shared.pid and is_alive(shared.pid) else {-pid}:
+                    send_signal(target, signal.SIGTERM)
+
+    def let_exit(self, *, terminate: bool) -> None:
+        """Gives the ranks that have raised, and then with `terminate` the others, a moment to exit."""
+
+        def is_exiting(slot: RankSlot) -> bool:
+            failure = self.raised.get(slot.rank)
+            return bool(failure and failure.reason != Reason.PEER_LOST and not slot.shared.self_reporting)
+
+        def signalled_are_gone() -> bool:
+            self.look_at_open_files()  # a handler may close one, or open one
+            return self._are_all_gone or not any(
+                is_alive(self.pids[rank]) or self._lives_on(rank) for rank in self._signalled
+            )
+
+        wait_until(lambda: not any(map(is_exiting, self.live)), _EXIT_SECONDS)
+        if terminate:
+            self.terminate()
+            wait_until(signalled_are_gone, _HANDLER_SECONDS)
+
+    def await_messages_of_the_dead(self, seconds: float) -> None:
+        dead = set(self.slots if self._are_all_gone else self._exit_codes.copy())
+        wait_until(lambda: dead.isdisjoint(self.channels.connected), seconds)
+
+    def kill(self, *, strays: bool) -> None:
+        self.look_at_open_files(about_to_kill=True)
+        self._server.link.send("kill")
+        if not self.pids:
+            self._server.kill()
+            return
+        for slot in self.live:
+            send_signal(self.pids[slot.rank], signal.SIGKILL)
+        if not self._are_all_gone:
+            send_signal(self._server.pid, signal.SIGCONT)
+            wait_until(lambda: self._are_all_gone, 1, self._kill_strays if strays else None)
+
+    def close(self) -> bool:
+        """Whether new ranks can start: every process is gone, and with it its GPU memory."""
+        self.channels.close()
+        if not self.can_restart:
+            return False
+        wait_until(lambda: self._are_all_gone, _DEATH_SECONDS, self._kill_strays)
+        shutil.rmtree(self.channels.folder, ignore_errors=True)
+        return self._are_all_gone and self._server.alive
+
+    def _kill_strays(self) -> None:
+        """Those that have left their rank's process group."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._server.pid).children(recursive=True):
+                process.kill()
+
+    def _hear_fork_server(self, message: Json) -> None:
+        match message["kind"]:
+            case "started":
+                self.pids = {int(rank): pid for rank, pid in message["pids"].items()}
+            case "ended":
+                self._inbox.put(Ended(Report.model_validate(message["report"])))
+            case "died":
+                self._exit_codes[message["rank"]] = message["code"]
+                self._inbox.put(ProcessDied(message["rank"], message["code"]))
+            case "reaped":
+                self._are_all_gone = True
+            case "exited":
+                self._are_all_gone = True
+                self._inbox.put(ProcessDied(None, message["code"]))
+
+
+def _ask_for_stacks(pid: int) -> None:
+    """Of the main thread where the system can, or a thawed one would run on while another one answers."""
+    if signal_thread := getattr(ctypes.CDLL(None), "tgkill", None):
+        signal_thread(pid, pid, int(STACKS_SIGNAL))
+    else:
+        send_signal(pid, STACKS_SIGNAL)

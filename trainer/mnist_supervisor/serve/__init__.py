@@ -1,0 +1,1 @@
+"""What a worker shows of itself: its log, progress, metrics and probes."""

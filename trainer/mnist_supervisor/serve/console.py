@@ -1,0 +1,145 @@
+"""A worker's one log: its own lines and its ranks', on the terminal and in the storage."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any, TextIO
+
+from mnist_api.failure import TrainingError
+from mnist_api.worker import Progress
+from mnist_store import LogShipper, open_folder
+
+_LINE_SECONDS = 5
+_LONGEST_LINE = 1 << 16
+
+
+def log_to(handler: logging.Handler) -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[handler], force=True)
+    for package in ("mnist_store", "mnist_supervisor", "mnist_trainer"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+class Console(logging.Handler):
+    """Shows progress as a bar on a terminal, and as a plain line now and then anywhere else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._writing = threading.RLock()
+        self._unshipped: deque[str] = deque(maxlen=1000)
+        self._shipper: LogShipper | None = None
+        self._opening: threading.Thread | None = None
+        self._followers: list[threading.Thread] = []
+        self._last_lines: dict[int, str] = {}
+        self._terminal = sys.stdout.isatty()
+        self._bar: Any = None
+        self._last_line, self._last_step = time.monotonic(), 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.write(self.format(record))
+
+    def write(self, line: str, stream: TextIO | None = None) -> None:
+        with self._writing:
+            (self._shipper.write if self._shipper else self._unshipped.append)(line + "\n")
+            with contextlib.suppress(OSError, UnicodeError):  # a closed terminal must not end the run
+                if self._bar is not None:
+                    self._bar.clear()
+                print(line, file=stream or sys.stdout, flush=True)
+                if self._bar is not None:
+                    self._bar.refresh()
+
+    def follow(self, pipe: int) -> None:
+        def copy() -> None:
+            rest, drawn = b"", 0.0
+            while chunk := os.read(pipe, _LONGEST_LINE):
+                *lines, rest = (rest + chunk).split(b"\n")
+                # A script's progress bar redraws one line for hours. Its state is shown now and then.
+                if (end := rest.rfind(b"\r", 0, -1)) >= 0:
+                    states, rest = rest[:end], rest[end + 1 :]
+                    if states and time.monotonic() - drawn >= _LINE_SECONDS:
+                        lines, drawn = [*lines, states], time.monotonic()
+                if len(rest) >= _LONGEST_LINE:
+                    lines, rest = [*lines, rest], b""
+                self._copy(pipe, lines)
+            self._copy(pipe, [rest] if rest else [])
+
+        self._followers.append(threading.Thread(target=copy, name="output", daemon=True))
+        self._followers[-1].start()
+
+    def last_line(self, pipe: int) -> str:
+        time.sleep(0.1)  # for what is still in the pipe
+        return self._last_lines.get(pipe, "")
+
+    def _copy(self, pipe: int, lines: list[bytes]) -> None:
+        for line in lines:
+            self.write(text := line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))
+            if text.strip():
+                self._last_lines[pipe] = text
+
+    def ship_to(self, folder: str, *, attempt: int | None, worker: int) -> None:
+        """With all that was written so far. In a thread, because an S3 client is slow to make."""
+
+        def begin() -> None:
+            with contextlib.suppress(TrainingError):  # whoever opens the run meets it too, and reports it
+                shipper = LogShipper(open_folder(folder), attempt, worker)
+                with self._writing:
+                    shipper.write("".join(self._unshipped))
+                    self._shipper = shipper
+
+        if self._opening is None:
+            self._opening = threading.Thread(target=begin, daemon=True)
+            self._opening.start()
+
+    def show(self, progress: Progress | None) -> None:
+        if progress is None or progress.loss is None:
+            return
+        epoch = f"epoch {progress.epoch}/{progress.total_epochs}"
+        figures = f"loss {progress.loss:.4f}, {progress.samples_per_second or 0:,.0f} images/s"
+        if self._terminal:
+            with self._writing, contextlib.suppress(OSError):
+                self._draw(progress, epoch, figures)
+        elif time.monotonic() - self._last_line >= _LINE_SECONDS and progress.step != self._last_step:
+            self._last_line, self._last_step = time.monotonic(), progress.step
+            left = f"{progress.eta_seconds or 0:.0f} s left"
+            self.write(f"{epoch}, step {progress.step}/{progress.total_steps}: {figures}, {left}")
+
+    def end_progress(self) -> None:
+        """Call it once the ranks have ended, so that their last lines come before the report."""
+        deadline = time.monotonic() + 0.5
+        for follower in self._followers:
+            follower.join(max(0, deadline - time.monotonic()))
+        self.close_bar()
+
+    def close_bar(self) -> None:
+        with self._writing, contextlib.suppress(OSError):
+            bar, self._bar = self._bar, None
+            if bar is not None:
+                bar.close()
+
+    def finish(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        if self._opening:
+            self._opening.join(seconds)
+        if self._shipper:
+            self._shipper.close(max(0, deadline - time.monotonic()))
+
+    def _draw(self, progress: Progress, epoch: str, figures: str) -> None:
+        if self._bar is None:
+            from tqdm import tqdm
+
+            tqdm.set_lock(threading.RLock())  # its default is a semaphore, which needs a tidy exit
+            self._bar = tqdm(
+                desc=epoch,
+                total=progress.total_steps,
+                initial=progress.step,
+                file=sys.stdout,
+                leave=False,
+                dynamic_ncols=True,
+                bar_format="{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
+            )
+        self._bar.n = progress.step
+        self._bar.set_description_str(epoch, refresh=False)
+        self._bar.set_postfix_str(figures)

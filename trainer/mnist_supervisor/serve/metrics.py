@@ -1,0 +1,116 @@
+"""Prometheus metrics for all of a worker's ranks, read from their shared state when scraped."""
+
+import time
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from mnist_api.metrics import TrainerMetric
+from mnist_runtime.state import STEP_SECONDS_BUCKETS, SharedRankState
+from mnist_supervisor.serve.state import WorkerState
+
+_Values = dict[TrainerMetric, float | None]
+_FIELDS = {
+    TrainerMetric.STEP: "step",
+    TrainerMetric.PLANNED_STEPS: "total_steps",
+    TrainerMetric.EPOCH: "epoch",
+    TrainerMetric.LOSS: "loss",
+    TrainerMetric.LEARNING_RATE: "learning_rate",
+    TrainerMetric.SAMPLES: "samples",
+    TrainerMetric.COMPUTE: "compute_seconds",
+    TrainerMetric.PEER_WAIT: "wait_seconds",
+    TrainerMetric.LAST_STEP_TIME: "last_step_time",
+    TrainerMetric.TEST_LOSS: "test_loss",
+    TrainerMetric.ACCURACY: "accuracy",
+}
+_UNKNOWN_IF_0 = (TrainerMetric.PLANNED_STEPS, TrainerMetric.EPOCH, TrainerMetric.SAMPLES)
+
+
+def render(state: WorkerState) -> bytes:
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(_WorkerCollector(state))
+    return generate_latest(registry)
+
+
+class _WorkerCollector(Collector):
+    def __init__(self, state: WorkerState) -> None:
+        self._state = state
+
+    def collect(self) -> Iterator[Metric]:
+        state, config = self._state, self._state.config
+        every = zip(config.ranks, state.shared, strict=True)
+        ranks = {rank: shared for rank, shared in every if state.knows_step(rank)}
+        labels = {rank: [config.namespace, config.name, str(rank)] for rank in ranks}
+        values = {rank: _values(state, rank, shared) for rank, shared in ranks.items()}
+        for metric in TrainerMetric:
+            name, text, names = metric.value.name, metric.value.help, metric.value.labels
+            if metric is TrainerMetric.STEP_DURATION:
+                histogram = HistogramMetricFamily(name, text, labels=names)
+                bounds = [*(str(float(bound)) for bound in STEP_SECONDS_BUCKETS), "+Inf"]
+                for rank, shared in ranks.items():
+                    buckets = list(zip(bounds, accumulate(shared.step_buckets), strict=True))
+                    histogram.add_metric(labels[rank], buckets, shared.step_seconds)
+                yield histogram
+                continue
+            if metric is TrainerMetric.LOGGED:
+                logged = GaugeMetricFamily(name, text, labels=names)
+                for rank in ranks:
+                    for key, number in state.logged.by_rank.get(rank, {}).items():
+                        logged.add_metric([*labels[rank], key], number)
+                yield logged
+                continue
+            kind = CounterMetricFamily if metric.value.kind == "counter" else GaugeMetricFamily
+            family = kind(name, text, labels=names)
+            for rank in ranks:
+                if (value := values[rank].get(metric)) is not None:
+                    family.add_metric(labels[rank], value)
+            yield family
+
+
+def _values(state: WorkerState, rank: int, shared: SharedRankState) -> _Values:
+    values: _Values = {metric: shared.figure(field) for metric, field in _FIELDS.items()}
+    values |= {metric: values[metric] or None for metric in _UNKNOWN_IF_0}
+    values[TrainerMetric.THROUGHPUT] = state.rates[state.config.ranks.index(rank)].samples_per_second
+    if rank == 0:
+        values |= _checkpoint_values(state)
+    if uuid := state.gpu_uuids.get(rank):
+        values |= _gpu_values(uuid)
+    return values
+
+
+def _checkpoint_values(state: WorkerState) -> _Values:
+    # Ranks without a loop of ours save as they like, and no alert should wait for that.
+    if not state.shared[0].total_epochs or (saved := state.checkpoint) is None:
+        return {TrainerMetric.CHECKPOINT_INTERVAL: 0}
+    # A checkpoint that this start resumed from may be days old, and yet nothing since is at risk.
+    since = max(state.began, saved.time.timestamp() if saved.time else 0)
+    return {
+        TrainerMetric.CHECKPOINT_STEP: saved.step,
+        TrainerMetric.CHECKPOINT_AGE: max(0, time.time() - since),
+        TrainerMetric.CHECKPOINT_INTERVAL: state.config.spec.checkpoint.every_seconds,
+        TrainerMetric.CHECKPOINT_DURATION: saved.duration_seconds,
+        TrainerMetric.CHECKPOINT_FAILURES: saved.failures,
+    }
+
+
+def _gpu_values(uuid: str) -> _Values:
+    """Through NVML, which needs no CUDA context. By UUID, because its order of devices is not CUDA's."""
+    import pynvml
+
+    values: _Values = {}
+    try:
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            values[TrainerMetric.GPU_MEMORY_USED] = memory.used
+            values[TrainerMetric.GPU_MEMORY_CAPACITY] = memory.total
+            values[TrainerMetric.GPU_UTILIZATION] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:  # a MIG slice, for one, has no utilisation
+        pass
+    return values

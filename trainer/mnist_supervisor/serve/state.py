@@ -1,0 +1,140 @@
+"""What a worker knows of itself. The main loop writes it, and the HTTP server reads it."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from mnist_api.resume import Resume
+from mnist_api.worker import Heartbeat, Progress, Report, Stage
+from mnist_runtime.state import SharedRankState
+from mnist_store import SaverState
+from mnist_supervisor.config import WorkerConfig
+from mnist_supervisor.folder.history import LoggedValues
+from mnist_supervisor.health.goodput import GoodputMeter
+
+_DEAD_SECONDS = 10
+_RATE_LOOKS = 50
+
+
+class Rates:
+    """Of one rank's recent steps."""
+
+    def __init__(self, shared: SharedRankState) -> None:
+        self._shared, self._last_step_time = shared, 0.0
+        self._recent: deque[tuple[float, int, int]] = deque(maxlen=_RATE_LOOKS)
+        self.steps_per_second: float | None = None
+        self.samples_per_second: float | None = None
+
+    def measure(self) -> None:
+        shared, recent = self._shared, self._recent
+        if (ended := shared.figure("last_step_time")) in (None, self._last_step_time):
+            return
+        self._last_step_time = ended or 0
+        recent.append((shared.step_seconds, sum(shared.step_buckets), shared.samples))
+        first = recent[0] if len(recent) > 1 else (0, 0, 0)
+        seconds, steps, samples = (new - old for old, new in zip(first, recent[-1], strict=True))
+        if steps > 0 and seconds > 0:
+            self.steps_per_second, self.samples_per_second = steps / seconds, samples / seconds or None
+
+
+@dataclass(kw_only=True)
+class WorkerState:
+    config: WorkerConfig
+    shared: list[SharedRankState]
+    meter: GoodputMeter
+    logged: LoggedValues
+    shows_step_rate: bool
+    met: bool = False
+    ending: bool = False
+    stopping: bool = False
+    missing_workers: list[int] = field(default_factory=list)
+    silent_workers: list[int] = field(default_factory=list)
+    checkpoint: SaverState | None = None
+    resume: Resume | None = None
+    gpu_uuids: dict[int, str] = field(default_factory=dict)
+    assumed_stage: Stage = "Starting"
+    """Shown until the first rank names another, which a command may never do."""
+    began: float = field(default_factory=time.time)
+    _last_look: float = field(default_factory=time.monotonic)
+    _stage: Stage = "Starting"
+    _stage_began: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.rates = [Rates(shared) for shared in self.shared]
+
+    @property
+    def watchdog_alive(self) -> bool:
+        """Each wait in a round's end has a limit of its own."""
+        return self.ending or time.monotonic() - self._last_look < _DEAD_SECONDS
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the ranks may have done anything that is worth saving."""
+        stages = {self.assumed_stage, *(shared.stage for shared in self.shared)}
+        return not stages <= {"Starting", "Preparing"}
+
+    def measure(self) -> None:
+        self.meter.look()
+        for rates in self.rates:
+            rates.measure()
+
+    def refresh(self) -> None:
+        self._last_look = time.monotonic()
+        self.measure()
+        stage: Stage = self.assumed_stage if self.shared[0].stage == "Starting" else self.shared[0].stage
+        stage = "Stopping" if self.stopping else stage if self.met else "Rendezvous"
+        if stage != self._stage:
+            self._stage, self._stage_began = stage, self._last_look
+
+    def knows_step(self, rank: int) -> bool:
+        """Until it does a rank says nothing, or a restart would show as a drop to 0."""
+        shared = self.shared[self.config.ranks.index(rank)]
+        return bool(shared.step or shared.total_steps or shared.epoch or rank in self.logged.by_rank)
+
+    def progress(self) -> Progress:
+        shared, rates = self.shared[0], self.rates[0]
+        finite = {name: value for name, value in self.logged.last.items() if math.isfinite(value)}
+        steps, samples = rates.steps_per_second, rates.samples_per_second
+        return Progress(
+            epoch=shared.epoch,
+            total_epochs=shared.total_epochs,
+            step=shared.step,
+            total_steps=shared.total_steps,
+            loss=finite.pop("loss", shared.figure("loss")),
+            accuracy=finite.pop("accuracy", shared.figure("accuracy")),
+            samples_per_second=samples and samples * self.config.world_size,
+            eta_seconds=max(0, shared.total_steps - shared.step) / steps
+            if steps and shared.total_steps
+            else None,
+            steps_per_second=steps if self.shows_step_rate else None,
+            metrics=finite or None,
+        )
+
+    def heartbeat(self) -> Heartbeat:
+        first_step = self.shared[0].figure("first_step_time")
+        return Heartbeat(
+            stage=self._stage,
+            stage_seconds=round(time.monotonic() - self._stage_began, 3),
+            missing_workers=self.missing_workers,
+            silent_workers=self.silent_workers if self.met else None,
+            first_step_time=None if first_step is None else datetime.fromtimestamp(first_step, UTC),
+            progress=self.progress()
+            if self.knows_step(self.config.ranks[0]) or self.logged.by_rank
+            else None,
+            checkpoint=self.checkpoint,
+            account=self.meter.account if 0 in self.config.ranks else None,
+            resume=self.resume,
+        )
+
+    def complete(self, report: Report) -> Report:
+        self.measure()
+        beat = self.heartbeat()
+        return report.replace(
+            first_step_time=beat.first_step_time,
+            progress=self.progress() if self.assumed_stage == "Training" else beat.progress,
+            checkpoint=beat.checkpoint,
+            account=beat.account,
+            resume=beat.resume,
+        )

@@ -1,0 +1,112 @@
+"""The steps that may come before a round's first: the meeting, opening the run, and the requirements."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import mnist_store as storage
+from mnist_api.model import Json
+from mnist_api.names import POD_IP_VARIABLE
+from mnist_runtime.key_value import KeyValueClient
+from mnist_store.container import unpack
+from mnist_store.folder import read
+from mnist_store.starts import Start
+from mnist_supervisor.config import WorkerConfig
+from mnist_supervisor.events import Met
+from mnist_supervisor.folder.opening import Opening, ResumePoint
+from mnist_supervisor.folder.run_folder import RunFolder
+from mnist_supervisor.ranks.group import RankGroup
+from mnist_supervisor.scratch import Scratch
+from mnist_supervisor.serve.console import Console
+from mnist_supervisor.serve.state import WorkerState
+
+if TYPE_CHECKING:
+    from mnist_supervisor.project.requirements import Requirements
+
+
+@dataclass
+class Installed:
+    """What a worker's first round leaves for the later ones."""
+
+    lock: str | None = None
+    packages: Path | None = None
+
+
+@dataclass(kw_only=True)
+class Setup:
+    """Its methods block, and so are for other threads than the main loop."""
+
+    config: WorkerConfig
+    console: Console
+    scratch: Scratch
+    installed: Installed
+    state: WorkerState
+    ranks: RankGroup
+    folder: RunFolder
+    opening: Opening
+    meeting: Future[Met] = field(default_factory=Future)
+
+    @functools.cached_property
+    def _values(self) -> KeyValueClient:
+        return KeyValueClient(self.meeting.result().server, self.meeting.result().token)
+
+    def own_address(self) -> str:
+        """A service mesh makes connections look like loopback, so the pod's own word comes first."""
+        connected_from = self.meeting.result().own_address
+        stated = self.config.workers > 1 and os.environ.get(POD_IP_VARIABLE)
+        return (stated or connected_from).removeprefix("::ffff:")
+
+    def share(self, key: str, make: Callable[[], Any]) -> Any:
+        """Worker 0 calls `make` once all have met, and every worker gets what it returns."""
+        values = self._values
+        if self.config.leads:
+            values.set(key, json.dumps(make()).encode())
+        return json.loads(values.get(key))
+
+    def await_all_workers(self) -> None:
+        if self._values.add("prepared", 1) == self.config.workers:
+            self._values.set("go", b"")
+        self._values.get("go")
+
+    def accept_run(self, spec: Json, *, source: str | None = None) -> ResumePoint | None:
+        """For rank 0's supervisor, after `opening.survey`. None if that must be done again."""
+        config = self.config
+        if (point := self.opening.accept(spec, source=source)) is None:
+            return None
+        start = store.start if (store := self.folder.publisher.store) else None
+        self.folder.begin(start, point, self._values, self.scratch)
+        self.share("run", lambda: [start, point.checkpoint and point.checkpoint.name, point.borrowed_from])
+        self._store_lock()
+        if config.folder:
+            self.console.ship_to(config.folder, attempt=config.attempt, worker=config.worker)
+        return point
+
+    def join_run(self) -> None:
+        """For another worker, if its ranks store and read parts of the checkpoints themselves."""
+        start, name, borrowed_from = json.loads(self._values.get("run"))
+        checkpoint = None
+        if name:
+            source = storage.open_folder(borrowed_from) if borrowed_from else self.folder.publisher.folder
+            checkpoint = replace(unpack(read(lambda each: each.read(name), source) or b""), name=name)
+        self.folder.begin(
+            start and Start(*start), ResumePoint(checkpoint, borrowed_from), self._values, self.scratch
+        )
+
+    def install(self, requirements: "Requirements") -> Path | None:
+        """Installs worker 0's lock, once in a worker's life. Returns the folder for the path, if any."""
+        installed = self.installed
+        lock = self.share("lock", lambda: installed.lock or requirements.lock(self.config))
+        if lock and not installed.lock:
+            installed.packages, installed.lock = requirements.install(lock), lock
+        self._store_lock()
+        return installed.packages
+
+    def _store_lock(self) -> None:
+        """Once the run has both a lock and its folder, which may come in either order."""
+        if self.installed.lock and (store := self.folder.publisher.store):
+            store.write_lock(self.installed.lock)
