@@ -62,10 +62,10 @@ class Folder(Protocol):
 
 def read(reader: Callable[[Folder], _T], folder: Folder) -> _T:
     """Calls `reader` on `folder`, and again while the storage fails in a way that may pass."""
-    return patiently(lambda: reader(folder))
+    return retry(lambda: reader(folder))
 
 
-def patiently(action: Callable[[], _T], seconds: float = RETRY_SECONDS) -> _T:
+def retry(action: Callable[[], _T], seconds: float = RETRY_SECONDS) -> _T:
     """Repeats `action` while it fails in a way that may pass, beginning no try after `seconds`."""
     deadline, pause = time.monotonic() + seconds, 0.1
     while True:

@@ -27,7 +27,7 @@ from mnist_api.names import (
 from mnist_api.result import SCRIPT_RESULT_FORMAT, Result
 from mnist_store.checkpoints import CHECKPOINT_NAME, CheckpointWriter
 from mnist_store.container import Checkpoint
-from mnist_store.folder import Folder, StorageError, patiently
+from mnist_store.folder import Folder, StorageError, retry
 from mnist_store.history import HISTORY_NAME, HistoryRow, HistoryWriter, read_history
 from mnist_store.logs import LOG_NAME
 from mnist_store.parts import PART_NAME
@@ -67,7 +67,7 @@ class RunStore:
         with contextlib.ExitStack() as held:
             if attempt is None:
                 held.enter_context(folder.lock())
-            start = patiently(lambda: claim(folder, attempt), patience)
+            start = retry(lambda: claim(folder, attempt), patience)
             return cls(folder, start, held.pop_all(), patience)
 
     def write_manifest(self, text: str) -> None:
@@ -79,7 +79,7 @@ class RunStore:
             log.warning("The manifest is not stored yet: %s", error)
 
     def write_lock(self, text: str) -> None:
-        patiently(lambda: self._write(LOCK_FILE, text.encode()), self._patience)
+        retry(lambda: self._write(LOCK_FILE, text.encode()), self._patience)
 
     def append_history(self, rows: Iterable[HistoryRow]) -> None:
         """Returns at once. Steps must not go back, and a second row of a step replaces the first."""
@@ -122,7 +122,7 @@ class RunStore:
             lambda: self._write(RESULT_FILE, text.encode()),
         )
         for step in steps:
-            patiently(step, self._patience)
+            retry(step, self._patience)
 
     def close(self, timeout: float | None = _PATIENCE_SECONDS) -> bool:
         """Frees the folder. Returns whether the rest of the history was stored within `timeout`."""

@@ -19,7 +19,7 @@ from mnist_api.export import CHECKSUM_HEADER, UPLOADS_FOLDER
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 from mnist_store import open_folder
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 
 _WRITERS = 16  # a write mostly waits, for a disk or for a server
 _SMALL_BYTES, _PIECE_BYTES = 8 << 20, 64 << 20
@@ -46,7 +46,7 @@ def put(root: str, digest: str, stream: IO[bytes]) -> None:
                     folder.write_pieces(name, pieces, guard=lambda: None)
                     continue
                 write = functools.partial(folder.write, name, b"".join(pieces))
-                writes.append(pool.submit(patiently, write, _PATIENCE_SECONDS))
+                writes.append(pool.submit(retry, write, _PATIENCE_SECONDS))
                 if len(writes) > 2 * _WRITERS:
                     writes.popleft().result()
             for each in writes:

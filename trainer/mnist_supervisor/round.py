@@ -8,8 +8,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from mnist_api.model import Json
 from mnist_api.reasons import PERMANENT, Reason
@@ -20,27 +18,16 @@ from mnist_store.folder import RETRY_SECONDS
 from mnist_supervisor import events, host
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import wait_until
-from mnist_supervisor.folder.opening import AlreadyFinishedError, Opening
-from mnist_supervisor.folder.publisher import Publisher
-from mnist_supervisor.folder.run_folder import RunFolder
+from mnist_supervisor.folder.opening import AlreadyFinishedError
 from mnist_supervisor.health.explanations import explain, explain_death, report
-from mnist_supervisor.health.failure_cause import FailureClassifier, Outcome
-from mnist_supervisor.health.goodput import GoodputMeter
+from mnist_supervisor.health.failure_cause import FailureClassifier, RoundOutcome
 from mnist_supervisor.health.restart_policy import failed_round
 from mnist_supervisor.health.watchdog import Watchdog
 from mnist_supervisor.peers.client import RendezvousClient
 from mnist_supervisor.peers.server import RendezvousServer
 from mnist_supervisor.program import Program
-from mnist_supervisor.ranks.fork_server import ForkServer
-from mnist_supervisor.ranks.group import RankGroup
 from mnist_supervisor.requests import RankRequests
-from mnist_supervisor.scratch import Scratch
-from mnist_supervisor.serve.console import Console
-from mnist_supervisor.serve.state import WorkerState
-from mnist_supervisor.setup import Installed, Setup
-
-if TYPE_CHECKING:
-    from mnist_supervisor.tracking.tracker import Tracker
+from mnist_supervisor.setup import Setup, WorkerParts
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.2
@@ -50,43 +37,14 @@ _LAST_STORE_SECONDS = 1.0  # of what a stop leaves after the ranks' share of the
 _RETURN_SECONDS = 30  # for the other workers to end the last round, beyond what they may take to store
 
 
-@dataclass(frozen=True)
-class WorkerParts:
-    """What outlasts a round."""
-
-    program: Program
-    console: Console
-    scratch: Scratch
-    fork_server: ForkServer
-    tracker: "Tracker | None"
-    installed: Installed = field(default_factory=Installed)
-
-
 class Round:
-    def __init__(self, config: WorkerConfig, parts: WorkerParts) -> None:
-        self._config, self._program, self._console = config, parts.program, parts.console
+    def __init__(self, config: WorkerConfig, program: Program, parts: WorkerParts) -> None:
+        self._config, self._program, self._console = config, program, parts.console
         self._inbox: events.Inbox = queue.SimpleQueue()
-        self._ranks = ranks = RankGroup(config, self._inbox, parts.scratch.channels, parts.fork_server)
-        self._publisher = Publisher(config, parts.tracker)
-        self._folder = RunFolder(config, self._publisher, ranks.shared[0], self._post)
-        self.state = WorkerState(
-            config=config,
-            shared=ranks.shared,
-            meter=GoodputMeter(config.account, ranks.shared[0]),
-            logged=self._folder.logged,
-            shows_step_rate=not parts.program.counts_images,
-            resume=config.resume,
-        )
-        self._setup = Setup(
-            config=config,
-            console=parts.console,
-            scratch=parts.scratch,
-            installed=parts.installed,
-            state=self.state,
-            ranks=ranks,
-            folder=self._folder,
-            opening=Opening(config, parts.program.folder_format, self._publisher),
-        )
+        self._setup = setup = Setup(config, parts, program.folder_format, self._inbox, self._post)
+        self._ranks, self._folder, self._publisher = setup.ranks, setup.folder, setup.folder.publisher
+        self.state = setup.state
+        self.state.shows_step_rate = not program.counts_images
         self.failed_round: FailedRound | None = None
         """Set at the end, if all workers are to begin another round."""
         storing = max(config.grace_seconds, config.spec.recovery.stall_timeout_seconds)
@@ -104,7 +62,7 @@ class Round:
             self._peers = peers(self._config, self._inbox)
             if isinstance(self._peers, RendezvousServer):
                 self._peers.on_post = self._hear
-            self._ranks.channels.serve(RankRequests(self._setup, self._inbox, self._explain).converse)
+            self._ranks.serve(RankRequests(self._setup, self._inbox, self._explain).converse)
             first()
             self._in_background(lambda: self._ranks.start(self._program.prepare(self._setup)))
             next_look = 0.0
@@ -261,7 +219,9 @@ class Round:
         if stall := self._watchdog.check(time.monotonic(), samples, messages):
             self._report(report(Reason.STALLED, stall.message, culprit=stall.culprit))
         state.silent_workers = peers.share_silent(self._watchdog.silent)
-        if state.stopping and state.silent_workers and not self._needs_no_peers:
+        if self._needs_no_peers:
+            self._done |= {worker: True for worker in state.silent_workers if worker not in self._done}
+        elif state.stopping and state.silent_workers:
             # A save needs every rank, and the next attempt waits for this one's end.
             self._cause.interrupt(f"could not save, as worker {state.silent_workers[0]} does not answer")
 
@@ -321,7 +281,7 @@ class Round:
 
     # Ending
 
-    def _end(self, outcome: Outcome) -> Report:
+    def _end(self, outcome: RoundOutcome) -> Report:
         state, (origin, origins_report) = self.state, outcome.origin
         state.ending, state.checkpoint = True, self._publisher.state or state.checkpoint
         if self._folder.work:

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,12 @@ from mnist_store.container import unpack
 from mnist_store.folder import read
 from mnist_store.starts import Start
 from mnist_supervisor.config import WorkerConfig
-from mnist_supervisor.events import Met
+from mnist_supervisor.events import Inbox, Met
+from mnist_supervisor.folder.format import FolderFormat
 from mnist_supervisor.folder.opening import Opening, ResumePoint
+from mnist_supervisor.folder.publisher import Publisher
 from mnist_supervisor.folder.run_folder import RunFolder
+from mnist_supervisor.ranks.fork_server import ForkServer
 from mnist_supervisor.ranks.group import RankGroup
 from mnist_supervisor.scratch import Scratch
 from mnist_supervisor.serve.console import Console
@@ -27,29 +30,41 @@ from mnist_supervisor.serve.state import WorkerState
 
 if TYPE_CHECKING:
     from mnist_supervisor.project.requirements import Requirements
+    from mnist_supervisor.tracking.tracker import Tracker
 
 
 @dataclass
-class Installed:
-    """What a worker's first round leaves for the later ones."""
+class WorkerParts:
+    """What outlasts a round."""
 
-    lock: str | None = None
-    packages: Path | None = None
-
-
-@dataclass(kw_only=True)
-class Setup:
-    """Its methods block, and so are for other threads than the main loop."""
-
-    config: WorkerConfig
     console: Console
     scratch: Scratch
-    installed: Installed
-    state: WorkerState
-    ranks: RankGroup
-    folder: RunFolder
-    opening: Opening
-    meeting: Future[Met] = field(default_factory=Future)
+    fork_server: ForkServer
+    tracker: "Tracker | None"
+    lock: str | None = None
+    packages: Path | None = None
+    """Where the lock's requirements are installed."""
+
+
+class Setup:
+    """A round's parts. Its methods block, and so are for other threads than the main loop."""
+
+    def __init__(
+        self,
+        config: WorkerConfig,
+        parts: WorkerParts,
+        folder_format: FolderFormat,
+        inbox: Inbox,
+        post: Callable[[Json], None],
+    ) -> None:
+        """`post` reaches worker 0."""
+        self.config, self.console, self.scratch, self._parts = config, parts.console, parts.scratch, parts
+        self.ranks = RankGroup(config, inbox, parts.scratch.channels, parts.fork_server)
+        shared, publisher = self.ranks.shared, Publisher(config, parts.tracker)
+        self.opening = Opening(config, folder_format, publisher)
+        self.folder = RunFolder(config, publisher, shared[0], post)
+        self.state = WorkerState(config, shared, self.folder.logged)
+        self.meeting: Future[Met] = Future()
 
     @functools.cached_property
     def _values(self) -> KeyValueClient:
@@ -93,20 +108,19 @@ class Setup:
         if name:
             source = storage.open_folder(borrowed_from) if borrowed_from else self.folder.publisher.folder
             checkpoint = replace(unpack(read(lambda each: each.read(name), source) or b""), name=name)
-        self.folder.begin(
-            start and Start(*start), ResumePoint(checkpoint, borrowed_from), self._values, self.scratch
-        )
+        point = ResumePoint(checkpoint, borrowed_from)
+        self.folder.begin(start and Start(*start), point, self._values, self.scratch)
 
     def install(self, requirements: "Requirements") -> Path | None:
         """Installs worker 0's lock, once in a worker's life. Returns the folder for the path, if any."""
-        installed = self.installed
-        lock = self.share("lock", lambda: installed.lock or requirements.lock(self.config))
-        if lock and not installed.lock:
-            installed.packages, installed.lock = requirements.install(lock), lock
+        parts = self._parts
+        lock = self.share("lock", lambda: parts.lock or requirements.lock(self.config))
+        if lock and not parts.lock:
+            parts.packages, parts.lock = requirements.install(lock), lock
         self._store_lock()
-        return installed.packages
+        return parts.packages
 
     def _store_lock(self) -> None:
         """Once the run has both a lock and its folder, which may come in either order."""
-        if self.installed.lock and (store := self.folder.publisher.store):
-            store.write_lock(self.installed.lock)
+        if self._parts.lock and (store := self.folder.publisher.store):
+            store.write_lock(self._parts.lock)

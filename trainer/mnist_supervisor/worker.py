@@ -42,11 +42,13 @@ class Supervisor:
         self._config, self._console = config, console
         self._scratch = scratch = Scratch(pod=config.mode == "pod")
         self._fork_server = ForkServer(config, program.preload, scratch)
-        from mnist_supervisor.round import Round, WorkerParts  # only now, so that its imports need not wait
+        # Only now, so that the fork server's imports need not wait for these.
+        from mnist_supervisor.round import Round
+        from mnist_supervisor.setup import WorkerParts
 
         self._tracker = _tracker_for(config)
-        parts = WorkerParts(program, console, scratch, self._fork_server, self._tracker)
-        self._make_round = functools.partial(Round, parts=parts)
+        parts = WorkerParts(console, scratch, self._fork_server, self._tracker)
+        self._make_round = functools.partial(Round, program=program, parts=parts)
         self._round = self._make_round(config)
         gc.enable()
         self._signalled: int | None = None

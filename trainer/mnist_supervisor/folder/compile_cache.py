@@ -7,11 +7,12 @@ import logging
 import os
 import tarfile
 import tempfile
-import zlib
 from pathlib import Path
 
+from mnist_api.failure import TrainingError
 from mnist_api.names import COMPILE_CACHE_FILE
 from mnist_store import Folder, StorageError, open_folder
+from mnist_supervisor.project.code import unpack
 
 log = logging.getLogger(__name__)
 _MOST_BYTES = 256 << 20
@@ -26,14 +27,9 @@ def _folder() -> Path:
 
 def restore(location: str | None) -> None:
     """It is only a cache, so nothing here fails a run."""
-    with contextlib.suppress(StorageError, OSError, EOFError, tarfile.TarError, zlib.error, KeyError):
+    with contextlib.suppress(TrainingError, OSError, KeyError):
         if location and (packed := open_folder(location).read(COMPILE_CACHE_FILE)):
-            with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-                for member in archive:
-                    path = _folder() / member.name
-                    if member.isfile() and path.resolve().is_relative_to(_folder().resolve()):
-                        path.parent.mkdir(parents=True, exist_ok=True)
-                        path.write_bytes((archive.extractfile(member) or io.BytesIO()).read())
+            unpack(packed, _folder())
             log.info("using what an earlier start has compiled")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mnist_store import Checkpoint, Folder, StorageError
 from mnist_store.container import DamagedError
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 from mnist_store.parts import FILES, read_pieces
 from mnist_supervisor.scratch import Scratch
 
@@ -24,7 +24,7 @@ class PartReader:
         with self._lock:
             if name not in self._fetched:
                 path = self._scratch.staging_folder(self._checkpoint.header[FILES][name][0]) / "file"
-                patiently(lambda: self._download(name, path))
+                retry(lambda: self._download(name, path))
                 self._fetched[name] = path
             return self._fetched[name]
 

@@ -12,7 +12,7 @@ from mnist_api.names import CARD_FILE, MODEL_FILE
 from mnist_api.result import Result
 from mnist_api.resume import Resume
 from mnist_store import BackgroundSaver, Checkpoint, Folder, HistoryRow, RunStore, SaverState
-from mnist_store.folder import RETRY_SECONDS, patiently, read
+from mnist_store.folder import RETRY_SECONDS, read, retry
 from mnist_store.parts import FILES
 from mnist_store.run import read_notes
 from mnist_store.segments import Flusher
@@ -83,7 +83,7 @@ class Publisher:
         notes = read(lambda each: read_notes(each, saved.name), earlier or store.folder)
         self.check.expect(step, notes, Resume.model_validate(verdict) if verdict else None)
         if earlier:
-            patiently(lambda: store.adopt_history(earlier, step))
+            retry(lambda: store.adopt_history(earlier, step))
             # So that this run, too, can be resumed from the start. One in many files may be too large.
             if FILES not in saved.header:
                 self.save(step, saved.header, lambda: saved.payload)

@@ -13,7 +13,7 @@ from mnist_api.worker import Progress
 from mnist_runtime.key_value import KeyValueClient
 from mnist_runtime.state import SharedRankState
 from mnist_store import Checkpoint
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 from mnist_store.starts import Start
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.folder.ended_loops import EndedLoops
@@ -102,7 +102,7 @@ class RunFolder:
 
     def store_work(self) -> None:
         if self.work:
-            patiently(self.work.store)
+            retry(self.work.store)
 
     def result_of(self, progress: Progress) -> Result:
         """For ranks that hand over none: from their steps, and from what they logged."""

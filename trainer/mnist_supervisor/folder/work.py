@@ -14,7 +14,7 @@ import mnist_store as storage
 from mnist_api.failure import invalid_config
 from mnist_api.names import WORK_FOLDER
 from mnist_store import Folder
-from mnist_store.folder import patiently, read
+from mnist_store.folder import read, retry
 from mnist_store.run import WORK_MARKER, has_work_of_a_run
 from mnist_store.segments import Flusher
 from mnist_store.starts import Start, require_newest
@@ -75,7 +75,7 @@ class WorkFolder:
                 if self.is_copy and (self.path / name).exists():
                     self._store_file(name, _version((self.path / name).stat()), lambda: None)
         run = self._run
-        patiently(lambda: run.write(WORK_MARKER, b""))
+        retry(lambda: run.write(WORK_MARKER, b""))
 
     def open(self) -> None:
         """Every worker, at every start."""
@@ -109,7 +109,7 @@ class WorkFolder:
     def store_at_end(self, seconds: float, *, retry_seconds: float) -> None:
         def store() -> None:
             try:
-                patiently(self.store, retry_seconds)
+                retry(self.store, retry_seconds)
             except (storage.StorageError, OSError) as error:
                 log.warning("The work folder could not be stored: %s", error)
 

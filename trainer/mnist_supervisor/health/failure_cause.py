@@ -12,7 +12,7 @@ _EXIT_SECONDS = 4  # of the grace period, kept back for killing the ranks and st
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RoundOutcome:
     report: Report
     """This worker's."""
     origin: tuple[int, Report]
@@ -22,7 +22,7 @@ class Outcome:
 class FailureClassifier:
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
-        self.outcome: Outcome | None = None
+        self.outcome: RoundOutcome | None = None
         self.stopped_by: int | None = None
         self._deadline = self._stop_deadline = float("inf")
         self._echo: Report | None = None
@@ -90,4 +90,4 @@ class FailureClassifier:
         return report(Reason.INTERRUPTED, f"{who} was asked to stop and {what_followed}")
 
     def _decide(self, mine: Report, origin: tuple[int, Report] | None = None) -> None:
-        self.outcome = self.outcome or Outcome(mine, origin or (self._config.worker, mine))
+        self.outcome = self.outcome or RoundOutcome(mine, origin or (self._config.worker, mine))

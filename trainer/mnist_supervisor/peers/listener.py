@@ -1,9 +1,13 @@
-"""Opens a listening socket without asking DNS anything."""
+"""Listens without asking DNS anything, and serves those who connect."""
 
 import contextlib
 import socket
+import threading
+import time
+from collections.abc import Callable
 
 from mnist_api.failure import invalid_config
+from mnist_runtime.link import Link
 
 
 def listen(port: int, *, everywhere: bool) -> socket.socket:
@@ -20,8 +24,32 @@ def listen(port: int, *, everywhere: bool) -> socket.socket:
         ) from None
 
 
-def stop_listening(listener: socket.socket) -> None:
-    """Also wakes a thread that waits in `accept`."""
-    with contextlib.suppress(OSError):
-        listener.shutdown(socket.SHUT_RDWR)
-    listener.close()
+class LinkServer:
+    """Calls `converse` for each connection, in a thread of its own."""
+
+    def __init__(self, listener: socket.socket, converse: Callable[[Link], None]) -> None:
+        self._listener, self._converse, self._closed = listener, converse, False
+        self.links: set[Link] = set()
+        """Those that may still have messages to be handled."""
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that waits in `accept`
+        self._listener.close()
+        for link in self.links.copy():
+            link.hang_up()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                self.links.add(link := Link(self._listener.accept()[0]))
+                threading.Thread(target=self._follow, args=(link,), daemon=True).start()
+            except OSError:  # the caller has already left, or descriptors are short for now
+                time.sleep(0.05)
+
+    def _follow(self, link: Link) -> None:
+        self._converse(link)
+        self.links.discard(link)
+        link.close()

@@ -15,7 +15,7 @@ from mnist_store import SaverState
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import Inbox, Met, PeerEnded, PeerGone, PeerStopping
 from mnist_supervisor.health.watchdog import RankSample
-from mnist_supervisor.peers.listener import listen, stop_listening
+from mnist_supervisor.peers.listener import LinkServer, listen
 
 log = logging.getLogger(__name__)
 FORGET_SECONDS = 10
@@ -52,20 +52,18 @@ class RendezvousServer:
         self._checkpoint: SaverState | None = None
         self._silent: list[int] = []
         self._met = self._closed = False
-        self._links: set[Link] = set()
         self.gone: set[int] = set()
         """The workers that have left since all met."""
         self.on_post: Callable[[Json], None] = lambda _: None
         alone = config.workers == 1
-        self._listener = listen(
-            0 if alone else config.master[1], everywhere=not alone and _remote(config.master[0])
-        )
-        self._address = ("127.0.0.1", self._listener.getsockname()[1])
+        host, port = ("127.0.0.1", 0) if alone else config.master
+        listener = listen(port, everywhere=not host.startswith("127."))
+        self._address = ("127.0.0.1", listener.getsockname()[1])
         if alone:
             self._meet("127.0.0.1")
         else:
             log.info("waiting for the other workers on port %d", self._address[1])
-        threading.Thread(target=self._accept, name="rendezvous", daemon=True).start()
+        self._server = LinkServer(listener, self._serve)
 
     @property
     def missing(self) -> list[int]:
@@ -109,9 +107,7 @@ class RendezvousServer:
             self._closed = True
             self._values.clear()  # with the parts of a snapshot
             self._changed.notify_all()
-        stop_listening(self._listener)
-        for link in self._links.copy():
-            link.hang_up()
+        self._server.close()
 
     def _broadcast(self, kind: str, **fields: object) -> None:
         with self._changed:
@@ -119,16 +115,7 @@ class RendezvousServer:
         for member in members:
             member.link.send(kind, **fields)
 
-    def _accept(self) -> None:
-        while not self._closed:
-            try:
-                connection, _ = self._listener.accept()
-                threading.Thread(target=self._serve, args=(Link(connection),), daemon=True).start()
-            except OSError:  # the caller has already left, or descriptors are short for now
-                time.sleep(0.05)
-
     def _serve(self, link: Link) -> None:
-        self._links.add(link)
         link.socket.settimeout(FORGET_SECONDS)
         hello = link.receive() or {}
         link.socket.settimeout(None)
@@ -136,15 +123,12 @@ class RendezvousServer:
             self._serve_store(link)
         elif hello.get("kind") == "hello" and self._admit(link, hello):
             self._serve_worker(link, hello["worker"])
-        self._links.discard(link)
-        link.close()
 
     def _admit(self, link: Link, hello: Json) -> bool:
-        worker = hello.get("worker", 0)
+        config, worker = self._config, hello.get("worker", 0)
+        is_stranger = hello.get("identity") != identity(config) or worker not in range(1, config.workers)
         with self._changed:
-            if hello.get("identity") != identity(self._config) or worker not in range(
-                1, self._config.workers
-            ):
+            if is_stranger:
                 refusal = "worker 0 belongs to another run or attempt"
             elif self._met:
                 refusal = "worker 0 has already started with other workers"
@@ -203,7 +187,3 @@ class RendezvousServer:
                     self._changed.wait()
                 value = self._values.get(key)
             link.send("value", value=value)
-
-
-def _remote(master: str) -> bool:
-    return not master.startswith("127.")

@@ -1,23 +1,28 @@
-"""A worker's ranks in one round: start them, sample them, get their stacks, and end them."""
+"""A worker's ranks in one round: start them, hear them, sample them, get their stacks, and end them."""
 
 import contextlib
 import ctypes
+import functools
 import logging
 import shutil
 import signal
+import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from mnist_api.model import Json
 from mnist_api.reasons import Reason
 from mnist_api.worker import Report
-from mnist_runtime.channel import STACKS_FILE, STACKS_SIGNAL
+from mnist_runtime.channel import SOCKET_FILE, STACKS_FILE, STACKS_SIGNAL, STATE_FILE
+from mnist_runtime.link import Link
+from mnist_runtime.state import SharedRankState
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import Ended, Inbox, ProcessDied, wait_until
 from mnist_supervisor.health.signs_of_life import SignsOfLife
 from mnist_supervisor.health.watchdog import RankSample
 from mnist_supervisor.host import is_alive, send_signal
-from mnist_supervisor.ranks.channels import Channels
+from mnist_supervisor.peers.listener import LinkServer
 from mnist_supervisor.ranks.fork_server import ForkServer, RankSlot, slots_in
 from mnist_supervisor.ranks.open_files import OpenFiles
 
@@ -30,8 +35,12 @@ _DEATH_SECONDS = 30  # a process that is inside a GPU's driver may be slow to di
 class RankGroup:
     def __init__(self, config: WorkerConfig, inbox: Inbox, folder: Path, fork_server: ForkServer) -> None:
         self._inbox, self._server = inbox, fork_server
-        self.channels = Channels(folder / str(config.round), config.ranks)
-        self.slots = {slot.rank: slot for slot in slots_in(self.channels.folder, config, fork_server.outputs)}
+        self._folder = folder / str(config.round)
+        for rank in config.ranks:
+            (channel := self._folder / str(rank)).mkdir(parents=True)
+            SharedRankState.create(channel / STATE_FILE)
+        self._channels: dict[int, LinkServer] = {}
+        self.slots = {slot.rank: slot for slot in slots_in(self._folder, config, fork_server.outputs)}
         self.shared = [slot.shared for slot in self.slots.values()]
         self.signs = {rank: SignsOfLife(config, rank, slot.shared) for rank, slot in self.slots.items()}
         self.pids: dict[int, int] = {}
@@ -45,9 +54,15 @@ class RankGroup:
         self._signalled: set[int] = set()
         fork_server.follow(self._hear_fork_server)
 
+    def serve(self, converse: Callable[[int, Link], None]) -> None:
+        """Calls `converse` for each connection that a process of a rank makes."""
+        for rank, slot in self.slots.items():
+            listener = socket.create_server(str(slot.channel / SOCKET_FILE), family=socket.AF_UNIX)
+            self._channels[rank] = LinkServer(listener, functools.partial(converse, rank))
+
     def start(self, order: Json) -> None:
         self.is_ordered = True
-        self._server.link.send("start", channels=str(self.channels.folder), **order)
+        self._server.link.send("start", channels=str(self._folder), **order)
 
     @property
     def can_restart(self) -> bool:
@@ -148,8 +163,10 @@ class RankGroup:
             wait_until(signalled_are_gone, _HANDLER_SECONDS)
 
     def await_messages_of_the_dead(self, seconds: float) -> None:
-        dead = set(self.slots if self._are_all_gone else self._exit_codes.copy())
-        wait_until(lambda: dead.isdisjoint(self.channels.connected), seconds)
+        dead = [
+            each for rank, each in self._channels.items() if self._are_all_gone or rank in self._exit_codes
+        ]
+        wait_until(lambda: not any(channel.links for channel in dead), seconds)
 
     def kill(self, *, strays: bool) -> None:
         self.look_at_open_files(about_to_kill=True)
@@ -165,11 +182,12 @@ class RankGroup:
 
     def close(self) -> bool:
         """Whether new ranks can start: every process is gone, and with it its GPU memory."""
-        self.channels.close()
+        for channel in self._channels.values():
+            channel.close()
         if not self.can_restart:
             return False
         wait_until(lambda: self._are_all_gone, _DEATH_SECONDS, self._kill_strays)
-        shutil.rmtree(self.channels.folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
         return self._are_all_gone and self._server.alive
 
     def _kill_strays(self) -> None:

@@ -6,7 +6,6 @@ from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from mnist_api.resume import Resume
 from mnist_api.worker import Heartbeat, Progress, Report, Stage
 from mnist_runtime.state import SharedRankState
 from mnist_store import SaverState
@@ -39,20 +38,18 @@ class Rates:
             self.steps_per_second, self.samples_per_second = steps / seconds, samples / seconds or None
 
 
-@dataclass(kw_only=True)
+@dataclass
 class WorkerState:
     config: WorkerConfig
     shared: list[SharedRankState]
-    meter: GoodputMeter
     logged: LoggedValues
-    shows_step_rate: bool
+    shows_step_rate: bool = True
     met: bool = False
     ending: bool = False
     stopping: bool = False
     missing_workers: list[int] = field(default_factory=list)
     silent_workers: list[int] = field(default_factory=list)
     checkpoint: SaverState | None = None
-    resume: Resume | None = None
     gpu_uuids: dict[int, str] = field(default_factory=dict)
     assumed_stage: Stage = "Starting"
     """Shown until the first rank names another, which a command may never do."""
@@ -62,6 +59,7 @@ class WorkerState:
     _stage_began: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
+        self.resume, self.meter = self.config.resume, GoodputMeter(self.config.account, self.shared[0])
         self.rates = [Rates(shared) for shared in self.shared]
 
     @property

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
 
 from mnist_store import open_folder
-from mnist_store.folder import patiently
+from mnist_store.folder import retry
 from mnist_trainer.data.labels import natural_order, summarise
 from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.progress import with_progress
@@ -79,13 +79,13 @@ class BucketTree:
 
     def sizes(self) -> Sizes:
         doing = f"listing the files of {self.location}"
-        found = patiently(lambda: dict(with_progress(self._folder.sizes(), doing)), _PATIENCE_SECONDS)
+        found = retry(lambda: dict(with_progress(self._folder.sizes(), doing)), _PATIENCE_SECONDS)
         names = [name for name in found if not any(map(_is_litter, name.split("/")))]
         _say_hidden([name for name in names if "/." in f"/{name}"], self.location)
         return {name: found[name] for name in sorted(names, key=_walking_order) if "/." not in f"/{name}"}
 
     def size_of(self, name: str) -> int | None:
-        first = patiently(lambda: next(self._folder.sizes(name), None), _PATIENCE_SECONDS)
+        first = retry(lambda: next(self._folder.sizes(name), None), _PATIENCE_SECONDS)
         return first[1] if first and first[0] == name else None
 
     def open(self, name: str, size: int, *, whole: bool = True) -> BinaryIO:
@@ -124,7 +124,7 @@ class _Ranges(io.RawIOBase):
         start, stop = self._position, min(self._size, self._position + len(buffer))
         if start >= stop:
             return 0
-        content = patiently(lambda: self._folder.read_range(self._name, start, stop), _PATIENCE_SECONDS)
+        content = retry(lambda: self._folder.read_range(self._name, start, stop), _PATIENCE_SECONDS)
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

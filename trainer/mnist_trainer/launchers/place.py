@@ -60,14 +60,25 @@ def _torch(local_rank_flag: int | None) -> RankPlace:
 
 
 def _open_mpi() -> RankPlace:
-    world_size = number("OMPI_COMM_WORLD_SIZE", least=1)
-    rank = number("OMPI_COMM_WORLD_RANK", below=world_size)
-    local_size = number("OMPI_COMM_WORLD_LOCAL_SIZE", world_size, least=1)
-    host = _LOOPBACK if local_size == world_size else slurm.first_node("SLURM_JOB_NODELIST")
+    sizes = "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"
+    return _mpi(sizes, ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"), nodes=("SLURM_JOB_NODELIST",))
+
+
+def _mpi(
+    sizes: tuple[str, str],
+    ranks: tuple[str, str],
+    *,
+    nodes: tuple[str, ...] = (),
+    local_rank: int | None = None,
+) -> RankPlace:
+    """`sizes` and `ranks` name the variables of the world and of this machine, and `nodes` lists of nodes."""
+    world_size = number(sizes[0], least=1)
+    rank, local_size = number(ranks[0], below=world_size), number(sizes[1], world_size, least=1)
+    host = _LOOPBACK if local_size == world_size else slurm.first_node(*nodes)
     return RankPlace(
         rank=rank,
         world_size=world_size,
-        local_rank=number("OMPI_COMM_WORLD_LOCAL_RANK", rank % local_size),
+        local_rank=number(ranks[1], rank % local_size if local_rank is None else local_rank),
         local_world_size=local_size,
         node=rank // local_size,
         master=_master(host, job=os.environ.get("PMIX_NAMESPACE", "")),
@@ -104,20 +115,7 @@ def _pmix(local_rank_flag: int | None) -> RankPlace:
             "PMIX_RANK is set, but PMIx does not say of how many: pass WORLD_SIZE to every rank, "
             "or use --mode localworker to train alone"
         )
-    world_size = number("WORLD_SIZE", least=1)
-    rank = number("PMIX_RANK", below=world_size)
-    local_size = number("LOCAL_WORLD_SIZE", world_size, least=1)
-    return RankPlace(
-        rank=rank,
-        world_size=world_size,
-        local_rank=number("LOCAL_RANK", rank % local_size if local_rank_flag is None else local_rank_flag),
-        local_world_size=local_size,
-        node=rank // local_size,
-        master=_master(
-            _LOOPBACK if local_size == world_size else None, job=os.environ.get("PMIX_NAMESPACE", "")
-        ),
-        may_hide_gpus=True,
-    )
+    return _mpi(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), ("PMIX_RANK", "LOCAL_RANK"), local_rank=local_rank_flag)
 
 
 def _master(host: str | None, *, job: str) -> tuple[str, int]:

@@ -50,14 +50,19 @@ def try_channels_last(classifier: Classifier, batch: Batch, *, with_parameters: 
 
 
 def compile_model(
-    classifier: Classifier, batch: Batch, sizes: Iterable[int], *, on_work: Callable[[], None], seconds: float
+    classifier: Classifier,
+    batch: Batch,
+    sizes: Iterable[int],
+    *,
+    heartbeat: Callable[[], None],
+    seconds: float,
 ) -> None:
-    """Now, before steps are watched. For up to `seconds`, `on_work` tells the watchdog that this is work."""
+    """Now, before steps are watched. For up to `seconds`, `heartbeat` shows the watchdog this work."""
     done, began = threading.Event(), time.monotonic()
 
     def show_work() -> None:
         while not done.wait(1) and time.monotonic() < began + seconds:
-            on_work()
+            heartbeat()
 
     threading.Thread(target=show_work, daemon=True).start()
     classifier.compile_for(sizes := sorted(sizes))

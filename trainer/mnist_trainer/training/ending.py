@@ -14,12 +14,12 @@ from mnist_trainer.recipe.kinds import is_users
 from mnist_trainer.training.checkpoints import require_finite, to_bytes, weights_digest
 from mnist_trainer.training.device import device_name
 from mnist_trainer.training.loop import note_next_step, save
-from mnist_trainer.training.run import Run
+from mnist_trainer.training.run import RecipeRun
 
 log = logging.getLogger(__name__)
 
 
-def finish(config: TrainerConfig, run: Run, channel: RankChannel) -> None:
+def finish(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> None:
     """Rank 0 hands over the result and the model."""
     run.shared.enter("Saving")
     state, counters = run.engine.export(), run.recorder.counters
@@ -47,7 +47,7 @@ def finish(config: TrainerConfig, run: Run, channel: RankChannel) -> None:
             ) from None
 
 
-def _result(config: TrainerConfig, run: Run, weights: dict[str, Any]) -> Result:
+def _result(config: TrainerConfig, run: RecipeRun, weights: dict[str, Any]) -> Result:
     counters, chosen = run.recorder.counters, run.chosen.counters
     samples = run.order.samples_seen(counters.step)
     return Result(
@@ -76,7 +76,7 @@ def _result(config: TrainerConfig, run: Run, weights: dict[str, Any]) -> Result:
     )
 
 
-def _beside_the_model(run: Run, result: Result) -> dict[str, bytes]:
+def _beside_the_model(run: RecipeRun, result: Result) -> dict[str, bytes]:
     """What lets the folder stand alone."""
     from mnist_trainer.results.card import make_card  # not before the first step, which they would delay
     from mnist_trainer.results.model_code import pack_model_code
@@ -94,7 +94,7 @@ def _beside_the_model(run: Run, result: Result) -> dict[str, bytes]:
     return files
 
 
-def interrupt(config: TrainerConfig, run: Run, channel: RankChannel) -> None:
+def interrupt(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> None:
     """Saves. The supervisor bounds the wait for the storage."""
     save(run)
     if run.checkpointer:

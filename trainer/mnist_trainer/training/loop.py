@@ -11,10 +11,10 @@ from mnist_trainer.recipe.kinds import is_users
 from mnist_trainer.training import rank_states
 from mnist_trainer.training.device import seed_generators, step_seed
 from mnist_trainer.training.evaluation import evaluate
-from mnist_trainer.training.run import Run
+from mnist_trainer.training.run import RecipeRun
 
 
-def train(run: Run) -> bool:
+def train(run: RecipeRun) -> bool:
     """True at the end of the recipe, and False if the ranks have agreed to stop before it."""
     if run.has_resumed:
         _begin_notes(run)
@@ -42,18 +42,18 @@ def train(run: Run) -> bool:
     return True
 
 
-def _step(run: Run, step: int) -> Tensor:
+def _step(run: RecipeRun, step: int) -> Tensor:
     if run.captured:
         return run.captured.train_step(step, run.recorder.rate(step), functools.partial(_reseed, run, step))
     _reseed(run, step)
     return run.engine.train_step(run.batches.train(step), run.recorder.rate(step))
 
 
-def _reseed(run: Run, step: int) -> None:
+def _reseed(run: RecipeRun, step: int) -> None:
     seed_generators(step_seed(run.settings.seed, step=step, rank=run.group.rank), run.group.device)
 
 
-def save(run: Run) -> None:
+def save(run: RecipeRun) -> None:
     """Every rank must call it, because each holds a part of the state."""
     with run.pacing.saving(snapshot=False):
         if (state := _export(run)) and run.checkpointer:
@@ -61,7 +61,7 @@ def save(run: Run) -> None:
     _begin_notes(run)
 
 
-def _take_snapshot(run: Run) -> None:
+def _take_snapshot(run: RecipeRun) -> None:
     with run.pacing.saving(snapshot=True):
         folder = run.checkpointer.snapshot_folder() if run.checkpointer else None
         has_room = run.group.count(folder is not None)
@@ -71,15 +71,15 @@ def _take_snapshot(run: Run) -> None:
         _begin_notes(run, snapshot=True)
 
 
-def _begin_notes(run: Run, *, snapshot: bool = False) -> None:
+def _begin_notes(run: RecipeRun, *, snapshot: bool = False) -> None:
     run.notes.begin(run.recorder.counters.step, {"the model": run.classifier.parameters()}, snapshot=snapshot)
 
 
-def _note(run: Run, loss: Tensor) -> None:
+def _note(run: RecipeRun, loss: Tensor) -> None:
     run.notes.see_step({"the model": run.classifier.parameters()}, {"loss": loss.item()})
 
 
-def note_next_step(run: Run, seconds: float) -> None:
+def note_next_step(run: RecipeRun, seconds: float) -> None:
     """After a stop's save, takes a step that is not kept, for the resume to compare with.
 
     Not if it may take longer than `seconds`, nor before an evaluation that may change a user's model.
@@ -92,12 +92,12 @@ def note_next_step(run: Run, seconds: float) -> None:
         _note(run, _step(run, counters.step))
 
 
-def _is_evaluation_due(run: Run) -> bool:
+def _is_evaluation_due(run: RecipeRun) -> bool:
     counters = run.recorder.counters
     return run.order.ends_epoch(counters.step) and counters.evaluated_step != counters.step
 
 
-def _export(run: Run) -> TrainingState | None:
+def _export(run: RecipeRun) -> TrainingState | None:
     of_ranks = rank_states.collect(run.classifier.network, run.group)
     if run.group.rank == 0 or run.resolution.zero_stage:
         return replace(
@@ -109,7 +109,7 @@ def _export(run: Run) -> TrainingState | None:
     return None
 
 
-def _evaluate_if_due(run: Run) -> bool:
+def _evaluate_if_due(run: RecipeRun) -> bool:
     """False if a stop has cut it short."""
     counters = run.recorder.counters
     if not _is_evaluation_due(run):
@@ -122,7 +122,7 @@ def _evaluate_if_due(run: Run) -> bool:
     return finished
 
 
-def _evaluate(run: Run) -> bool:
+def _evaluate(run: RecipeRun) -> bool:
     score = functools.partial(evaluate, run.engine, run.classifier, group=run.group, shared=run.shared)
     validated = None
     if (split := run.data.validation) and not (

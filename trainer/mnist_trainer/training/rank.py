@@ -31,7 +31,7 @@ from mnist_trainer.training.device import device_name, gpu_uuid, open_device
 from mnist_trainer.training.group import Group
 from mnist_trainer.training.loop import train
 from mnist_trainer.training.resume import ResumePlan, plan_start
-from mnist_trainer.training.run import Run, fetch_pretrained, prepare, try_model
+from mnist_trainer.training.run import RecipeRun, fetch_pretrained, prepare, try_model
 
 log = logging.getLogger(__name__)
 _HISTORY_SECONDS = 2
@@ -79,7 +79,7 @@ def _connect(config: TrainerConfig, data: DataSet, session: Session, rank: int, 
     return group
 
 
-def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group) -> Run:
+def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group) -> RecipeRun:
     session.shared.enter("Preparing")
     if group.share(data.fingerprint) != data.fingerprint:
         raise invalid_data(
@@ -97,7 +97,7 @@ def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group)
     return run
 
 
-def _train(config: TrainerConfig, run: Run, channel: RankChannel) -> None:
+def _train(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> None:
     run.group.count(True)  # the watch for stalls begins when the slowest rank is ready
     try:
         (ending.finish if train(run) else ending.interrupt)(config, run, channel)
@@ -111,7 +111,7 @@ def _train(config: TrainerConfig, run: Run, channel: RankChannel) -> None:
             run.group.count(True)
 
 
-def _announce(config: TrainerConfig, plan: ResumePlan, run: Run) -> None:
+def _announce(config: TrainerConfig, plan: ResumePlan, run: RecipeRun) -> None:
     settings, stage, passes = run.settings, run.resolution.zero_stage, run.resolution.accumulation
     engine = "DDP" if stage is None else f"DeepSpeed ZeRO {stage}"
     log.info(

@@ -35,7 +35,7 @@ from mnist_trainer.training.setup import capture_steps, load_first_weights, make
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class RecipeRun:
     resolution: Resolution
     precision: str
     first_step: int
@@ -69,7 +69,7 @@ def prepare(
     group: Group,
     shared: SharedRankState,
     channel: RankChannel,
-) -> Run:
+) -> RecipeRun:
     reports = group.rank == 0 and bool(plan.folder or config.spec.tracking)
 
     def send_history(rows: list[HistoryRow]) -> None:
@@ -99,22 +99,7 @@ def prepare(
         log_interval=config.log_interval,
     )
 
-    kind: Callable[..., Batches] = Batches
-    if isinstance(data.train.images, Pictures):
-        from mnist_trainer.data.streaming.batches import StreamedBatches
-
-        kind = functools.partial(StreamedBatches, on_work=shared.show_work)
-    batches = kind(
-        data,
-        order,
-        device=group.device,
-        rank=group.rank,
-        world_size=group.world_size,
-        accumulation=resolution.accumulation,
-        test_batch_size=config.test_batch_size,
-        augmentation=settings.augmentation,
-        balanced=settings.class_weights == "balanced",
-    )
+    batches = _batches(config, resolution, data, order, group, shared)
     precision = settings.precision
     if precision == "auto":
         precision = "bf16" if group.count(has_bf16(group.device)) == group.world_size else "fp32"
@@ -142,7 +127,7 @@ def prepare(
     stage = resolution.zero_stage
     ranks = f"{group.world_size} rank{'s' if group.world_size > 1 else ''}"
     shape = f"{ranks} of DDP" if stage is None else f"{ranks} of ZeRO {stage}"
-    return Run(
+    return RecipeRun(
         resolution=resolution,
         precision=precision,
         first_step=counters.step,
@@ -161,6 +146,32 @@ def prepare(
         checkpointer=checkpointer,
         chosen=chosen,
         fetched_weights=bool(plan.pretrained_weights and plan.folder),
+    )
+
+
+def _batches(
+    config: TrainerConfig,
+    resolution: Resolution,
+    data: DataSet,
+    order: SampleOrder,
+    group: Group,
+    shared: SharedRankState,
+) -> Batches:
+    kind: Callable[..., Batches] = Batches
+    if isinstance(data.train.images, Pictures):
+        from mnist_trainer.data.streaming.batches import StreamedBatches
+
+        kind = functools.partial(StreamedBatches, heartbeat=shared.show_work)
+    return kind(
+        data,
+        order,
+        device=group.device,
+        rank=group.rank,
+        world_size=group.world_size,
+        accumulation=resolution.accumulation,
+        test_batch_size=config.test_batch_size,
+        augmentation=resolution.settings.augmentation,
+        balanced=resolution.settings.class_weights == "balanced",
     )
 
 

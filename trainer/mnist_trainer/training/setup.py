@@ -72,7 +72,7 @@ def make_engine(
         load_first_weights(classifier, plan)
     if settings.compile:
         seconds = config.spec.recovery.start_timeout_seconds
-        tuning.compile_model(classifier, batch, sizes, on_work=shared.show_work, seconds=seconds)
+        tuning.compile_model(classifier, batch, sizes, heartbeat=shared.show_work, seconds=seconds)
     # Agreed on, because a model may use other parameters for other images.
     all_parameters_used = group.count(uses_all) == group.world_size
     loss_scale = None

@@ -15,9 +15,9 @@ from mnist_trainer.data.streaming.pictures import Pictures
 
 
 class StreamedBatches(Batches):
-    def __init__(self, *arguments: Any, on_work: Callable[[], None] = lambda: None, **options: Any) -> None:
-        """Every split of the data holds Pictures. `on_work` is called in long work that gives no batch."""
-        self._on_work = on_work
+    def __init__(self, *arguments: Any, heartbeat: Callable[[], None] = lambda: None, **options: Any) -> None:
+        """Every split of the data holds Pictures. `heartbeat` is called in long work that gives no batch."""
+        self._heartbeat = heartbeat
         self._stream: Generator[Decoded] | None = None
         self._last: tuple[int, list[Batch]] | None = None
         super().__init__(*arguments, **options)
@@ -50,7 +50,7 @@ class StreamedBatches(Batches):
             list(self._pictures.values()),
             batch_size=-(-self._order.batch_size // self._world_size),
             pinned=self._device.type == "cuda",
-            on_work=self._on_work,
+            heartbeat=self._heartbeat,
         )
 
     def _requests(self, first_step: int) -> Iterator[Request]:

@@ -55,10 +55,10 @@ class Decoders:
         *,
         batch_size: int,
         pinned: bool = False,
-        on_work: Callable[[], None] = lambda: None,
+        heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_work` is called during long work that gives no batch."""
-        self._splits, self._pinned, self._on_work = list(splits), pinned, on_work
+        """`heartbeat` is called during long work that gives no batch."""
+        self._splits, self._pinned, self._heartbeat = list(splits), pinned, heartbeat
         channels, height, width = splits[0].framing.shape
         self._chunk = max(1, min(_CHUNK_IMAGES, _CHUNK_BYTES // (channels * height * width)))
         processes = min(torch.get_num_threads(), _MOST_PROCESSES)
@@ -136,7 +136,7 @@ class Decoders:
         if not isinstance(source, EncodedSource):
             raise TrainingError(Reason.INVALID_DATA, next(iter(problems.values())))
         if not source.options.skip_unreadable:
-            raise refuse_unreadable(source, self._on_work)
+            raise refuse_unreadable(source, self._heartbeat)
         for problem in sorted(set(problems.values()) - self._skipped):
             self._skipped.add(problem)
             say_skipped(problem)

@@ -58,14 +58,14 @@ def hold_or_stream(listing: Listing, needs: Needs, limit: Limit) -> Parts:
     return (None if needs.streaming else _hold(listing, needs, limit)) or _stream(listing)
 
 
-def refuse_unreadable(source: EncodedSource, on_work: Callable[[], None] = lambda: None) -> TrainingError:
+def refuse_unreadable(source: EncodedSource, heartbeat: Callable[[], None] = lambda: None) -> TrainingError:
     """Tries every picture, so that one refusal names all."""
     problems = {}
     rows = range(len(source))
     for row, found in with_progress(
         _each(source, rows, _decode), "looking for unreadable pictures", len(rows)
     ):
-        on_work()
+        heartbeat()
         if isinstance(found, UnreadableError):
             problems[row] = found
     if not problems:
