@@ -29,7 +29,7 @@ from safetensors.torch import load_file
 from mnist_api.export import EXPORT_MODULE
 from mnist_client import Client
 from mnist_store import open_folder, read_history, read_log, read_result
-from mnist_supervisor import compile_cache
+from mnist_supervisor.folder import compile_cache
 from mnist_trainer.results.commands import run_command
 from tests.local import plain
 from tests.local.processes import PATIENCE_SECONDS, TRAIN, files_in

@@ -60,6 +60,11 @@ class Folder(Protocol):
         """Keeps other local runs out, where the storage can. A folder in use is InvalidConfig."""
 
 
+def read(reader: Callable[[Folder], _T], folder: Folder) -> _T:
+    """Calls `reader` on `folder`, and again while the storage fails in a way that may pass."""
+    return retry(lambda: reader(folder))
+
+
 def retry(action: Callable[[], _T], seconds: float = RETRY_SECONDS) -> _T:
     """Repeats `action` while it fails in a way that may pass, beginning no try after `seconds`."""
     deadline, pause = time.monotonic() + seconds, 0.1

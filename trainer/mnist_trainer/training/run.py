@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_runtime.channel import RankChannel
 from mnist_runtime.notes import Notes
 from mnist_runtime.state import SharedRankState
@@ -36,7 +35,7 @@ from mnist_trainer.training.setup import capture_steps, load_first_weights, make
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class RecipeRun:
     resolution: Resolution
     precision: str
     first_step: int
@@ -70,7 +69,7 @@ def prepare(
     group: Group,
     shared: SharedRankState,
     channel: RankChannel,
-) -> Run:
+) -> RecipeRun:
     reports = group.rank == 0 and bool(plan.folder or config.spec.tracking)
 
     def send_history(rows: list[HistoryRow]) -> None:
@@ -100,25 +99,7 @@ def prepare(
         log_interval=config.log_interval,
     )
 
-    def pulse() -> None:
-        shared.activity += 1
-
-    kind: Callable[..., Batches] = Batches
-    if isinstance(data.train.images, Pictures):
-        from mnist_trainer.data.streaming.batches import StreamedBatches
-
-        kind = functools.partial(StreamedBatches, heartbeat=pulse)
-    batches = kind(
-        data,
-        order,
-        device=group.device,
-        rank=group.rank,
-        world_size=group.world_size,
-        accumulation=resolution.accumulation,
-        test_batch_size=config.test_batch_size,
-        augmentation=settings.augmentation,
-        balanced=settings.class_weights == "balanced",
-    )
+    batches = _batches(config, resolution, data, order, group, shared)
     precision = settings.precision
     if precision == "auto":
         precision = "bf16" if group.count(has_bf16(group.device)) == group.world_size else "fp32"
@@ -146,7 +127,7 @@ def prepare(
     stage = resolution.zero_stage
     ranks = f"{group.world_size} rank{'s' if group.world_size > 1 else ''}"
     shape = f"{ranks} of DDP" if stage is None else f"{ranks} of ZeRO {stage}"
-    return Run(
+    return RecipeRun(
         resolution=resolution,
         precision=precision,
         first_step=counters.step,
@@ -165,6 +146,32 @@ def prepare(
         checkpointer=checkpointer,
         chosen=chosen,
         fetched_weights=bool(plan.pretrained_weights and plan.folder),
+    )
+
+
+def _batches(
+    config: TrainerConfig,
+    resolution: Resolution,
+    data: DataSet,
+    order: SampleOrder,
+    group: Group,
+    shared: SharedRankState,
+) -> Batches:
+    kind: Callable[..., Batches] = Batches
+    if isinstance(data.train.images, Pictures):
+        from mnist_trainer.data.streaming.batches import StreamedBatches
+
+        kind = functools.partial(StreamedBatches, heartbeat=shared.show_work)
+    return kind(
+        data,
+        order,
+        device=group.device,
+        rank=group.rank,
+        world_size=group.world_size,
+        accumulation=resolution.accumulation,
+        test_batch_size=config.test_batch_size,
+        augmentation=resolution.settings.augmentation,
+        balanced=resolution.settings.class_weights == "balanced",
     )
 
 
@@ -189,10 +196,9 @@ def _build(settings: Settings, data: DataSet, precision: str) -> Classifier:
         settings, input_shape=data.input_shape, classes=len(data.class_names), precision=precision
     )
     if (settings.pretrained or settings.optimizer.backbone_factor != 1) and not classifier.head():
-        raise TrainingError(
-            Reason.INVALID_CONFIG,
+        raise invalid_config(
             f"{settings.model} has no Linear or Conv layer with num_classes outputs as its head: "
-            "give it a method get_classifier() that returns its last layer",
+            "give it a method get_classifier() that returns its last layer"
         )
     if settings.optimizer.backbone_learning_rate == 0:
         classifier.freeze_backbone()

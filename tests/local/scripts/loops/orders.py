@@ -8,7 +8,6 @@ import torch
 from learner import RANK, main, say
 from torch.utils import data
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
-
 from tqdm import tqdm
 
 import mnist_runtime as run
@@ -373,7 +372,9 @@ def loader_with_only_a_state_dict(learner):
 
 
 def spawned_workers(learner):
-    loader = DataLoader(Noisy(), 3, True, num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
+    loader = DataLoader(
+        Noisy(), 3, True, num_workers=1, multiprocessing_context="spawn", persistent_workers=True
+    )
     train(learner, loader)
 
 
