@@ -1,16 +1,33 @@
+import functools
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from mnist_trainer.data.mnist import load_mnist
+from tests.local import disturbed
 from tests.local.processes import Trainers, toy
+from tests.soak.forked import preload
 
 
 @pytest.fixture(scope="session")
 def real_mnist():
     directory = os.environ.get("MNIST_DATA_DIR")
     return load_mnist(Path(directory) if directory else None)
+
+
+@pytest.fixture(scope="module")
+def preloaded():
+    """Calls a function in a process that has done the imports, so that it can fork runs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=preload) as pool:
+        yield lambda *arguments, **options: pool.submit(*arguments, **options).result()
+
+
+@pytest.fixture
+def run_function(preloaded):
+    return functools.partial(preloaded, disturbed.run)
 
 
 @pytest.fixture

@@ -3,17 +3,14 @@
 The runs are forks of one process that has done the imports (see `tests.soak.forked`).
 """
 
-import contextlib
 import json
-import multiprocessing
 import re
 import shutil
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 from tests.local.processes import SCRIPTS, until
-from tests.soak.forked import preload, start_forked
+from tests.soak.forked import start_forked
 
 _INTERRUPTED = 143
 
@@ -37,12 +34,6 @@ class Outcome(NamedTuple):
     @property
     def resumes(self):
         return [int(each) for each in re.findall(r"resumed from step (\d+)", self.log)]
-
-
-@contextlib.contextmanager
-def fork_server():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=preload) as pool:
-        yield lambda *arguments, **options: pool.submit(run, *arguments, **options).result()
 
 
 def run(folder, function, *, faults=(), ranks=1, flags=()):

@@ -1,17 +1,12 @@
-"""Trains the scripts of `scripts/state`, undisturbed and with faults, in forks that share one import.
-
-`python -m tests.local.state_runs` reads one request from each line, and answers each with a line.
-"""
+"""Trains the scripts of `scripts/state`, undisturbed and with faults, in forks that share one import."""
 
 import importlib
 import json
 import os
 import shutil
-import sys
-import traceback
 from pathlib import Path
 
-from tests.soak.forked import preload, start_forked
+from tests.soak.forked import start_forked
 from tests.soak.project import Fault, Project
 
 SCRIPTS = Path(__file__).parent / "scripts/state"
@@ -32,7 +27,7 @@ def train(folder, script, ranks, later_ranks=None):
         return start_forked(["--workers", str(next(sizes)), *words], *where)
 
     source = (SCRIPTS / file).read_text() + (f"\n{function}()\n" if function else "")
-    project = Project(Path(folder), source, start)
+    project = Project(folder, source, start)
     shutil.copy(SCRIPTS / "toy.py", project.script.parent)
     project.train("calm")
     result = project.train("disturbed", *_SAVING, faults=_FAULTS[:1] if later_ranks else _FAULTS)
@@ -42,15 +37,3 @@ def train(folder, script, ranks, later_ranks=None):
 
 def _outcomes(run):
     return [json.loads(each.read_text()) for each in sorted(run.glob("work/outcome-*.json"))]
-
-
-if __name__ == "__main__":
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # libraries print as they are imported
-    preload()
-    for line in sys.stdin:
-        try:
-            answer = train(**json.loads(line))
-        except Exception:
-            answer = {"error": traceback.format_exc()}
-        print(json.dumps(answer), file=answers, flush=True)

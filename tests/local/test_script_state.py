@@ -2,11 +2,10 @@
 
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+
+from tests.local import state_runs
 
 ONE_RANK = [
     "non_persistent_buffers",
@@ -34,21 +33,14 @@ SHARDED = [
 
 
 @pytest.fixture(scope="module")
-def train(tmp_path_factory):
-    command = [sys.executable, "-m", "tests.local.state_runs"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as server:
+def train(preloaded, tmp_path_factory):
+    def train(script, ranks=1, **more):
+        runs = preloaded(state_runs.train, tmp_path_factory.mktemp("state"), script, ranks, **more)
+        assert len(runs["calm"]) == ranks
+        assert 0 < runs["result"]["resumedFromStep"] < runs["result"]["steps"]
+        return runs
 
-        def train(script, ranks=1, **more):
-            request = {"folder": str(tmp_path_factory.mktemp("state")), "script": script, "ranks": ranks}
-            print(json.dumps(request | more), file=server.stdin, flush=True)
-            runs = json.loads(server.stdout.readline())
-            assert "error" not in runs, runs["error"]
-            assert len(runs["calm"]) == ranks
-            assert 0 < runs["result"]["resumedFromStep"] < runs["result"]["steps"]
-            return runs
-
-        yield train
+    return train
 
 
 def assert_exact(runs):

@@ -7,6 +7,7 @@ import atexit
 import gc
 import importlib
 import logging
+import multiprocessing
 import os
 import runpy
 import signal
@@ -36,6 +37,7 @@ _IMPORTS = (
 def preload():
     assert "torch" not in sys.modules, "torch must not start threads before a fork"
     os.environ.update(VARIABLES)
+    multiprocessing.set_start_method(None, force=True)  # a pool's process has that of its pool
     for name in _IMPORTS:
         importlib.import_module(name)
     importlib.import_module("mnist_store.tensorboard").load_messages()

@@ -43,6 +43,10 @@ class StepSync:
         self._began = self._last_save = self._paid_until = time.monotonic()
         self._next_snapshot = self._began + _FIRST_SNAPSHOT_SECONDS
 
+    def align(self) -> None:
+        """Makes all ranks plan alike again, after some have missed an agreement."""
+        self._length = 1
+
     def plan(self, step: int) -> int:
         """The step count at which to call `sync` at the latest, when `step` steps are done."""
         self._first_step, self._began = step, time.monotonic()

@@ -71,6 +71,7 @@ class Checkpoints:
     def begin_loop(self) -> int:
         """Returns its number. The script may have made its process group anew."""
         self.peers.come_back()
+        self._sync.align()
         self.peers, self.loops = Peers(self.rank, self.world_size), self.loops + 1
         return self.loops - 1
 

@@ -22,6 +22,7 @@ from mnist_runtime.saving.plain import Changes, Objects
 from mnist_runtime.seeds import Seeds
 
 _MOST_PARTS = 64  # that are looked at in one iterator or tuple
+_AT_END = "end"  # in place of the next batch's digest
 _Memory = tuple[bytes, dict[str, set[str] | None]]
 """What the loader's objects held at one time: the pickled changes, and those that were left out."""
 
@@ -184,7 +185,7 @@ class Feed:
         """The digest of the next batch, which it reads ahead. A loader that is used once has only one way."""
         if self._read is None or self._is_used_once:
             return None
-        return "end" if self.is_exhausted() else digest(self._ahead[0], whole=True)
+        return _AT_END if self.is_exhausted() else digest(self._ahead[0], whole=True)
 
     def is_exhausted(self) -> bool:
         """It reads ahead to know, so the loader cannot be saved again until that batch is taken."""
@@ -261,6 +262,9 @@ class Feed:
         if len(ways) > 1:
             restore()
             self._go(ways[0], record, restore, checks=False)
+        if ways[0] is Way.OWN_STATE and expected == _AT_END:  # it takes that state for the next epoch's start
+            self._ahead = [END]
+            return True
         return False
 
     def resume_afresh(self, place: Place, seeds: Seeds, own_state: Any = None) -> None:

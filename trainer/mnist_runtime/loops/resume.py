@@ -16,7 +16,7 @@ from mnist_runtime.saving import buckets, generators
 from mnist_runtime.saving.files import StateReader
 from mnist_runtime.saving.plain import Changes
 from mnist_runtime.saving.script_state import ScriptState
-from mnist_runtime.seeds import Seeds, mix
+from mnist_runtime.seeds import Seeds, mix, seed_host
 
 _UNSEEDED = (
     "the script has another seed than before, so what it draws before its loop, such as a random_split, "
@@ -130,7 +130,8 @@ class LoopResume:
         self._feed.resume_afresh(place, position.seeds)
 
     def _set_generators(self) -> None:
-        if self._is_own:
+        if self._is_own and self.record["generators"]:
+            seed_host(0)  # as the steps had. Its state does not tell a later loop that numpy's is seeded
             set_generators(self.record["generators"])
 
     def finish(self, *, is_newest: bool) -> None:
