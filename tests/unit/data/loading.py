@@ -2,6 +2,7 @@ import pytest
 
 from mnist_api.failure import TrainingError
 from mnist_api.recipe import Data
+from mnist_trainer.data.dataset import Needs
 from mnist_trainer.data.load import load_data, read_parts
 
 
@@ -11,7 +12,7 @@ def load(path=None, **options):
 
 def read(path, **options):
     """The training images and labels as found, with nothing held out."""
-    part = read_parts(Data(path=str(path), **options), ["."])[0]["train"]
+    part = read_parts(Data(path=str(path), **options), ["."], Needs())[0]["train"]
     return part.images, part.labels
 
 

@@ -202,4 +202,4 @@ def test_another_wheel_is_never_opened(monkeypatch: pytest.MonkeyPatch) -> None:
 
 def test_pickle_may_build_only_arrays() -> None:
     with pytest.raises(download.UnavailableError, match="getcwd"):
-        package_index.unpickle_arrays(io.BytesIO(pickle.dumps(os.getcwd)))
+        package_index.ArrayUnpickler(io.BytesIO(pickle.dumps(os.getcwd))).load()

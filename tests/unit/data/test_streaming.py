@@ -18,7 +18,6 @@ from mnist_trainer.data.load import load_data
 from mnist_trainer.data.order import SampleOrder
 from mnist_trainer.data.streaming.batches import StreamedBatches
 from mnist_trainer.data.streaming.crops import Framing, random_box
-from mnist_trainer.data.streaming.framing import framed
 from tests.own_data import bars, picture, write_photos
 
 FRAME = Framing(channels=3, height=32, width=32, centre=0.875)
@@ -26,7 +25,7 @@ PHOTOS = Augmentation(horizontal_flip=True, random_crop=0.35)
 
 
 def stream(path, **options):
-    return framed(load_data(Data(path=str(path), **options), needs=Needs(streaming=True)), FRAME)
+    return load_data(Data(path=str(path), **options), needs=Needs(streaming=True)).framed(FRAME)
 
 
 def batches(data, *, rank=0, world_size=1, accumulation=1, augmentation=PHOTOS):
@@ -127,7 +126,7 @@ def test_factorys_random_transform_is_drawn_anew_in_each_epoch_and_again_alike(m
     plain = list(zip(images, labels, strict=True))
     monkeypatch.setitem(sys.modules, "my_data", types.SimpleNamespace(load=lambda: (Noisy(), plain)))
     data = load_data(Data(factory="my_data:load"))
-    data = framed(data, data.train.images.framing)
+    data = data.framed(data.train.images.framing)
     with batches(data, augmentation=None) as one, batches(data, augmentation=None) as other:
         epochs = [images_of(one.train(step)) for step in (0, 1)]
         assert torch.equal(images_of(other.train(1)), epochs[1])

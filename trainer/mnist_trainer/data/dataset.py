@@ -1,7 +1,8 @@
 """What every source of images ends up as."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 from mnist_api.recipe import Data
 from mnist_trainer.data.idx import Bytes
+from mnist_trainer.data.streaming.crops import Framing
 from mnist_trainer.data.streaming.pictures import ArraySource, Pictures
 
 
@@ -22,6 +24,11 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def framed(self, framing: Framing) -> Self:
+        images = self.images
+        pictures = images if isinstance(images, Pictures) else Pictures.of_array(ArraySource(images))
+        return replace(self, images=replace(pictures, framing=framing))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,6 +57,11 @@ class DataSet:
         """Whether its pictures stay in their files."""
         images = self.train.images
         return isinstance(images, Pictures) and not isinstance(images.source, ArraySource)
+
+    def framed(self, framing: Framing) -> Self:
+        """With the size and the channels that a model takes."""
+        splits: dict[str, Any] = {role: each.framed(framing) for role, each in self.splits.items()}
+        return replace(self, **splits)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Reads the torch Datasets of a user's factory into arrays, and random training images again each time."""
 
 import inspect
+import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -138,7 +139,7 @@ def _is_data_set(value: object) -> bool:
 
 def _items(data_set: Any) -> Iterator[Any]:
     if isinstance(data_set, IterableDataset):
-        return (item for _, item in zip(range(len(data_set)), data_set, strict=False))  # type: ignore[arg-type]
+        return itertools.islice(data_set, len(data_set))  # type: ignore[arg-type]
     return (data_set[index] for index in range(len(data_set)))
 
 

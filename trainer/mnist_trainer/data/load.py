@@ -105,19 +105,21 @@ def _named(options: Data, directory: Path | None) -> DataSet:
     )
 
 
-def read_parts(
-    options: Data, bases: Sequence[str], needs: Needs | None = None
-) -> tuple[Parts, list[str] | None]:
+def read_parts(options: Data, bases: Sequence[str], needs: Needs) -> tuple[Parts, list[str] | None]:
     """The user's own data as it was found, and the names of its labels if it brings any."""
     if options.factory:
         from mnist_trainer.data.factory import read_factory
 
         return read_factory(options)
     from mnist_trainer.data.formats.choose import read_location
+    from mnist_trainer.data.streaming.survey import Listing, hold_or_stream
 
     try:
         location = find_location(options.path, bases) if options.path else str(download(options))
-        return read_location(location, options, needs or Needs())
+        found = read_location(location, options, needs.scratch)
+        return (
+            (hold_or_stream(found, needs), found.class_names) if isinstance(found, Listing) else (found, None)
+        )
     except OSError as error:
         raise invalid_data(
             f"{error.filename or 'the data'} cannot be used ({error.strerror or error}): "

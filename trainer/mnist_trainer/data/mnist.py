@@ -13,7 +13,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -22,14 +22,14 @@ from mnist_api.names import DATA_DIR_VARIABLE
 from mnist_store import StorageError, open_folder
 from mnist_trainer.data.dataset import invalid_data
 from mnist_trainer.data.download import UnavailableError, cache_folder, from_mirror
-from mnist_trainer.data.idx import FILES, Bytes, IdxError, IdxFile
+from mnist_trainer.data.idx import FILES, Bytes, IdxError, IdxFile, four_files
 
 log = logging.getLogger(__name__)
 MIRRORS_VARIABLE = "MNIST_MIRRORS"
 _Arrays = dict[IdxFile, Bytes]
 _SUBFOLDERS = ("", "MNIST/raw", "raw")  # the last two as torchvision leaves them
 _OTHER_DATA = "(for data other than MNIST, use --dataset or recipe.data)"
-_FASHION_CHECKSUMS = (
+_FASHION_FILES = four_files(
     "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
     "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
@@ -83,7 +83,7 @@ VARIANTS = {
             "Bag",
             "Ankle boot",
         ),
-        files=[replace(file, sha256=sha256) for file, sha256 in zip(FILES, _FASHION_CHECKSUMS, strict=True)],
+        files=_FASHION_FILES,
         subfolders=("fashion-mnist", "FashionMNIST"),
         installed=(Path("/usr/share/datasets/fashion-mnist"),),
         official_mirrors=("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",),
@@ -117,11 +117,11 @@ def load_mnist(directory: Path | None, name: str = "mnist", *, fill: bool = True
         copies.append(cache_folder(name))
     copies += variant.installed
     target = own[0] if own and fill else None
-    read, fetch = partial(_read, variant.files, own, [] if target else copies), partial(_fetch, name, copies)
+    read = partial(_read, variant.files, own, [] if target else copies)
     arrays = read()
     if missing := [file for file in variant.files if file not in arrays]:
         try:
-            arrays = _fill(target or cache_folder(name), variant.files, read, fetch)
+            arrays = _fill(target or cache_folder(name), name, read, copies)
         except (OSError, StorageError) as error:
             if target:
                 raise invalid_data(
@@ -129,7 +129,7 @@ def load_mnist(directory: Path | None, name: str = "mnist", *, fill: bool = True
                     f"({getattr(error, 'strerror', None) or error}): point --data or {DATA_DIR_VARIABLE} "
                     f"at a folder that holds its four IDX files, or at a writable one {_OTHER_DATA}"
                 ) from None
-            arrays |= fetch(missing)  # and the next start fetches it again
+            arrays |= _fetch(name, copies, missing)  # and the next start fetches it again
     train_images, train_labels, test_images, test_labels = (arrays[file] for file in variant.files)
     fingerprint = hashlib.sha256("".join(file.sha256 for file in variant.files).encode()).hexdigest()
     return Mnist(train_images, train_labels, test_images, test_labels, variant.class_names, fingerprint)
@@ -160,18 +160,14 @@ def _read(files: Sequence[IdxFile], own: list[Path], copies: list[Path]) -> _Arr
     return arrays
 
 
-def _fill(
-    folder: Path,
-    files: Sequence[IdxFile],
-    read: Callable[[], _Arrays],
-    fetch: Callable[[list[IdxFile]], _Arrays],
-) -> _Arrays:
+def _fill(folder: Path, name: str, read: Callable[[], _Arrays], copies: list[Path]) -> _Arrays:
     from filelock import FileLock  # imports asyncio, which the usual start does without
 
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         arrays = read()  # another rank may have filled it while we waited
-        arrays = fetch(missing := [file for file in files if file not in arrays]) | arrays
+        missing = [file for file in VARIANTS[name].files if file not in arrays]
+        arrays = _fetch(name, copies, missing) | arrays
         for file in missing:  # uncompressed, because every start would pay for gunzip
             open_folder(str(folder)).write(file.name, file.encode(arrays[file]))
     return arrays

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from mnist_trainer.models.networks import BuiltIn, Cnn, ConvNet, Fast, LeNet
 from mnist_trainer.models.own_state import without_trace
 from mnist_trainer.models.timm_models import build_timm
 from mnist_trainer.models.torchvision_models import build_torchvision
-from mnist_trainer.recipe.kinds import LARGEST_BUILT_IN_SIDE, is_timm, is_torchvision
+from mnist_trainer.recipe.kinds import LARGEST_BUILT_IN_SIDE, is_published, is_timm
 from mnist_trainer.recipe.settings import Settings
 from mnist_trainer.user_code import import_factory, naming_missing_packages
 
@@ -33,24 +32,18 @@ _BUILT_IN: dict[str, tuple[type[BuiltIn], tuple[float, float]]] = {
 def build_classifier(
     settings: Settings, *, input_shape: tuple[int, ...], precision: str, classes: int = 10
 ) -> Classifier:
-    wrap = functools.partial(Classifier, classes=classes, precision=precision)
-    if settings.model in _BUILT_IN:
-        kind, (mean, std) = _BUILT_IN[settings.model]
+    model, wrap = settings.model, functools.partial(Classifier, classes=classes, precision=precision)
+    if model in _BUILT_IN:
+        kind, (mean, std) = _BUILT_IN[model]
         return wrap(_build_own(kind, settings, input_shape, classes), channels_last=True, mean=mean, std=std)
+    if not is_published(model):  # channels-last only once it has been tried: see tuning.py
+        return wrap(_call_factory(settings, input_shape, classes), channels_last=False)
     if published := published_input(settings):
         means, stds = published.normalisation(input_shape[0])
         wrap = functools.partial(wrap, mean=means, std=stds)
-    if is_timm(settings.model):
-        network = build_timm(settings.model, settings.model_args, input_shape=input_shape, classes=classes)
-        return wrap(network, channels_last=True)
-    factory = import_factory(settings.model, "recipe.model")
-    if is_torchvision(settings.model):
-        network = build_torchvision(
-            factory, settings.model, settings.model_args, channels=input_shape[0], classes=classes
-        )
-        return wrap(network, channels_last=True)
-    # Channels-last only once it has been tried: see tuning.py.
-    return wrap(_call_factory(factory, settings, input_shape, classes), channels_last=False)
+    build = build_timm if is_timm(model) else build_torchvision
+    network = build(model, settings.model_args, input_shape=input_shape, classes=classes)
+    return wrap(network, channels_last=True)
 
 
 def _build_own(
@@ -111,9 +104,8 @@ def _check_output(logits: object, expected: tuple[int, int]) -> None:
         raise invalid_config("the model's output depends on no trainable parameter: give it one")
 
 
-def _call_factory(
-    factory: Callable[..., object], settings: Settings, input_shape: tuple[int, ...], classes: int
-) -> nn.Module:
+def _call_factory(settings: Settings, input_shape: tuple[int, ...], classes: int) -> nn.Module:
+    factory = import_factory(settings.model, "recipe.model")
     keywords = {"num_classes": classes, "input_shape": input_shape, **settings.model_args}
     try:
         inspect.signature(factory).bind(**keywords)

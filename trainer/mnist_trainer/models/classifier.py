@@ -56,9 +56,7 @@ class Classifier(nn.Module):
         """The parameters of the layers that give the logits, by their names in the network."""
         layers: Any = getattr(self.network, "get_classifier", tuple)()  # as timm's models have
         layers = layers if isinstance(layers, tuple) else (layers,)
-        layers = (
-            layers or tuple(each for each in self.network.modules() if _outputs(each) == self.classes)[-1:]
-        )
+        layers = layers or [each for each in self.network.modules() if _outputs(each) == self.classes][-1:]
         own = {id(parameter) for layer in layers for parameter in layer.parameters()}
         return {name: each for name, each in self.network.named_parameters() if id(each) in own}
 
@@ -99,14 +97,12 @@ class Classifier(nn.Module):
             inputs = inputs.div_(white)
             if self.mean or self.std != 1:
                 inputs = inputs.sub_(self.mean).div_(self.std)
+        network: Callable[[Tensor], Tensor] = self.network
+        if self._compiled and self.training:
+            network = self._compiled.get(len(inputs), network)
         # Evaluation is in fp32, so that the reported accuracy is what a user of model.pt gets.
-        network = (
-            self._compiled.get(len(inputs), self.network)
-            if self._compiled and self.training
-            else self.network
-        )
         if self._dtype is None or not self.training:
-            logits: Tensor = network(inputs)
+            logits = network(inputs)
         else:
             with torch.autocast(inputs.device.type, self._dtype):
                 logits = network(inputs)

@@ -18,7 +18,6 @@ from mnist_trainer.models.timm_models import build_timm
 from mnist_trainer.models.torchvision_models import download_torchvision
 from mnist_trainer.recipe.kinds import is_timm
 from mnist_trainer.recipe.settings import Settings
-from mnist_trainer.user_code import import_factory
 
 log = logging.getLogger(__name__)
 Weights = dict[str, Tensor]
@@ -35,7 +34,7 @@ def download_weights(settings: Settings, input_shape: tuple[int, ...]) -> Weight
                 model, settings.model_args, input_shape=input_shape, classes=0, download=True
             )
         else:
-            network = download_torchvision(import_factory(model, "recipe.model"), model)
+            network = download_torchvision(model)
     except (TrainingError, MemoryError):
         raise
     except Exception as error:  # each library has its own for a network that fails

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from mnist_trainer.data.streaming.crops import Framing
+
 
 @dataclass(frozen=True, kw_only=True)
 class PublishedInput:
-    channels: int = 3
-    size: tuple[int, int]
-    centre: float
-    """The share of a picture's side that is kept in scoring."""
+    framing: Framing
     mean: tuple[float, ...]
     std: tuple[float, ...]
 

@@ -1,6 +1,7 @@
 """timm's classifiers, named as on Hugging Face: timm/ARCHITECTURE.TAG."""
 
 import difflib
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -8,20 +9,15 @@ from torch import nn
 from mnist_api.failure import invalid_config
 from mnist_api.model import Json
 from mnist_api.recipe import TIMM_PREFIX
+from mnist_trainer.data.streaming.crops import Framing
 from mnist_trainer.models.published import PublishedInput
 from mnist_trainer.user_code import naming_missing_packages
 
 
 def timm_input(model: str) -> PublishedInput:
     config = _config(model)
-    channels, height, width = config.input_size
-    return PublishedInput(
-        channels=channels,
-        size=(height, width),
-        centre=min(1, config.crop_pct),
-        mean=tuple(config.mean),
-        std=tuple(config.std),
-    )
+    framing = replace(Framing(*config.input_size), centre=min(1, config.crop_pct))
+    return PublishedInput(framing=framing, mean=tuple(config.mean), std=tuple(config.std))
 
 
 def build_timm(
@@ -36,15 +32,12 @@ def build_timm(
         raise invalid_config(
             f"{model} has no published weights: choose another, or give recipe.pretrained a file"
         )
-    size = (
-        {"img_size": input_shape[1:]}
-        if config.fixed_input_size and input_shape[1:] != config.input_size[1:]
-        else {}
-    )
-    keywords = {"num_classes": classes, "in_chans": input_shape[0]} | size | arguments
+    keywords: Json = {"num_classes": classes, "in_chans": input_shape[0]}
+    if config.fixed_input_size and input_shape[1:] != config.input_size[1:]:
+        keywords["img_size"] = input_shape[1:]
     try:
         network: nn.Module = timm.create_model(
-            model.removeprefix(TIMM_PREFIX), pretrained=download, **keywords
+            model.removeprefix(TIMM_PREFIX), pretrained=download, **keywords | arguments
         )
     except (TypeError, AssertionError) as error:
         raise invalid_config(
@@ -59,12 +52,10 @@ def _config(model: str) -> Any:
 
     name = model.removeprefix(TIMM_PREFIX)
     try:
-        return (
-            timm.models.get_pretrained_cfg(name, allow_unregistered=timm.is_model(name))
-            or timm.models.PretrainedCfg()
-        )
+        config = timm.models.get_pretrained_cfg(name, allow_unregistered=timm.is_model(name))
     except RuntimeError:
         close = difflib.get_close_matches(name, timm.list_models(include_tags=True), n=3)
         fix = " or ".join(TIMM_PREFIX + each for each in close)
         fix = f"did you mean {fix}?" if fix else "correct recipe.model"
         raise invalid_config(f"timm {timm.__version__} has no model {name}: {fix}") from None
+    return config or timm.models.PretrainedCfg()

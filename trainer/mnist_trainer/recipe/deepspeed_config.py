@@ -96,8 +96,7 @@ def parse_deepspeed_config(values: Json) -> DeepSpeedConfig:
     )
     root.switch("zero_allow_untested_optimizer")  # always on, as the optimizer is torch's
     config.ignored += root.pass_over(_WITHOUT_EFFECT)
-    root.finish()
-    if keys := [each.removeprefix(f"{PATH}.") for each in root.unsupported]:
+    if keys := [each.removeprefix(f"{PATH}.") for each in root.left_over()]:
         verb, them = ("are", "them") if keys[1:] else ("is", "it")
         raise root.refusal(
             ", ".join(keys), f"{verb} not supported: remove {them} (docs/training.md lists the keys that are)"
@@ -131,8 +130,6 @@ def _read_optimizer(section: Section, config: DeepSpeedConfig) -> None:
         params.switch("torch_adam")  # it always is
         if params.switch("bias_correction") is False:
             raise params.refusal("bias_correction", "cannot be turned off: remove it")
-    params.finish()
-    section.finish()
 
 
 def _betas(params: Section) -> tuple[float, float] | None:
@@ -156,8 +153,6 @@ def _read_scheduler(section: Section, config: DeepSpeedConfig) -> None:
         _read_cycle(params, config)
     else:
         _read_warmup(kind, params, config)
-    params.finish()
-    section.finish()
 
 
 def _read_cycle(params: Section, config: DeepSpeedConfig) -> None:
@@ -205,8 +200,8 @@ def _read_warmup(kind: str, params: Section, config: DeepSpeedConfig) -> None:
 
 
 def _read_precision(root: Section, config: DeepSpeedConfig) -> None:
-    fp16, autocast = root.section("fp16"), root.section("torch_autocast")
-    bf16 = root.section("bf16" if "bf16" in root else "bfloat16")
+    fp16, bf16 = root.section("fp16"), root.section("bf16" if "bf16" in root else "bfloat16")
+    autocast = root.section("torch_autocast")
     switches = {"fp16": fp16.switch("enabled"), "bf16": bf16.switch("enabled")}
     wanted = {name for name, enabled in switches.items() if enabled}
     dtype = autocast.choice("dtype", ("bfloat16", "float16", "bf16", "fp16")) or "fp16"
@@ -228,8 +223,6 @@ def _read_precision(root: Section, config: DeepSpeedConfig) -> None:
     config.loss_scaling = LossScaling(**scaling) if scaling else None
     fp16.switch("auto_cast")  # inputs are always cast
     config.ignored += bf16.pass_over(["immediate_grad_update"])
-    for section in (fp16, bf16, autocast):
-        section.finish()
 
 
 def _read_zero(root: Section, config: DeepSpeedConfig) -> None:
@@ -240,4 +233,3 @@ def _read_zero(root: Section, config: DeepSpeedConfig) -> None:
         **{key: zero.count(key, least=0 if key.startswith("stage3") else 2) for key in _ZERO_SIZES},
     )
     config.ignored += zero.pass_over(_ZERO_WITHOUT_EFFECT)
-    zero.finish()

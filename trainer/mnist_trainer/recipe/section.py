@@ -13,10 +13,9 @@ AUTO = "auto"
 class Section:
     """Each getter consumes its key. An absent key and "auto" give None."""
 
-    def __init__(self, values: Any, path: str, unsupported: list[str] | None = None) -> None:
+    def __init__(self, values: Any, path: str) -> None:
         self.path = path
-        self.unsupported = [] if unsupported is None else unsupported
-        """The paths of the keys that `finish` has found left over, here and in the sections within."""
+        self._within: list[Section] = []
         if not isinstance(values, dict):
             raise invalid_config(f"{path} is {values!r}, but should be a mapping")
         self._unread: Json = {key: value for key, value in values.items() if value is not None}
@@ -32,7 +31,8 @@ class Section:
         return None if isinstance(value, str) and value.lower() == AUTO else value
 
     def section(self, key: str) -> "Section":
-        return Section(self._unread.pop(key, {}), f"{self.path}.{key}", self.unsupported)
+        self._within.append(Section(self._unread.pop(key, {}), f"{self.path}.{key}"))
+        return self._within[-1]
 
     def pass_over(self, keys: Iterable[str]) -> list[str]:
         """Returns the paths of those that ask for something."""
@@ -67,8 +67,10 @@ class Section:
             )
         return None if value is None else spelling[value.lower()]
 
-    def finish(self) -> None:
-        self.unsupported += self.pass_over(list(self._unread))
+    def left_over(self) -> list[str]:
+        """The paths of the keys that no getter has asked for, here and in the sections within."""
+        within = [path for section in self._within for path in section.left_over()]
+        return within + self.pass_over(list(self._unread))
 
 
 def _is_off(value: Any) -> bool:

@@ -1,14 +1,12 @@
 """model.json: all that it takes to use model.pt without the data set."""
 
 import json
-from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from mnist_api.model import Json, Record
 from mnist_api.recipe import Data
 from mnist_api.urls import without_secrets
-from mnist_store.versioned import decode_versioned
 from mnist_trainer.data.dataset import DataSet
 from mnist_trainer.data.streaming.crops import Framing
 from mnist_trainer.data.streaming.pictures import Pictures
@@ -22,7 +20,7 @@ class Card(Record):
     """2 if it has any of the last four fields, which an older trainer would pass over."""
     model: str
     model_args: Json = Field(default={})
-    input_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=3, max_length=3)
+    input_shape: tuple[PositiveInt, PositiveInt, PositiveInt]
     """Channels, height and width."""
     class_names: tuple[str, ...] = Field(min_length=2)
     """In the order of the logits."""
@@ -39,10 +37,7 @@ class Card(Record):
 
     @property
     def framing(self) -> Framing | None:
-        channels, height, width = self.input_shape
-        if self.centre_crop is None:
-            return None
-        return Framing(channels=channels, height=height, width=width, centre=self.centre_crop)
+        return None if self.centre_crop is None else Framing(*self.input_shape, self.centre_crop)
 
     def encode(self) -> bytes:
         return json.dumps(self.to_json(), indent=2).encode() + b"\n"
@@ -62,10 +57,4 @@ def make_card(model: str, model_args: Json, data: DataSet) -> Card:
         look=ImageStats(polarity="none") if data.streamed else measure_stats(images),
         data=data.source.replace(url=data.source.url and without_secrets(data.source.url)),
         data_fingerprint=data.fingerprint,
-    )
-
-
-def decode_card(content: bytes, where: str) -> Card:
-    return decode_versioned(
-        Card, content, where=where, newest=CARD_FORMAT, if_damaged="is damaged: fetch or copy it again"
     )

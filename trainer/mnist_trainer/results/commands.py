@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from mnist_api.failure import TrainingError, invalid_config
@@ -20,6 +21,7 @@ from mnist_trainer.flags import Parser, add_data_flag
 from mnist_trainer.results import samples
 from mnist_trainer.results.saved import SavedRun, load_classifier, log_probabilities, open_saved
 from mnist_trainer.results.scores import Scores, percent, score
+from mnist_trainer.results.stored_scores import illustrated, read_scores
 from mnist_trainer.user_code import MissingCodeError
 
 _RUNNERS_UP = 2
@@ -103,7 +105,8 @@ def _score(run: SavedRun, split: Split) -> Scores:
 
 
 def _stored_scores(run: SavedRun, flags: argparse.Namespace) -> Scores | None:
-    return None if flags.on or flags.dataset or flags.split else run.read_scores()
+    chosen = flags.on or flags.dataset or flags.split
+    return None if chosen else read_scores(run.folder, run.result, run.card.class_names)
 
 
 def _scored_on(flags: argparse.Namespace) -> str:
@@ -199,21 +202,21 @@ def _export(run: SavedRun, flags: argparse.Namespace) -> int:
 def _report(run: SavedRun, flags: argparse.Namespace) -> int:
     from mnist_trainer.results.report import render_report
 
-    scored: tuple[Split, Scores] | Scores | str
-    stored = _stored_scores(run, flags)
+    scores, unscored = _stored_scores(run, flags), None
     try:
-        found = stored or _split(run, flags)
+        split = None if scores else _split(run, flags)
     except TrainingError as error:
         if flags.on or flags.dataset or flags.split:
             raise
         # The curves of a fetched run are worth having even where its data is not.
-        scored = _local_message(error)
-        print(f"warning: the report has no confusion matrix, as {scored}", file=sys.stderr)
-    else:
-        scored = found if isinstance(found, Scores) else (found, _score(run, found))
+        split, unscored = None, _local_message(error)
+        print(f"warning: the report has no confusion matrix, as {unscored}", file=sys.stderr)
+    if split is not None:
+        scores = _score(run, split)
+        scores = replace(scores, mistakes=illustrated(scores.mistakes, split))
     remote = "://" in run.folder.location
     target = flags.output or Path("." if remote else run.folder.location, REPORT_FILE)
-    page = render_report(run, scored, scored_on=_scored_on(flags))
+    page = render_report(run, scores, scored_on=_scored_on(flags), unscored=unscored)
     try:
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:

@@ -1,24 +1,22 @@
 """A run as one HTML page that loads nothing and runs nothing."""
 
 import io
-from dataclasses import replace
 
 import jinja2
 from ruamel.yaml import YAML
 
 import mnist_store as storage
-from mnist_trainer.data.dataset import Split, describe_shape
+from mnist_trainer.data.dataset import describe_shape
 from mnist_trainer.results import charts
 from mnist_trainer.results.saved import SavedRun
 from mnist_trainer.results.scores import Scores, percent
-from mnist_trainer.results.stored_scores import illustrated
 
 _PAIRS = 8
 _LARGEST_MATRIX = 50
 
 
-def render_report(run: SavedRun, scored: tuple[Split, Scores] | Scores | str, *, scored_on: str) -> str:
-    """`scored` is the reason if the images could not be had."""
+def render_report(run: SavedRun, scores: Scores | None, *, scored_on: str, unscored: str | None) -> str:
+    """Without `scores`, `unscored` says why the images could not be had."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -27,9 +25,6 @@ def render_report(run: SavedRun, scored: tuple[Split, Scores] | Scores | str, *,
         lstrip_blocks=True,
     )
     templates.filters |= {"percent": percent, "grouped": "{:,.0f}".format}
-    if isinstance(scored, tuple):
-        scored = replace(scored[1], mistakes=illustrated(scored[1].mistakes, scored[0]))
-    scores = None if isinstance(scored, str) else scored
     pairs = [each for each in scores.confusion.most_common() if each[0][0] != each[0][1]] if scores else []
     return templates.get_template("report.html").render(
         run=run,
@@ -40,9 +35,8 @@ def render_report(run: SavedRun, scored: tuple[Split, Scores] | Scores | str, *,
         charts=_charts(run),
         plot=charts,
         scored_on=scored_on,
-        unscored=scored if scores is None else None,
+        unscored=unscored,
         scores=scores,
-        mistakes=scores.mistakes if scores else [],
         pairs=pairs[:_PAIRS],
         matrix=len(run.card.class_names) <= _LARGEST_MATRIX,
         recipe=_recipe(run),

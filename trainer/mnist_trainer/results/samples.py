@@ -12,7 +12,6 @@ from mnist_trainer.data.labels import summarise
 from mnist_trainer.data.load import load_data, read_parts
 from mnist_trainer.data.source import with_source
 from mnist_trainer.data.streaming.crops import Framing
-from mnist_trainer.data.streaming.framing import framed_split
 from mnist_trainer.data.streaming.pictures import Pictures
 from mnist_trainer.results.card import Card
 from mnist_trainer.results.image_stats import measure_stats
@@ -25,10 +24,9 @@ def own_split(run: SavedRun, role: str, *, moved_to: str | None, directory: Path
     options = with_source(run.card.data, moved_to) if moved_to else run.read_source()
     if options.path and not moved_to and "://" not in options.path and not Path(options.path).exists():
         raise invalid_data(f"the run's data was in {options.path}: say where it is now with --dataset")
+    needs = Needs(streaming=bool(run.card.streamed), scales=bool(run.card.framing))
     try:
-        data = load_data(
-            options, directory, needs=Needs(streaming=bool(run.card.streamed), scales=bool(run.card.framing))
-        )
+        data = load_data(options, directory, needs=needs)
     except TrainingError as error:
         if not options.url:
             raise
@@ -42,7 +40,7 @@ def own_split(run: SavedRun, role: str, *, moved_to: str | None, directory: Path
     split: Split | None = getattr(data, role)
     if split is None:
         raise invalid_data("the run has no validation split: train with recipe.data.validationFraction")
-    return framed_split(split, framing) if (framing := run.card.framing) else split
+    return split.framed(framing) if (framing := run.card.framing) else split
 
 
 def other_split(card: Card, source: str, directory: Path | None) -> Split:
@@ -52,18 +50,16 @@ def other_split(card: Card, source: str, directory: Path | None) -> Split:
         data = load_data(Data(name=options.name), directory)
         images, labels = data.test.images, [data.class_names[label] for label in data.test.labels]
     else:
-        parts, names = read_parts(
-            options if card.framing else options.replace(image_size=list(card.input_shape[1:])),
-            (".",),
-            Needs(streaming=card.framing is not None),
-        )
+        if not card.framing:
+            options = options.replace(image_size=list(card.input_shape[1:]))
+        parts, names = read_parts(options, (".",), Needs(streaming=card.framing is not None))
         part = parts.get("test", parts["train"])
         images = part.images
         labels = [names[int(label)] for label in part.labels] if names else part.labels
     split = Split(images, np.array(_classes(labels, card, source), np.int64))
-    channels, height, width = card.input_shape
+    channels = card.input_shape[0]
     if isinstance(images, Pictures) or (card.framing and images.shape[1] in (1, channels)):
-        return framed_split(split, card.framing or Framing(channels=channels, height=height, width=width))
+        return split.framed(card.framing or Framing(*card.input_shape))
     if images.shape[1] == 1 and channels == 3:
         images = images.repeat(3, axis=1)
     if images.shape[1:] != card.input_shape:

@@ -20,17 +20,16 @@ import mnist_store as storage
 from mnist_api.failure import invalid_config
 from mnist_api.manifest import find_recipe
 from mnist_api.model import Json
-from mnist_api.names import CARD_FILE, MODEL_CODE_FILE, MODEL_FILE, RESULT_FILE, SCORES_FILE
+from mnist_api.names import CARD_FILE, MODEL_CODE_FILE, MODEL_FILE, RESULT_FILE
 from mnist_api.reasons import Reason
 from mnist_api.recipe import Data
 from mnist_api.result import SCRIPT_RESULT_FORMAT, Result
 from mnist_api.urls import without_secrets
+from mnist_store.versioned import decode_versioned
 from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.progress import with_progress
 from mnist_trainer.data.streaming.pictures import Pictures, Rows
-from mnist_trainer.results.card import Card, decode_card
-from mnist_trainer.results.scores import Scores
-from mnist_trainer.results.stored_scores import decode_scores
+from mnist_trainer.results.card import CARD_FORMAT, Card
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,13 +57,6 @@ class SavedRun:
         except storage.StorageError as error:
             log.warning("warning: going on without the manifest: %s", error)
             return None
-
-    def read_scores(self) -> Scores | None:
-        if (content := self.folder.read(SCORES_FILE)) is None:
-            return None
-        return decode_scores(
-            content, f"{self.folder.location}/{SCORES_FILE}", self.result, self.card.class_names
-        )
 
     def read_source(self) -> Data:
         """The card's data, with the whole URL if the manifest still has it."""
@@ -98,7 +90,9 @@ def open_saved(location: str, code: Sequence[Path]) -> SavedRun:
     # Last, so that a stray file there cannot shadow a library.
     sys.path += [str(each.parent if each.is_file() else each) for each in code]
     sys.path += [folder.location, *_stored_code(folder), "."]
-    return SavedRun(folder=folder, card=decode_card(content, f"{location}/{CARD_FILE}"), result=result)
+    where, fix = f"{location}/{CARD_FILE}", "is damaged: fetch or copy it again"
+    card = decode_versioned(Card, content, where=where, newest=CARD_FORMAT, if_damaged=fix)
+    return SavedRun(folder=folder, card=card, result=result)
 
 
 def _stored_code(folder: storage.Folder) -> list[str]:

@@ -36,30 +36,49 @@ class Mistake:
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    images: int
+    class_names: tuple[str, ...]
     loss: float
-    accuracy: float
-    classes: list[ClassScore]
     confusion: Confusion
     mistakes: list[Mistake]
     """The surest first. Stored scores have only the first few."""
+
+    @property
+    def images(self) -> int:
+        return self.confusion.total()
 
     @property
     def right(self) -> int:
         return sum(count for (truth, answer), count in self.confusion.items() if truth == answer)
 
     @property
+    def accuracy(self) -> float:
+        return self.right / self.images
+
+    @property
     def macro_f1(self) -> float:
         return _macro_f1(self.confusion)
+
+    @property
+    def classes(self) -> list[ClassScore]:
+        given, answered = _totals(self.confusion)
+        return [
+            ClassScore(
+                name=name,
+                images=given[index],
+                recall=self.confusion[index, index] / given[index] if given[index] else None,
+                precision=self.confusion[index, index] / answered[index] if answered[index] else None,
+            )
+            for index, name in enumerate(self.class_names)
+        ]
 
 
 def score(log_probabilities: NDArray[np.float32], split: Split, class_names: tuple[str, ...]) -> Scores:
     """The row of a picture that was skipped is NaN."""
     rows, scored = np.arange(len(split)), ~np.isnan(log_probabilities[:, 0])
     answers = np.where(scored, log_probabilities.argmax(1), -1)
-    return from_confusion(
-        confuse(split.labels, answers),
-        class_names,
+    return Scores(
+        class_names=class_names,
+        confusion=confuse(split.labels, answers),
         loss=float(-log_probabilities[rows, split.labels][scored].mean(dtype=np.float64)),
         mistakes=find_mistakes(split.labels, answers, np.exp(log_probabilities[rows, answers])),
     )
@@ -80,28 +99,6 @@ def find_mistakes(truths: Classes, answers: Classes, confidence: NDArray[np.floa
     ]
 
 
-def from_confusion(
-    confusion: Confusion, class_names: tuple[str, ...], *, loss: float, mistakes: list[Mistake]
-) -> Scores:
-    given, answered = _totals(confusion)
-    return Scores(
-        images=confusion.total(),
-        loss=loss,
-        accuracy=sum(confusion[each, each] for each in given) / confusion.total(),
-        classes=[
-            ClassScore(
-                name=name,
-                images=given[index],
-                recall=confusion[index, index] / given[index] if given[index] else None,
-                precision=confusion[index, index] / answered[index] if answered[index] else None,
-            )
-            for index, name in enumerate(class_names)
-        ],
-        confusion=confusion,
-        mistakes=mistakes,
-    )
-
-
 def macro_f1(truths: Classes, answers: Classes) -> float:
     return _macro_f1(confuse(truths, answers))
 
@@ -109,9 +106,8 @@ def macro_f1(truths: Classes, answers: Classes) -> float:
 def _macro_f1(confusion: Confusion) -> float:
     """Over the classes that occur as a label or as an answer, as in scikit-learn."""
     given, answered = _totals(confusion)
-    return float(
-        np.mean([2 * confusion[each, each] / count for each, count in sorted((given + answered).items())])
-    )
+    counts = sorted((given + answered).items())
+    return float(np.mean([2 * confusion[each, each] / count for each, count in counts]))
 
 
 def _totals(confusion: Confusion) -> tuple[Counter[int], Counter[int]]:

@@ -8,18 +8,16 @@ from pathlib import Path
 
 from mnist_api.failure import TrainingError
 from mnist_api.recipe import Data
-from mnist_trainer.data.dataset import Needs, Parts, invalid_data
+from mnist_trainer.data.dataset import Parts, invalid_data
 from mnist_trainer.data.formats import archive, idx_files, label_tables, npz, table
 from mnist_trainer.data.formats.image_folders import find_pictures, folders_of, list_folders
 from mnist_trainer.data.formats.roles import role_of
-from mnist_trainer.data.formats.streams import open_plain, plain_size, refusing_damage
+from mnist_trainer.data.formats.streams import open_plain, refusing_damage, spend_plain
 from mnist_trainer.data.labels import summarise
 from mnist_trainer.data.limit import Limit
-from mnist_trainer.data.streaming.survey import Listing, hold_or_stream
+from mnist_trainer.data.streaming.survey import Listing
 from mnist_trainer.data.trees import BucketTree, LocalTree, Sizes, Tree, say_left_out
 
-Found = tuple[Parts, list[str] | None]
-"""With the names of the labels, if the data brings any."""
 _COMPRESSED = r"(\.gz|\.bz2|\.xz)?$"
 _PATTERNS = {
     "idx": re.compile(rf"(idx\d?([-._]\w*(byte|int|short|float|double))?|ubyte){_COMPRESSED}", re.IGNORECASE),
@@ -27,7 +25,7 @@ _PATTERNS = {
     "csv": re.compile(rf"\.[ct]sv{_COMPRESSED}", re.IGNORECASE),
     "parquet": re.compile(r"\.(parquet|pq)$", re.IGNORECASE),
 }
-_OF_ARRAYS: dict[str, Callable[[list[Path], Path, Data, Limit], Parts]] = {
+_OF_ARRAYS: dict[str, Callable[[list[Path], Path, Data], Parts]] = {
     "idx": idx_files.read_idx,
     "npz": npz.read_npz,
     "csv": table.read_csv,
@@ -35,46 +33,48 @@ _OF_ARRAYS: dict[str, Callable[[list[Path], Path, Data, Limit], Parts]] = {
 _KNOWN = "pictures in a folder for each class or with a CSV of labels, Parquet, IDX files, an .npz or a CSV"
 
 
-def read_location(location: str, options: Data, needs: Needs) -> Found:
+def read_location(location: str, options: Data, scratch: Path | None) -> Parts | Listing:
     if "://" in location:
-        return _read_bucket(BucketTree(location), options, needs)
+        return _read_bucket(BucketTree(location), options, scratch)
     if (path := Path(location)).is_dir():
-        return _read_tree(tree := LocalTree(path), tree.sizes(), options, needs)
-    return _read_file(LocalTree(path.parent), path.name, options, needs)
+        return _read_tree(tree := LocalTree(path), tree.sizes(), options, scratch)
+    return _read_file(LocalTree(path.parent), path.name, options, scratch)
 
 
-def _read_bucket(tree: BucketTree, options: Data, needs: Needs) -> Found:
+def _read_bucket(tree: BucketTree, options: Data, scratch: Path | None) -> Parts | Listing:
     if sizes := tree.sizes():
-        return _read_tree(tree, sizes, options, needs)
+        return _read_tree(tree, sizes, options, scratch)
     above, _, name = tree.location.rpartition("/")
     if above == "s3:/" or (size := (parent := BucketTree(above)).size_of(name)) is None:
         raise invalid_data(f"there is no {tree.location}: correct recipe.data.path")
     if _PATTERNS["parquet"].search(name):
-        return _read_parquet(parent, {name: size}, options, needs)
-    return _read_file(parent.copy({name: size}, Limit(options), needs.scratch), name, options, needs, parent)
+        return _read_parquet(parent, {name: size}, options, scratch)
+    return _read_file(parent.copy({name: size}, Limit(options), scratch), name, options, scratch, parent)
 
 
-def _read_file(tree: LocalTree, name: str, options: Data, needs: Needs, home: Tree | None = None) -> Found:
+def _read_file(
+    tree: LocalTree, name: str, options: Data, scratch: Path | None, home: Tree | None = None
+) -> Parts | Listing:
     """`home` is where the file was copied from."""
     path, home = tree.root / name, home or tree
     with _named_as_known(tree):
         kind = _sniff(path)
         if kind == "parquet":
-            return _read_parquet(tree, {name: path.stat().st_size}, options, needs)
+            return _read_parquet(tree, {name: path.stat().st_size}, options, scratch)
         if kind == "csv" and label_tables.names_pictures(path):
-            (limit := Limit(options)).check(plain_size(path, limit), path)
+            spend_plain(path, Limit(options))
             if not label_tables.holds_pixels(path, options):
                 pictures = find_pictures(home, home.sizes())
                 if listing := label_tables.list_tables(home, pictures, {name: path}, options):
-                    return hold_or_stream(listing, needs, limit), None
+                    return listing
                 raise invalid_data(
                     f"{path} names pictures that are not in or below its folder: put them there"
                 )
         if kind in _OF_ARRAYS:
-            return _OF_ARRAYS[kind]([path], path.parent, options, Limit(options)), None
-        unpacked = LocalTree.temporary(f"{tree.location}/{name}", needs.scratch)
+            return _OF_ARRAYS[kind]([path], path.parent, options)
+        unpacked = LocalTree.temporary(f"{tree.location}/{name}", scratch)
         (archive.unpack_zip if kind == "zip" else archive.unpack_tar)(path, unpacked.root, Limit(options))
-    return _read_tree(unpacked, unpacked.sizes(), options, needs)
+    return _read_tree(unpacked, unpacked.sizes(), options, scratch)
 
 
 @contextlib.contextmanager
@@ -109,31 +109,27 @@ def _sniff(path: Path) -> str:
     raise invalid_data(f"{path} is of no known format: give {_KNOWN}")
 
 
-def _read_tree(tree: Tree, sizes: Sizes, options: Data, needs: Needs) -> Found:
+def _read_tree(tree: Tree, sizes: Sizes, options: Data, scratch: Path | None) -> Parts | Listing:
     found = {
         kind: {name: size for name, size in sizes.items() if pattern.search(name)}
         for kind, pattern in _PATTERNS.items()
     }
     if options.format in (None, "images"):
         taken = set[str]().union(*found.values())
-        found["images"] = find_pictures(
-            tree, {name: size for name, size in sizes.items() if name not in taken}
-        )
-        if listing := _labelled_by_tables(tree, found, options, needs):
+        found["images"] = find_pictures(tree, {name: sizes[name] for name in sizes if name not in taken})
+        if listing := _labelled_by_tables(tree, found, options, scratch):
             _say_unused(sizes, found["images"] | found["csv"], "neither pictures nor their labels")
-            return hold_or_stream(listing, needs, Limit(options)), None
+            return listing
     kind = _choose({kind: files for kind, files in found.items() if files}, tree, sizes, options)
     files = found[kind]
     _say_unused(sizes, files, "not pictures of a known format" if kind == "images" else f"not {kind} data")
     if kind == "images":
-        return hold_or_stream(list_folders(tree, files, options), needs, Limit(options)), None
+        return list_folders(tree, files, options)
     if kind == "parquet":
-        return _read_parquet(tree, files, options, needs)
-    local = _local(tree, files, options, needs)
+        return _read_parquet(tree, files, options, scratch)
+    local = _local(tree, files, options, scratch)
     with _named_as_known(local):
-        return _OF_ARRAYS[kind](
-            [local.root / name for name in files], local.root, options, Limit(options)
-        ), None
+        return _OF_ARRAYS[kind]([local.root / name for name in files], local.root, options)
 
 
 def _choose(found: dict[str, Sizes], tree: Tree, sizes: Sizes, options: Data) -> str:
@@ -151,29 +147,30 @@ def _choose(found: dict[str, Sizes], tree: Tree, sizes: Sizes, options: Data) ->
     return kinds[0]
 
 
-def _labelled_by_tables(tree: Tree, found: dict[str, Sizes], options: Data, needs: Needs) -> Listing | None:
+def _labelled_by_tables(
+    tree: Tree, found: dict[str, Sizes], options: Data, scratch: Path | None
+) -> Listing | None:
     """`format: images` means the folders of the classes, where there are such."""
     pictures, tables = found["images"], found["csv"]
     classes = {name for folder in folders_of(pictures) if not role_of(name := folder.rpartition("/")[2])}
     if not (pictures and tables) or (options.format and len(classes) > 1 and not options.label_column):
         return None
-    local, limit = _local(tree, tables, options, needs), Limit(options)
+    local, limit = _local(tree, tables, options, scratch), Limit(options)
     paths = {name: local.root / name for name in tables}
     with _named_as_known(local):
         for path in paths.values():
-            limit.spend(plain_size(path, limit), path)
+            spend_plain(path, limit)
         return label_tables.list_tables(tree, pictures, paths, options)
 
 
-def _read_parquet(tree: Tree, files: Sizes, options: Data, needs: Needs) -> Found:
+def _read_parquet(tree: Tree, files: Sizes, options: Data, scratch: Path | None) -> Listing:
     from mnist_trainer.data.formats.parquet import list_parquet
 
-    listing, names = list_parquet(tree, files, options, needs.scratch)
-    return hold_or_stream(listing, needs, Limit(options)), names
+    return list_parquet(tree, files, options, scratch)
 
 
-def _local(tree: Tree, files: Sizes, options: Data, needs: Needs) -> LocalTree:
-    return tree if isinstance(tree, LocalTree) else tree.copy(files, Limit(options), needs.scratch)
+def _local(tree: Tree, files: Sizes, options: Data, scratch: Path | None) -> LocalTree:
+    return tree if isinstance(tree, LocalTree) else tree.copy(files, Limit(options), scratch)
 
 
 def _say_unused(sizes: Sizes, used: Sizes, why: str) -> None:

@@ -13,7 +13,7 @@ from mnist_trainer.data.labels import natural_order, summarise
 log = logging.getLogger(__name__)
 # The first group that matches decides, so that `label` wins over `class_name`.
 LABEL_HEADINGS = (("label", "labels"), ("class", "target", "y", "digit", "category", "class_name"))
-SPLIT_HEADINGS = ("split", "set", "subset", "data set")
+_SPLIT_HEADINGS = ("split", "set", "subset", "data set")
 _ROW_NAMES = re.compile(r"|id|index|row|unnamed: \d+|file_?(name)?|path")
 _PLAIN_CORNER, _VARIED_LABELS = 0.98, 0.9
 _SHORTEST_NUMBERED_HEADER = 16
@@ -79,11 +79,8 @@ def _stated_label(stated: str, headings: list[str], width: int, rows: Rows) -> i
 def _evident_label(rows: Rows, header: list[str] | None, headings: list[str]) -> int:
     """Where no heading names it: the one column that is not like the pixels."""
     every = list(range(len(headings)))
-    odd = [
-        c
-        for c in sorted({*every} - {*_pixel_columns(headings, every)})
-        if not _ROW_NAMES.fullmatch(headings[c])
-    ]
+    rest = sorted({*every} - {*_pixel_columns(headings, every)})
+    odd = [column for column in rest if not _ROW_NAMES.fullmatch(headings[column])]
     if header and len(odd) == 1:
         log.info("%s: taking the column %r as the label", rows.path.name, header[odd[0]].strip())
         return odd[0]
@@ -135,8 +132,12 @@ def label_beside_pictures(headings: list[str], stated: str | None, source: objec
     if stated:
         ends = {"first": headings[0], "last": headings[-1]} if headings else {}
         return (ends | plain).get(_heading(stated))
-    others = [each for each in plain if not _ROW_NAMES.fullmatch(each) and each not in SPLIT_HEADINGS]
+    others = [each for each in plain if not _ROW_NAMES.fullmatch(each) and each not in _SPLIT_HEADINGS]
     return _label_heading(list(plain.values()), (*LABEL_HEADINGS, others), source)
+
+
+def split_column(headings: list[str]) -> int | None:
+    return next((column for column, each in enumerate(headings) if each.casefold() in _SPLIT_HEADINGS), None)
 
 
 def _label_heading(headings: list[str], groups: Iterable[Collection[str]], source: object) -> str | None:

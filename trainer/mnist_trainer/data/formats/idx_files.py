@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mnist_api.recipe import Data
 from mnist_trainer.data.dataset import Labelled, Parts, invalid_data
-from mnist_trainer.data.formats.roles import role_of_file, words
+from mnist_trainer.data.formats.roles import role_of_name, words
 from mnist_trainer.data.formats.streams import open_plain
 from mnist_trainer.data.labels import array_labels, summarise
 from mnist_trainer.data.limit import Limit
@@ -60,11 +60,12 @@ def is_idx(start: bytes) -> bool:
     return len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _TYPES and 1 <= start[3] <= 4
 
 
-def read_idx(paths: list[Path], root: Path, options: Data, limit: Limit) -> Parts:
+def read_idx(paths: list[Path], root: Path, options: Data) -> Parts:
+    limit = Limit(options)
     found: dict[str, dict[str, list[_File]]] = {}
     for file in map(_read_header, paths):
         limit.check(file.size, file.path)
-        role = role_of_file(file.path, root) or "train"
+        role = role_of_name(file.path.relative_to(root).as_posix()) or "train"
         found.setdefault(role, {"images": [], "labels": []})[file.kind].append(file)
     if "train" not in found and len(found) > 1:
         raise invalid_data(f"{root} holds no IDX files with train in their name: add or rename them")

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from mnist_api.recipe import Data
 from mnist_trainer.data.dataset import invalid_data
-from mnist_trainer.data.formats.columns import LABEL_HEADINGS, SPLIT_HEADINGS, label_beside_pictures
+from mnist_trainer.data.formats.columns import LABEL_HEADINGS, label_beside_pictures, split_column
 from mnist_trainer.data.formats.image_folders import folders_of
 from mnist_trainer.data.formats.lines import DELIMITERS, Lines, split_cells
-from mnist_trainer.data.formats.roles import role_of, role_of_name, words
+from mnist_trainer.data.formats.roles import role_of, role_of_name, stated_role, words
 from mnist_trainer.data.formats.streams import open_plain
 from mnist_trainer.data.labels import label_text, say_merged, summarise
 from mnist_trainer.data.picture import EXTENSIONS
@@ -37,9 +37,8 @@ class _LabelledPicture(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    delimiter: str
-    first_line: int
-    header: list[str] | None
+    rows: Iterator[tuple[int, list[str]]]
+    """Those below the header, with their line numbers."""
     headings: list[str]
     picture: int
     label: int | None
@@ -103,12 +102,12 @@ def list_tables(tree: Tree, pictures: Sizes, tables: dict[str, Path], options: D
     for name, path in tables.items():
         if "submission" in words(name):  # Kaggle's, whose labels are made up
             continue
-        lines, where = Lines(path, options), f"{tree.location}/{name}"
-        layout = _layout(lines, finder, options, where)
+        where = f"{tree.location}/{name}"
+        layout = _layout(Lines(path, options), finder, options, where)
         if layout and layout.label is None:
             unlabelled.append(where)
         elif layout and _gives_the_labels(name, layout, finder, options):
-            _add_each_once(entries, _entries(lines, layout, finder, name, where, missing), name, where)
+            _add_each_once(entries, _entries(layout, finder, name, where, missing), name, where)
     if unlabelled and not entries:
         which = f"column {options.label_column!r}" if options.label_column else "column of labels"
         raise invalid_data(f"{unlabelled[0]} has no {which}: add one, or correct recipe.data.labelColumn")
@@ -176,20 +175,41 @@ def _first_rows(lines: Lines) -> tuple[str, list[list[str]]]:
     return delimiter, [cells for _, cells in itertools.islice(lines.rows(delimiter), _FIRST_ROWS)]
 
 
-def _layout(lines: Lines, finder: _Finder, options: Data, where: str) -> _Layout | None:
-    delimiter, rows = _first_rows(lines)
+def _likely_columns(rows: list[list[str]], finder: _Finder) -> list[int]:
+    """Those that may name the pictures, the likeliest first."""
     # Distinct cells count, and those with an extension more, as a label or a row's number may be a stem too.
     votes = Counter[int]()
     for column, cell in sorted({each for row in rows for each in enumerate(row)}):
         votes[column] += bool(finder.candidates(cell)) + bool(EXTENSIONS.search(cell.strip()))
     if not +votes or 2 * max(votes.values()) < len(rows) - 1:
+        return []
+    return [column for column, count in votes.most_common() if count > 0.75 * max(votes.values())]
+
+
+def _layout(lines: Lines, finder: _Finder, options: Data, where: str) -> _Layout | None:
+    delimiter, rows = _first_rows(lines)
+    if not (close := _likely_columns(rows, finder)):
         return None
-    close = [column for column, count in votes.most_common() if count > 0.75 * max(votes.values())]
-    width = _usual_width(rows)
+    width, body = _usual_width(rows), lines.rows(delimiter)
     line, first = next((line, cells) for line, cells in lines.rows(delimiter) if len(cells) >= width)
     corner = dict(enumerate(first)).get(close[0], "")
-    is_data = finder.candidates(corner) or EXTENSIONS.search(corner)
-    headings = [f"column {n + 1}" for n in range(width)] if is_data else [cell.strip() for cell in first]
+    if finder.candidates(corner) or EXTENSIONS.search(corner):
+        headings = [f"column {n + 1}" for n in range(width)]
+    else:
+        headings = [cell.strip() for cell in first]
+        body = ((number, cells) for number, cells in body if number > line and cells != first)
+    if (picture := _picture_column(close, headings, rows, finder, where)) is None:
+        return None
+    label = label_beside_pictures(headings[:picture] + headings[picture + 1 :], options.label_column, where)
+    return _Layout(
+        body, headings, picture, None if label is None else headings.index(label), split_column(headings)
+    )
+
+
+def _picture_column(
+    close: list[int], headings: list[str], rows: list[list[str]], finder: _Finder, where: str
+) -> int | None:
+    """The one of the `close` columns that names the pictures."""
     close = [column for column in close if column < len(headings)]
     if not (close := [column for column in close if not _ROW_NUMBERS.fullmatch(headings[column])] or close):
         return None
@@ -201,35 +221,19 @@ def _layout(lines: Lines, finder: _Finder, options: Data, where: str) -> _Layout
                 f"{where} may name the pictures in {headings[picture]!r} or in {headings[other]!r}: "
                 "write their file names with the extension"
             )
-    others = [heading for column, heading in enumerate(headings) if column != picture]
-    label = label_beside_pictures(others, options.label_column, where)
-    return _Layout(
-        delimiter=delimiter,
-        first_line=0 if is_data else line,
-        header=None if is_data else first,
-        headings=headings,
-        picture=picture,
-        label=None if label is None else headings.index(label),
-        split=next(
-            (column for column, each in enumerate(headings) if each.casefold() in SPLIT_HEADINGS), None
-        ),
-    )
+    return picture
 
 
 def _entries(
-    lines: Lines, layout: _Layout, finder: _Finder, table: str, where: str, missing: list[str]
+    layout: _Layout, finder: _Finder, table: str, where: str, missing: list[str]
 ) -> Iterator[_LabelledPicture]:
     assert layout.label is not None
     texts, role_of_table = dict[str, str](), role_of_name(table)
-    for line, cells in lines.rows(layout.delimiter):
-        if line < layout.first_line or cells == layout.header:
-            continue
+    for line, cells in layout.rows:
         at, row = f"{where}, line {line},", dict(enumerate(cells))
         cell, written, role = row.get(layout.picture, ""), row.get(layout.label, ""), role_of_table
-        if layout.split is not None and not (role := role_of(row.get(layout.split, ""))):
-            raise invalid_data(
-                f"{at} has the split {row.get(layout.split)!r}: write train, test or validation"
-            )
+        if layout.split is not None:
+            role = stated_role(row.get(layout.split), at)
         if len(found := finder.find(cell, table, role)) > 1:
             raise invalid_data(f"{at} names {cell}, which may be {' or '.join(found[:2])}: write its path")
         if not found:
@@ -237,9 +241,8 @@ def _entries(
             continue
         if written not in texts:
             texts[written] = label_text(written, at)
-        yield _LabelledPicture(
-            found[0], role or _role_of_picture(found[0], texts[written]) or "train", texts[written]
-        )
+        role = role or _role_of_picture(found[0], texts[written]) or "train"
+        yield _LabelledPicture(found[0], role, texts[written])
     say_merged(texts, table)
 
 

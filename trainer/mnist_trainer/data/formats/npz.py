@@ -24,7 +24,8 @@ _Array = tuple[Path, str]
 _NOT_AN_ARRAY = (ValueError, SyntaxError, tokenize.TokenError)
 
 
-def read_npz(paths: list[Path], root: Path, options: Data, limit: Limit) -> Parts:
+def read_npz(paths: list[Path], root: Path, options: Data) -> Parts:
+    limit = Limit(options)
     found = _in_files_of_their_own(paths, root) or _in_pairs(paths, root)
     if "train" not in found:
         raise invalid_data(f"{paths[0]} holds no training split: add x_train and y_train")

@@ -18,8 +18,8 @@ from filelock import FileLock
 
 from mnist_api.recipe import Data
 from mnist_trainer.data.dataset import invalid_data
-from mnist_trainer.data.formats.columns import SPLIT_HEADINGS, label_beside_pictures
-from mnist_trainer.data.formats.roles import role_of, role_of_name
+from mnist_trainer.data.formats.columns import label_beside_pictures, split_column
+from mnist_trainer.data.formats.roles import role_of_name, stated_role
 from mnist_trainer.data.labels import label_texts, summarise
 from mnist_trainer.data.picture import unreadable
 from mnist_trainer.data.progress import with_progress
@@ -91,10 +91,7 @@ class ParquetSource(EncodedSource):
         path.with_suffix(".new").replace(path)
 
 
-def list_parquet(
-    tree: Tree, files: Sizes, options: Data, scratch: Path | None
-) -> tuple[Listing, list[str] | None]:
-    """With the names of the classes, if the files have them."""
+def list_parquet(tree: Tree, files: Sizes, options: Data, scratch: Path | None) -> Listing:
     groups, roles, labels, names, unlabelled = list[_RowGroup](), list[str](), list[Any](), None, []
     of_files = _roles(tree, files)
     for name, role in with_progress(of_files.items(), "reading the files' labels", len(files)):
@@ -127,7 +124,7 @@ def list_parquet(
     if "train" not in roles:
         raise invalid_data(f"{tree.location} has no training rows: add some")
     source = ParquetSource(tree, groups, options, scratch)
-    return Listing(source, roles, label_texts(labels, tree.location, options)), names and _distinct(names)
+    return Listing(source, roles, label_texts(labels, tree.location, options), names and _distinct(names))
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -139,13 +136,11 @@ def _distinct(names: list[str]) -> list[str]:
 
 def _splits(file: Any, where: str) -> list[str] | None:
     """Of each row, if a column says so."""
-    if not (columns := [name for name in file.schema_arrow.names if name.casefold() in SPLIT_HEADINGS]):
+    if (column := split_column(names := file.schema_arrow.names)) is None:
         return None
-    values = file.read(columns[:1], use_threads=False).column(0).to_pylist()
-    roles = {value: role_of(str(value)) for value in values}
-    if unknown := [value for value, role in roles.items() if role is None]:
-        raise invalid_data(f"{where} has the split {unknown[0]!r}: write train, test or validation")
-    return [str(roles[value]) for value in values]
+    values = file.read([names[column]], use_threads=False).column(0).to_pylist()
+    roles = {value: stated_role(value, where) for value in dict.fromkeys(values)}
+    return [roles[value] for value in values]
 
 
 @contextlib.contextmanager

@@ -24,13 +24,16 @@ def role_of(name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def role_of_file(path: Path, root: Path) -> str | None:
-    """By its own name, or else by that of the nearest folder below `root`."""
-    return role_of_name(path.relative_to(root).as_posix())
-
-
 def role_of_name(name: str) -> str | None:
+    """By the last part of a path, or else by the nearest folder that says."""
     return next(filter(None, map(role_of, reversed(name.split("/")))), None)
+
+
+def stated_role(cell: object, where: str) -> str:
+    """Of a row, by its cell in a column of splits."""
+    if (role := role_of(str(cell))) is None:
+        raise invalid_data(f"{where} has the split {cell!r}: write train, test or validation")
+    return role
 
 
 def files_by_role(files: Iterable[Path], root: Path) -> dict[str, Path]:
@@ -38,7 +41,7 @@ def files_by_role(files: Iterable[Path], root: Path) -> dict[str, Path]:
     files = list(files)
     if len(files) == 1:
         return {"train": files[0]}
-    roles = {role_of_file(file, root): file for file in files}
+    roles = {role_of_name(file.relative_to(root).as_posix()): file for file in files}
     if None in roles or "train" not in roles or len(roles) < len(files):
         raise invalid_data(
             f"{root} holds {summarise(file.relative_to(root) for file in files)}: give the path of one "

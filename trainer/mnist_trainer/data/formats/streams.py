@@ -46,12 +46,13 @@ def open_plain(path: Path) -> Iterator[BinaryIO]:
         yield stream
 
 
-def plain_size(path: Path, limit: Limit) -> int:
-    """Counted, and only as far as the limit, because the size that a gzip file states can be anything."""
-    if not _decompressor(path):
-        return path.stat().st_size
-    size = 0
-    with open_plain(path) as stream:
-        while size <= limit.left and (chunk := stream.read(1 << 20)):
-            size += len(chunk)
+def spend_plain(path: Path, limit: Limit) -> int:
+    """Spends and returns its uncompressed size, counted because a gzip file can state any."""
+    size = path.stat().st_size
+    if _decompressor(path):
+        size = 0
+        with open_plain(path) as stream:
+            while size <= limit.left and (chunk := stream.read(1 << 20)):
+                size += len(chunk)
+    limit.spend(size, path)
     return size

@@ -14,7 +14,7 @@ from mnist_trainer.data.dataset import Labelled, Parts, invalid_data
 from mnist_trainer.data.formats.columns import Columns, find_columns
 from mnist_trainer.data.formats.roles import files_by_role
 from mnist_trainer.data.formats.rows import Rows, is_number
-from mnist_trainer.data.formats.streams import plain_size
+from mnist_trainer.data.formats.streams import spend_plain
 from mnist_trainer.data.labels import label_text, say_merged
 from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.pixels import Pixels, out_of_range
@@ -32,11 +32,9 @@ def is_text(start: bytes) -> bool:
     return chardet.detect(start)["encoding"] is not None
 
 
-def read_csv(paths: list[Path], root: Path, options: Data, limit: Limit) -> Parts:
-    files, sizes = files_by_role(paths, root), {}
-    for path in paths:
-        sizes[path] = plain_size(path, limit)
-        limit.spend(sizes[path], path)
+def read_csv(paths: list[Path], root: Path, options: Data) -> Parts:
+    files, limit = files_by_role(paths, root), Limit(options)
+    sizes = {path: spend_plain(path, limit) for path in paths}
     return {role: _read(path, sizes[path], options) for role, path in files.items()}
 
 

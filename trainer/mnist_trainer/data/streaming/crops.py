@@ -16,7 +16,7 @@ class Box(NamedTuple):
     bottom: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Framing:
     channels: int
     height: int

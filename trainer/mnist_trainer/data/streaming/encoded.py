@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import unicodedata
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -16,11 +16,11 @@ from mnist_api.recipe import Data
 from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.picture import flatten, open_picture, refusing_unreadable, unreadable, upright_size
 from mnist_trainer.data.streaming.crops import Box, Framing
-from mnist_trainer.data.streaming.pictures import ChooseBox, Rows
+from mnist_trainer.data.streaming.pictures import ChooseBox, Rows, Source
 from mnist_trainer.data.trees import Sizes, Tree
 
 
-class EncodedSource(ABC):
+class EncodedSource(Source):
     def __init__(self, tree: Tree, options: Data) -> None:
         self.tree, self.options, self.remote = tree, options, tree.remote
 

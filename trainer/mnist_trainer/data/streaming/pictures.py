@@ -1,9 +1,10 @@
 """A split's images as a list of where to get each one."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,28 +17,25 @@ ChooseBox = Callable[[int, int], Box]
 """From a picture's height and width."""
 
 
-class Source(Protocol):
-    @property
-    def remote(self) -> bool:
-        """Whether getting a picture is mostly waiting."""
+class Source(ABC):
+    remote = False
+    """Whether getting a picture is mostly waiting."""
 
-    def name(self, row: int) -> str | None: ...
+    def name(self, row: int) -> str | None:
+        return None
 
+    @abstractmethod
     def crop(self, row: int, choose: ChooseBox, framing: Framing, seed: int | None) -> Bytes:
         """Of shape [height, width, channels], not yet scaled to `framing`. `seed` is None in scoring."""
 
+    @abstractmethod
     def identity(self, rows: Rows) -> Iterator[Any]:
         """Bytes for the fingerprint."""
 
 
-class ArraySource:
-    remote = False
-
+class ArraySource(Source):
     def __init__(self, images: Bytes) -> None:
         self.images = images
-
-    def name(self, row: int) -> str | None:
-        return None
 
     def crop(self, row: int, choose: ChooseBox, framing: Framing, seed: int | None) -> Bytes:
         image = self.image(row, seed).transpose(1, 2, 0)
@@ -60,8 +58,7 @@ class Pictures:
 
     @classmethod
     def of_array(cls, source: ArraySource) -> Self:
-        count, channels, height, width = source.images.shape
-        return cls(source, np.arange(count), Framing(channels=channels, height=height, width=width))
+        return cls(source, np.arange(len(source.images)), Framing(*source.images.shape[1:]))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -94,7 +91,6 @@ def scale(part: Bytes, framing: Framing, *, flipped: bool = False) -> Bytes:
     image = torch.from_numpy(part)
     if part.shape[:2] != (size := (framing.height, framing.width)):
         planes = image.contiguous()[None].permute(0, 3, 1, 2)
-        image = torch.nn.functional.interpolate(planes, size, mode="bilinear", antialias=True)[0].permute(
-            1, 2, 0
-        )
+        scaled = torch.nn.functional.interpolate(planes, size, mode="bilinear", antialias=True)
+        image = scaled[0].permute(1, 2, 0)
     return (image.flip(1) if flipped else image).expand(-1, -1, framing.channels).numpy()

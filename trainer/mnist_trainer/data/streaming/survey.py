@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -41,6 +41,8 @@ class Listing:
     roles: list[str]
     labels: list[str]
     """Like `roles`, one for each row of the source."""
+    class_names: list[str] | None = None
+    """Of the labels 0, 1 and so on, if the data brings any."""
 
     def by_role(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
@@ -49,24 +51,16 @@ class Listing:
         return found
 
 
-class _Form(NamedTuple):
-    size: tuple[int, ...]
-    channels: int
-
-
-def hold_or_stream(listing: Listing, needs: Needs, limit: Limit) -> Parts:
-    if not needs.streaming and (form := _common_form(listing.source, needs, limit)):
+def hold_or_stream(listing: Listing, needs: Needs) -> Parts:
+    if not needs.streaming and (form := _common_form(listing.source, needs)):
         return _hold(listing, form)
     return _stream(listing)
 
 
 def refuse_unreadable(source: EncodedSource, heartbeat: Callable[[], None] = lambda: None) -> TrainingError:
     """Tries every picture, so that one refusal names all."""
-    problems = {}
-    rows = range(len(source))
-    for row, found in with_progress(
-        _each(source, rows, _decode), "looking for unreadable pictures", len(rows)
-    ):
+    problems, looks = {}, _each(source, range(len(source)), _decode)
+    for row, found in with_progress(looks, "looking for unreadable pictures", len(source)):
         heartbeat()
         if isinstance(found, UnreadableError):
             problems[row] = found
@@ -116,8 +110,8 @@ def _each(
             yield from found
 
 
-def _form(image: Image.Image) -> _Form:
-    return _Form(upright_size(image), 1 if is_grey(image) else 3)
+def _form(image: Image.Image) -> Framing:
+    return Framing(1 if is_grey(image) else 3, *upright_size(image))
 
 
 def _decode(image: Image.Image) -> None:
@@ -126,16 +120,16 @@ def _decode(image: Image.Image) -> None:
     image.load()
 
 
-def _common_form(source: EncodedSource, needs: Needs, limit: Limit) -> _Form | None:
+def _common_form(source: EncodedSource, needs: Needs) -> Framing | None:
     """Reads the headers for a form that holds every picture. None if they differ in size or are too large."""
-    options = source.options
+    options, limit = source.options, Limit(source.options)
     channels, size = 1, options.image_size and tuple(options.image_size)
     for _, form in with_progress(_each(source, range(len(source)), _form), "measuring the pictures"):
         if isinstance(form, UnreadableError):
             continue
-        channels, size = max(channels, form.channels), size or form.size
+        channels, size = max(channels, form.channels), size or form.shape[1:]
         total = len(source) * channels * size[0] * size[1]
-        if size != form.size and not options.image_size:
+        if size != form.shape[1:] and not options.image_size:
             return None
         if options.size_limit:
             limit.check(total, source.tree.location)
@@ -143,14 +137,14 @@ def _common_form(source: EncodedSource, needs: Needs, limit: Limit) -> _Form | N
             return None
     if not size:
         raise refuse_unreadable(source)
-    return _Form(size, channels)
+    return Framing(channels, *size)
 
 
-def _readable(source: EncodedSource, form: _Form) -> Iterator[tuple[int, Bytes]]:
+def _readable(source: EncodedSource, form: Framing) -> Iterator[tuple[int, Bytes]]:
     """Decodes the pictures in order. At the end it refuses or names those that it could not read."""
 
     def decode(image: Image.Image) -> tuple[bool, Bytes]:
-        return is_deep(image), to_array(image, channels=form.channels, size=form.size, white=white)
+        return is_deep(image), to_array(image, channels=form.channels, size=form.shape[1:], white=white)
 
     white, problems, levels = source.options.pixel_max, {}, []
     rows = range(len(source))
@@ -169,9 +163,9 @@ def _readable(source: EncodedSource, form: _Form) -> Iterator[tuple[int, Bytes]]
     _check_depth(source, levels)
 
 
-def _hold(listing: Listing, form: _Form) -> Parts:
-    options, shape = listing.source.options, (form.channels, *form.size)
-    arrays = {role: np.empty((len(rows), *shape), np.uint8) for role, rows in listing.by_role().items()}
+def _hold(listing: Listing, form: Framing) -> Parts:
+    options = listing.source.options
+    arrays = {role: np.empty((len(rows), *form.shape), np.uint8) for role, rows in listing.by_role().items()}
     labels: dict[str, list[str]] = {role: [] for role in arrays}
     for row, image in _readable(listing.source, form):
         role = listing.roles[row]
@@ -207,9 +201,8 @@ def _stream(listing: Listing) -> Parts:
         return size, int(np.array(flatten(image, options.pixel_max)).max()) if deep else None
 
     looks = (found for _, found in _each(source, order.tolist(), measure))
-    sample = list(
-        itertools.islice((each for each in looks if not isinstance(each, UnreadableError)), _SAMPLE)
-    )
+    readable = (each for each in looks if not isinstance(each, UnreadableError))
+    sample = list(itertools.islice(readable, _SAMPLE))
     if not sample or not (options.skip_unreadable or _seem_readable(source, order[:_CHECKED].tolist())):
         raise refuse_unreadable(source)
     _check_depth(source, [brightest for _, brightest in sample if brightest is not None])
