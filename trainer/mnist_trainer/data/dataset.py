@@ -1,4 +1,4 @@
-"""What every source of images ends up as."""
+"""What every source of images is given, and what it ends up as."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,9 @@ from mnist_api.recipe import Data
 from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.streaming.crops import Framing
 from mnist_trainer.data.streaming.pictures import ArraySource, Pictures
+
+_DEFAULT_LIMIT = "2Gi"
+_UNITS = {"Gi": 1 << 30, "Mi": 1 << 20, "Ki": 1 << 10}
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +93,25 @@ class Needs:
     """A validation split is held out if the data has none."""
     scratch: Path | None = None
     """Where to unpack, if not in the temporary folder."""
+
+
+class Limit:
+    """The size limit, which readers ask before they take memory or disk."""
+
+    def __init__(self, options: Data) -> None:
+        self._stated = options.size_limit or _DEFAULT_LIMIT
+        self.left = int(self._stated[:-2]) * _UNITS[self._stated[-2:]]
+
+    def spend(self, size: int, what: object) -> None:
+        self.check(size, what)
+        self.left -= size
+
+    def check(self, size: int, what: object) -> None:
+        if size > self.left:
+            raise invalid_data(
+                f"{what} takes the data past its limit of {self._stated} uncompressed: use fewer or smaller "
+                "images, or raise recipe.data.sizeLimit if every worker has the memory"
+            )
 
 
 def invalid_data(message: str) -> TrainingError:

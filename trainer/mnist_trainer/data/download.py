@@ -16,9 +16,8 @@ from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 from mnist_api.recipe import Data
 from mnist_api.urls import without_secrets
-from mnist_trainer.data.dataset import invalid_data
+from mnist_trainer.data.dataset import Limit, invalid_data
 from mnist_trainer.data.idx import Bytes, IdxError, IdxFile
-from mnist_trainer.data.limit import Limit
 
 log = logging.getLogger(__name__)
 # The user's own server may be silent for this long. A mirror has others after it, so it must keep a pace.

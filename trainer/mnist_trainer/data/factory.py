@@ -14,13 +14,12 @@ from torch.utils.data import IterableDataset
 
 from mnist_api.recipe import Data
 from mnist_runtime.seeds import seed_host
-from mnist_trainer.data.dataset import Labelled, Parts, invalid_data
+from mnist_trainer.data.dataset import Labelled, Limit, Parts, invalid_data
 from mnist_trainer.data.formats.roles import role_of
 from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.labels import label_texts
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.picture import is_grey, refusing_unreadable, to_array
-from mnist_trainer.data.pixels import Pixels, to_images
+from mnist_trainer.data.pixels import Pixels, as_decoded, to_images
 from mnist_trainer.data.progress import with_progress
 from mnist_trainer.data.streaming.pictures import ArraySource, Pictures
 from mnist_trainer.user_code import import_factory, naming_missing_packages
@@ -112,9 +111,7 @@ def _pair(item: Any, where: str) -> tuple[Any, Any]:
 
 
 def _laid_out(image: Any, options: Data) -> Data:
-    if isinstance(image, Image.Image):  # which has been scaled to bytes
-        return options.replace(channels="first", pixel_max=options.pixel_max and 255)
-    return options
+    return as_decoded(options) if isinstance(image, Image.Image) else options
 
 
 def _by_role(returned: Any, name: str) -> dict[str, Any]:

@@ -14,7 +14,9 @@ from mnist_store import resolve
 from mnist_trainer.data.dataset import DataSet, Needs, Parts, Split, describe_shape, invalid_data
 from mnist_trainer.data.download import download
 from mnist_trainer.data.idx import FILES
+from mnist_trainer.data.labels import summarise
 from mnist_trainer.data.mnist import find_file, load_mnist
+from mnist_trainer.data.splits import make_data_set, with_validation
 
 log = logging.getLogger(__name__)
 _VALIDATION_FRACTION = 0.1
@@ -37,8 +39,6 @@ def load_data(
         options = options.replace(validation_fraction=_VALIDATION_FRACTION)
         data = replace(data, source=data.source.replace(validation_fraction=_VALIDATION_FRACTION))
     if options.validation_fraction:
-        from mnist_trainer.data.splits import with_validation
-
         data = with_validation(data, options.validation_fraction)
     if options.to_json().keys() - {"name"} or options.name == "fashion-mnist":
         log.info(describe(data))
@@ -46,8 +46,6 @@ def load_data(
 
 
 def describe(data: DataSet) -> str:
-    from mnist_trainer.data.labels import summarise
-
     validation = f", {len(data.validation)} validation" if data.validation else ""
     images = "pictures, streamed" if data.streamed else f"images of {describe_shape(data.input_shape)}"
     return (
@@ -117,9 +115,9 @@ def read_parts(options: Data, bases: Sequence[str], needs: Needs) -> tuple[Parts
     try:
         location = find_location(options.path, bases) if options.path else str(download(options))
         found = read_location(location, options, needs.scratch)
-        return (
-            (hold_or_stream(found, needs), found.class_names) if isinstance(found, Listing) else (found, None)
-        )
+        if isinstance(found, Listing):
+            return hold_or_stream(found, needs), found.class_names
+        return found, None
     except OSError as error:
         raise invalid_data(
             f"{error.filename or 'the data'} cannot be used ({error.strerror or error}): "
@@ -128,8 +126,6 @@ def read_parts(options: Data, bases: Sequence[str], needs: Needs) -> tuple[Parts
 
 
 def _own(options: Data, bases: Sequence[str], needs: Needs) -> DataSet:
-    from mnist_trainer.data.splits import make_data_set
-
     if options.path:
         options = options.replace(path=find_location(options.path, bases))
     parts, class_names = read_parts(options, bases, needs)

@@ -77,6 +77,11 @@ def out_of_range(value: float, options: Data) -> str:
     return f"has the pixel value {value:g}, outside 0 to {options.pixel_max or 255:g}: {fix}"
 
 
+def as_decoded(options: Data) -> Data:
+    """For pictures that Pillow has read, which have been laid out and scaled to bytes."""
+    return options.replace(channels="first", pixel_max=options.pixel_max and 255)
+
+
 def to_images(values: NDArray[Any], options: Data, source: object) -> Bytes:
     pixels = Pixels(len(values) if values.ndim else 0, options, source)
     pixels.add(values)

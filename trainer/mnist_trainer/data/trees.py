@@ -6,14 +6,14 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
 
 from mnist_store import open_folder
 from mnist_store.folder import retry
+from mnist_trainer.data.dataset import Limit
 from mnist_trainer.data.labels import natural_order, summarise
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.progress import with_progress
 
 if TYPE_CHECKING:
@@ -139,6 +139,10 @@ def _is_litter(name: str) -> bool:
 def _walking_order(name: str) -> tuple[list[object], object]:
     *folders, file = name.split("/")
     return list(map(natural_order, folders)), natural_order(file)
+
+
+def say_unused(names: Iterable[str], used: Container[str], why: str) -> None:
+    say_left_out((name for name in names if name not in used), why)
 
 
 def _say_hidden(names: list[str], location: str) -> None:

@@ -10,11 +10,9 @@ from mnist_api.failure import invalid_config
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.data.dataset import describe_shape
 from mnist_trainer.models.classifier import Classifier, weighted_loss
-from mnist_trainer.models.inputs import published_input
 from mnist_trainer.models.networks import BuiltIn, Cnn, ConvNet, Fast, LeNet
 from mnist_trainer.models.own_state import without_trace
-from mnist_trainer.models.timm_models import build_timm
-from mnist_trainer.models.torchvision_models import build_torchvision
+from mnist_trainer.models.published import build_timm, build_torchvision, published_input
 from mnist_trainer.recipe.kinds import LARGEST_BUILT_IN_SIDE, is_published, is_timm
 from mnist_trainer.recipe.settings import Settings
 from mnist_trainer.user_code import import_factory, naming_missing_packages

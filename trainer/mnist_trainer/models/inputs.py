@@ -6,22 +6,10 @@ from mnist_api.recipe import BUILT_IN_MODELS
 from mnist_trainer.data.dataset import DataSet
 from mnist_trainer.data.streaming.crops import Framing
 from mnist_trainer.data.streaming.pictures import Pictures
-from mnist_trainer.models.published import PublishedInput
-from mnist_trainer.models.timm_models import timm_input
-from mnist_trainer.models.torchvision_models import torchvision_input
-from mnist_trainer.recipe.kinds import is_timm, is_torchvision
+from mnist_trainer.models.published import published_input
 from mnist_trainer.recipe.settings import Settings
 
 _BUILT_IN_SIDE = 64
-
-
-def published_input(settings: Settings) -> PublishedInput | None:
-    """None for a model that takes the data as it is."""
-    if is_timm(settings.model):
-        return timm_input(settings.model)
-    if is_torchvision(settings.model) and settings.pretrained:
-        return torchvision_input(settings.model)
-    return None
 
 
 def fit_to_model(data: DataSet, settings: Settings) -> DataSet:

@@ -14,8 +14,7 @@ from mnist_api.worker import one_line
 from mnist_store.location import read_file
 from mnist_trainer.data.labels import summarise
 from mnist_trainer.models.classifier import Classifier
-from mnist_trainer.models.timm_models import build_timm
-from mnist_trainer.models.torchvision_models import download_torchvision
+from mnist_trainer.models.published import build_timm, download_torchvision
 from mnist_trainer.recipe.kinds import is_timm
 from mnist_trainer.recipe.settings import Settings
 

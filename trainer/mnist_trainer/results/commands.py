@@ -167,7 +167,7 @@ def _predict(run: SavedRun, flags: argparse.Namespace) -> int:
 
 def _pictures(path: Path) -> list[Path]:
     from mnist_trainer.data.formats.image_folders import find_pictures
-    from mnist_trainer.data.trees import LocalTree, say_left_out
+    from mnist_trainer.data.trees import LocalTree, say_unused
 
     if not path.is_dir():
         return [path]
@@ -179,7 +179,7 @@ def _pictures(path: Path) -> list[Path]:
         ) from None
     if not found:
         raise invalid_data(f"{path} holds no pictures: name a picture, or a folder with some")
-    say_left_out((name for name in sizes if name not in found), "not pictures of a known format")
+    say_unused(sizes, found, "not pictures of a known format")
     return [path / name for name in found]
 
 

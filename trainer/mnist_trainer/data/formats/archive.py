@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from mnist_trainer.data.dataset import invalid_data
+from mnist_trainer.data.dataset import Limit, invalid_data
 from mnist_trainer.data.formats.streams import refusing_damage
-from mnist_trainer.data.limit import Limit
 
 _ENTRY_BYTES = 512  # so that the limit also bounds the number of files
 

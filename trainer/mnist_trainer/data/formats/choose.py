@@ -8,15 +8,14 @@ from pathlib import Path
 
 from mnist_api.failure import TrainingError
 from mnist_api.recipe import Data
-from mnist_trainer.data.dataset import Parts, invalid_data
+from mnist_trainer.data.dataset import Limit, Parts, invalid_data
 from mnist_trainer.data.formats import archive, idx_files, label_tables, npz, table
 from mnist_trainer.data.formats.image_folders import find_pictures, folders_of, list_folders
 from mnist_trainer.data.formats.roles import role_of
 from mnist_trainer.data.formats.streams import open_plain, refusing_damage, spend_plain
 from mnist_trainer.data.labels import summarise
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.streaming.survey import Listing
-from mnist_trainer.data.trees import BucketTree, LocalTree, Sizes, Tree, say_left_out
+from mnist_trainer.data.trees import BucketTree, LocalTree, Sizes, Tree, say_unused
 
 _COMPRESSED = r"(\.gz|\.bz2|\.xz)?$"
 _PATTERNS = {
@@ -118,11 +117,11 @@ def _read_tree(tree: Tree, sizes: Sizes, options: Data, scratch: Path | None) ->
         taken = set[str]().union(*found.values())
         found["images"] = find_pictures(tree, {name: sizes[name] for name in sizes if name not in taken})
         if listing := _labelled_by_tables(tree, found, options, scratch):
-            _say_unused(sizes, found["images"] | found["csv"], "neither pictures nor their labels")
+            say_unused(sizes, found["images"] | found["csv"], "neither pictures nor their labels")
             return listing
     kind = _choose({kind: files for kind, files in found.items() if files}, tree, sizes, options)
     files = found[kind]
-    _say_unused(sizes, files, "not pictures of a known format" if kind == "images" else f"not {kind} data")
+    say_unused(sizes, files, "not pictures of a known format" if kind == "images" else f"not {kind} data")
     if kind == "images":
         return list_folders(tree, files, options)
     if kind == "parquet":
@@ -171,7 +170,3 @@ def _read_parquet(tree: Tree, files: Sizes, options: Data, scratch: Path | None)
 
 def _local(tree: Tree, files: Sizes, options: Data, scratch: Path | None) -> LocalTree:
     return tree if isinstance(tree, LocalTree) else tree.copy(files, Limit(options), scratch)
-
-
-def _say_unused(sizes: Sizes, used: Sizes, why: str) -> None:
-    say_left_out((name for name in sizes if name not in used), why)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from mnist_trainer.data.dataset import invalid_data
-from mnist_trainer.data.formats.rows import Rows, is_number
+from mnist_trainer.data.formats.lines import PixelRows, is_number
 from mnist_trainer.data.labels import natural_order, summarise
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Columns:
         return self.header[column].strip() if self.header else str(column + 1)
 
 
-def find_columns(rows: Rows, stated: str | None) -> Columns:
+def find_columns(rows: PixelRows, stated: str | None) -> Columns:
     _, first = next(iter(rows))
     header = first if _is_header(first, stated) else None
     headings = [_heading(cell) for cell in header or ()]
@@ -64,7 +64,7 @@ def _is_header(cells: list[str], stated: str | None) -> bool:
     return words > max(1, len(numbers)) or (counted and (named or len(numbers) >= _SHORTEST_NUMBERED_HEADER))
 
 
-def _stated_label(stated: str, headings: list[str], width: int, rows: Rows) -> int:
+def _stated_label(stated: str, headings: list[str], width: int, rows: PixelRows) -> int:
     if headings.count(wanted := _heading(stated)) == 1:
         return headings.index(wanted)
     if wanted in ("first", "last"):
@@ -76,7 +76,7 @@ def _stated_label(stated: str, headings: list[str], width: int, rows: Rows) -> i
     )
 
 
-def _evident_label(rows: Rows, header: list[str] | None, headings: list[str]) -> int:
+def _evident_label(rows: PixelRows, header: list[str] | None, headings: list[str]) -> int:
     """Where no heading names it: the one column that is not like the pixels."""
     every = list(range(len(headings)))
     rest = sorted({*every} - {*_pixel_columns(headings, every)})
@@ -92,7 +92,7 @@ def _evident_label(rows: Rows, header: list[str] | None, headings: list[str]) ->
     return _label_at_one_end(rows, header)
 
 
-def _label_at_one_end(rows: Rows, header: list[str] | None) -> int:
+def _label_at_one_end(rows: PixelRows, header: list[str] | None) -> int:
     """The first or the last column, whichever holds names or varies more than an image's corner."""
     ends, width = (Counter[str](), Counter[str]()), 0
     for index, (_, cells) in enumerate(rows):

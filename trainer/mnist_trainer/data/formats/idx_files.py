@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mnist_api.recipe import Data
-from mnist_trainer.data.dataset import Labelled, Parts, invalid_data
+from mnist_trainer.data.dataset import Labelled, Limit, Parts, invalid_data
 from mnist_trainer.data.formats.roles import role_of_name, words
 from mnist_trainer.data.formats.streams import open_plain
 from mnist_trainer.data.labels import array_labels, summarise
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.pixels import Pixels
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -21,7 +21,7 @@ from mnist_trainer.data.labels import label_text, say_merged, summarise
 from mnist_trainer.data.picture import EXTENSIONS
 from mnist_trainer.data.streaming.encoded import FileSource
 from mnist_trainer.data.streaming.survey import Listing
-from mnist_trainer.data.trees import Sizes, Tree, say_left_out
+from mnist_trainer.data.trees import Sizes, Tree, say_unused
 
 log = logging.getLogger(__name__)
 _MOST_COLUMNS = 100  # a wider table holds pixels
@@ -148,7 +148,7 @@ def _add_each_once(
 
 def _listing(tree: Tree, pictures: Sizes, entries: dict[str, _LabelledPicture], options: Data) -> Listing:
     listed = {name: size for name, size in pictures.items() if name in entries}
-    say_left_out((name for name in pictures if name not in entries), "which no table gives a label")
+    say_unused(pictures, entries, "which no table gives a label")
     roles = [entries[name].role for name in listed]
     if len(set(roles)) == 1 and not any(_role_of_picture(name) == "train" for name in pictures):
         roles = ["train"] * len(roles)

@@ -10,11 +10,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from mnist_api.recipe import Data
-from mnist_trainer.data.dataset import Labelled, Parts, invalid_data
+from mnist_trainer.data.dataset import Labelled, Limit, Parts, invalid_data
 from mnist_trainer.data.formats.roles import files_by_role, role_of, words
 from mnist_trainer.data.formats.streams import refusing_damage
 from mnist_trainer.data.labels import array_labels, summarise
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.pixels import to_images
 
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}

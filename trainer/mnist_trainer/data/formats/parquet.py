@@ -25,7 +25,7 @@ from mnist_trainer.data.picture import unreadable
 from mnist_trainer.data.progress import with_progress
 from mnist_trainer.data.streaming.encoded import EncodedSource
 from mnist_trainer.data.streaming.survey import Listing
-from mnist_trainer.data.trees import LocalTree, Sizes, Tree, say_left_out
+from mnist_trainer.data.trees import LocalTree, Sizes, Tree, say_left_out, say_unused
 
 log = logging.getLogger(__name__)
 _BATCH_ROWS, _BUFFER_BYTES = 64, 8 << 20
@@ -161,7 +161,7 @@ def _roles(tree: Tree, files: Sizes) -> dict[str, str]:
     if len(set(found.values())) == 1:
         found = dict.fromkeys(files, "train")
     roles = {name: role for name, role in found.items() if role}
-    say_left_out((name for name in files if name not in roles), "named neither train, test nor validation")
+    say_unused(files, roles, "named neither train, test nor validation")
     folders = dict.fromkeys(posixpath.dirname(name) for name, role in roles.items() if role == "train")
     if len(folders) > 1:
         raise invalid_data(

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mnist_trainer.data.dataset import invalid_data
-from mnist_trainer.data.limit import Limit
+from mnist_trainer.data.dataset import Limit, invalid_data
 
 _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     rb"\x1f\x8b": gzip.open,

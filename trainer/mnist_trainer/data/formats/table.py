@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mnist_api.recipe import Data
-from mnist_trainer.data.dataset import Labelled, Parts, invalid_data
+from mnist_trainer.data.dataset import Labelled, Limit, Parts, invalid_data
 from mnist_trainer.data.formats.columns import Columns, find_columns
+from mnist_trainer.data.formats.lines import PixelRows, is_number
 from mnist_trainer.data.formats.roles import files_by_role
-from mnist_trainer.data.formats.rows import Rows, is_number
 from mnist_trainer.data.formats.streams import spend_plain
 from mnist_trainer.data.labels import label_text, say_merged
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.pixels import Pixels, out_of_range
 
 _CHUNK_CELLS = 1 << 18
@@ -39,7 +38,7 @@ def read_csv(paths: list[Path], root: Path, options: Data) -> Parts:
 
 
 def _read(path: Path, size: int, options: Data) -> Labelled:
-    rows = Rows(path, options)
+    rows = PixelRows(path, options)
     columns = find_columns(rows, options.label_column)
     # A pixel takes at least a digit and a delimiter, which bounds the number of rows.
     pixels, labels = Pixels(size // (2 * len(columns.pixels)) + 1, options, path), []
@@ -54,7 +53,7 @@ def _read(path: Path, size: int, options: Data) -> Labelled:
     return Labelled(pixels.finish(), labels)
 
 
-def _images(rows: Rows, columns: Columns) -> Iterator[_Row]:
+def _images(rows: PixelRows, columns: Columns) -> Iterator[_Row]:
     needed = max(columns.label, *columns.pixels) + 1
     lookahead: _Row | None = None
     for line, cells in rows:

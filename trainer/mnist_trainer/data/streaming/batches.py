@@ -30,7 +30,7 @@ class StreamedBatches(Batches):
                 self._stream.close()
             self._stream = self._decoders.stream(self._requests(step))
         self._enter_epoch(step)
-        labels, weight = torch.from_numpy(self._data.train.labels), 1 / len(self._order.batch(step))
+        labels, weight = torch.from_numpy(self._data.train.labels), 1 / self.size(step)
         batches = []
         for decoded in itertools.islice(self._stream, len(self._passes(step))):
             images, indices = self._or_filler(decoded)

@@ -15,12 +15,11 @@ from PIL import Image
 
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
-from mnist_trainer.data.dataset import Labelled, Needs, Parts, invalid_data
+from mnist_trainer.data.dataset import Labelled, Limit, Needs, Parts, invalid_data
 from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.labels import summarise
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.picture import UnreadableError, flatten, is_deep, is_grey, to_array, upright_size
-from mnist_trainer.data.pixels import to_images
+from mnist_trainer.data.pixels import as_decoded, to_images
 from mnist_trainer.data.progress import with_progress
 from mnist_trainer.data.streaming.crops import Framing
 from mnist_trainer.data.streaming.encoded import EncodedSource
@@ -164,7 +163,6 @@ def _readable(source: EncodedSource, form: Framing) -> Iterator[tuple[int, Bytes
 
 
 def _hold(listing: Listing, form: Framing) -> Parts:
-    options = listing.source.options
     arrays = {role: np.empty((len(rows), *form.shape), np.uint8) for role, rows in listing.by_role().items()}
     labels: dict[str, list[str]] = {role: [] for role in arrays}
     for row, image in _readable(listing.source, form):
@@ -174,11 +172,9 @@ def _hold(listing: Listing, form: Framing) -> Parts:
     arrays = {role: array[: len(labels[role])] for role, array in arrays.items()}
     # Editors save grey pictures as RGB, and the data should not depend on that.
     grey = all((image == image[:1]).all() for array in arrays.values() for image in array)
-    laid_out = options.replace(channels="first", pixel_max=options.pixel_max and 255)
+    options, planes = as_decoded(listing.source.options), slice(1 if grey else None)
     return {
-        role: Labelled(
-            to_images(arrays.pop(role)[:, : 1 if grey else None], laid_out, f"the {role} split"), texts
-        )
+        role: Labelled(to_images(arrays.pop(role)[:, planes], options, f"the {role} split"), texts)
         for role, texts in labels.items()
     }
 
