@@ -1,7 +1,8 @@
-"""What every source of images ends up as."""
+"""What every source of images is given, and what it ends up as."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,11 @@ from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 from mnist_api.recipe import Data
 from mnist_trainer.data.idx import Bytes
+from mnist_trainer.data.streaming.crops import Framing
 from mnist_trainer.data.streaming.pictures import ArraySource, Pictures
+
+_DEFAULT_LIMIT = "2Gi"
+_UNITS = {"Gi": 1 << 30, "Mi": 1 << 20, "Ki": 1 << 10}
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +27,11 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def framed(self, framing: Framing) -> Self:
+        images = self.images
+        pictures = images if isinstance(images, Pictures) else Pictures.of_array(ArraySource(images))
+        return replace(self, images=replace(pictures, framing=framing))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,6 +61,11 @@ class DataSet:
         images = self.train.images
         return isinstance(images, Pictures) and not isinstance(images.source, ArraySource)
 
+    def framed(self, framing: Framing) -> Self:
+        """With the size and the channels that a model takes."""
+        splits: dict[str, Any] = {role: each.framed(framing) for role, each in self.splits.items()}
+        return replace(self, **splits)
+
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
@@ -78,6 +93,25 @@ class Needs:
     """A validation split is held out if the data has none."""
     scratch: Path | None = None
     """Where to unpack, if not in the temporary folder."""
+
+
+class Limit:
+    """The size limit, which readers ask before they take memory or disk."""
+
+    def __init__(self, options: Data) -> None:
+        self._stated = options.size_limit or _DEFAULT_LIMIT
+        self.left = int(self._stated[:-2]) * _UNITS[self._stated[-2:]]
+
+    def spend(self, size: int, what: object) -> None:
+        self.check(size, what)
+        self.left -= size
+
+    def check(self, size: int, what: object) -> None:
+        if size > self.left:
+            raise invalid_data(
+                f"{what} takes the data past its limit of {self._stated} uncompressed: use fewer or smaller "
+                "images, or raise recipe.data.sizeLimit if every worker has the memory"
+            )
 
 
 def invalid_data(message: str) -> TrainingError:

@@ -10,11 +10,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from mnist_api.recipe import Data
-from mnist_trainer.data.dataset import Labelled, Parts, invalid_data
+from mnist_trainer.data.dataset import Labelled, Limit, Parts, invalid_data
 from mnist_trainer.data.formats.roles import files_by_role, role_of, words
 from mnist_trainer.data.formats.streams import refusing_damage
 from mnist_trainer.data.labels import array_labels, summarise
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.pixels import to_images
 
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
@@ -24,7 +23,8 @@ _Array = tuple[Path, str]
 _NOT_AN_ARRAY = (ValueError, SyntaxError, tokenize.TokenError)
 
 
-def read_npz(paths: list[Path], root: Path, options: Data, limit: Limit) -> Parts:
+def read_npz(paths: list[Path], root: Path, options: Data) -> Parts:
+    limit = Limit(options)
     found = _in_files_of_their_own(paths, root) or _in_pairs(paths, root)
     if "train" not in found:
         raise invalid_data(f"{paths[0]} holds no training split: add x_train and y_train")

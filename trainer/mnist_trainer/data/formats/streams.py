@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from mnist_trainer.data.dataset import invalid_data
-from mnist_trainer.data.limit import Limit
+from mnist_trainer.data.dataset import Limit, invalid_data
 
 _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -46,12 +45,13 @@ def open_plain(path: Path) -> Iterator[BinaryIO]:
         yield stream
 
 
-def plain_size(path: Path, limit: Limit) -> int:
-    """Counted, and only as far as the limit, because the size that a gzip file states can be anything."""
-    if not _decompressor(path):
-        return path.stat().st_size
-    size = 0
-    with open_plain(path) as stream:
-        while size <= limit.left and (chunk := stream.read(1 << 20)):
-            size += len(chunk)
+def spend_plain(path: Path, limit: Limit) -> int:
+    """Spends and returns its uncompressed size, counted because a gzip file can state any."""
+    size = path.stat().st_size
+    if _decompressor(path):
+        size = 0
+        with open_plain(path) as stream:
+            while size <= limit.left and (chunk := stream.read(1 << 20)):
+                size += len(chunk)
+    limit.spend(size, path)
     return size

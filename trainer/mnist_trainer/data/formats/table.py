@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mnist_api.recipe import Data
-from mnist_trainer.data.dataset import Labelled, Parts, invalid_data
+from mnist_trainer.data.dataset import Labelled, Limit, Parts, invalid_data
 from mnist_trainer.data.formats.columns import Columns, find_columns
+from mnist_trainer.data.formats.lines import PixelRows, is_number
 from mnist_trainer.data.formats.roles import files_by_role
-from mnist_trainer.data.formats.rows import Rows, is_number
-from mnist_trainer.data.formats.streams import plain_size
+from mnist_trainer.data.formats.streams import spend_plain
 from mnist_trainer.data.labels import label_text, say_merged
-from mnist_trainer.data.limit import Limit
 from mnist_trainer.data.pixels import Pixels, out_of_range
 
 _CHUNK_CELLS = 1 << 18
@@ -32,16 +31,14 @@ def is_text(start: bytes) -> bool:
     return chardet.detect(start)["encoding"] is not None
 
 
-def read_csv(paths: list[Path], root: Path, options: Data, limit: Limit) -> Parts:
-    files, sizes = files_by_role(paths, root), {}
-    for path in paths:
-        sizes[path] = plain_size(path, limit)
-        limit.spend(sizes[path], path)
+def read_csv(paths: list[Path], root: Path, options: Data) -> Parts:
+    files, limit = files_by_role(paths, root), Limit(options)
+    sizes = {path: spend_plain(path, limit) for path in paths}
     return {role: _read(path, sizes[path], options) for role, path in files.items()}
 
 
 def _read(path: Path, size: int, options: Data) -> Labelled:
-    rows = Rows(path, options)
+    rows = PixelRows(path, options)
     columns = find_columns(rows, options.label_column)
     # A pixel takes at least a digit and a delimiter, which bounds the number of rows.
     pixels, labels = Pixels(size // (2 * len(columns.pixels)) + 1, options, path), []
@@ -56,7 +53,7 @@ def _read(path: Path, size: int, options: Data) -> Labelled:
     return Labelled(pixels.finish(), labels)
 
 
-def _images(rows: Rows, columns: Columns) -> Iterator[_Row]:
+def _images(rows: PixelRows, columns: Columns) -> Iterator[_Row]:
     needed = max(columns.label, *columns.pixels) + 1
     lookahead: _Row | None = None
     for line, cells in rows:
