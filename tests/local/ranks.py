@@ -22,10 +22,9 @@ from mnist_store import Checkpoint
 from mnist_trainer.config import read_config
 from mnist_trainer.data.dataset import Split
 from mnist_trainer.data.load import load_data
-from mnist_trainer.engines.stopwatch import Stopwatch
+from mnist_trainer.engines.engine import to_bytes
 from mnist_trainer.flags import parse_flags
 from mnist_trainer.recipe.resolve import resolve
-from mnist_trainer.training.checkpoints import to_bytes
 from mnist_trainer.training.group import Group
 from mnist_trainer.training.loop import train
 from mnist_trainer.training.resume import ResumePlan
@@ -43,11 +42,9 @@ def run_case(folder, name, case, data, *, rank, world_size):
     spec = parse_spec(case["spec"])
     plan = ResumePlan(resolution=resolve(spec, world_size=world_size), folder=None, checkpoint=checkpoint)
     shared, device = SharedRankState.blank(), torch.device("cpu")
-    group = Group(rank=rank, world_size=world_size, device=device, stopwatch=Stopwatch(device, shared))
+    group = Group(rank=rank, world_size=world_size, device=device, shared=shared)
     config = dataclasses.replace(read_config(parse_flags([])), spec=spec)
-    run = prepare(
-        config, plan, data, group=group, shared=shared, channel=SimpleNamespace(tell=lambda *_, **__: None)
-    )
+    run = prepare(config, plan, data, group=group, channel=SimpleNamespace(tell=lambda *_, **__: None))
     assert train(run)
     state = run.engine.export()
     if rank == 0:

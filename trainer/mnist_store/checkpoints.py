@@ -40,17 +40,14 @@ class CheckpointWriter:
     def __init__(self, folder: Folder, start: Start) -> None:
         self._folder = folder
         self._start = start
-        self._good: set[str] = set()
-        self._newer_format: set[str] = set()
-        self._damaged: set[str] = set()
+        self._unusable: dict[str, type[Exception]] = {}
         self._last_step = 0
         self._needs: dict[str, set[str]] = {}
-        """For a checkpoint, the earlier ones whose pieces it shares."""
+        """For each good checkpoint, the earlier ones whose pieces it shares."""
 
     def write(self, checkpoint: Checkpoint) -> None:
         name = f"{self._start.stem(checkpoint.step)}.ckpt"
         self._folder.write(name, pack(checkpoint), guard=lambda: require_newest(self._folder, self._start))
-        self._good.add(name)
         self._last_step, self._needs[name] = checkpoint.step, stems_in(checkpoint.header)
 
     def prune(self, keep: int) -> None:
@@ -62,12 +59,11 @@ class CheckpointWriter:
         for name in checkpoints:
             if len(checkpoints) > keep:
                 self._examine(name)
-            if good < keep or name in self._newer_format:
+            if good < keep or self._unusable.get(name) is NewerFormatError:
                 left.append(name)
-                good += name in self._good
+                good += name in self._needs
             else:
                 self._folder.delete(name)
-                self._good.discard(name)
                 self._needs.pop(name, None)
         needed = {name.removesuffix(".ckpt") for name in left}.union(*self._needs.values())
         for part in filter(None, map(PART_NAME.fullmatch, names)):
@@ -80,15 +76,12 @@ class CheckpointWriter:
 
     def _examine(self, name: str) -> None:
         """Reads an earlier start's file once, so that a damaged one never takes a good one's place."""
-        if name in self._good or name in self._damaged or name in self._newer_format:
+        if name in self._needs or name in self._unusable:
             return
         try:
             self._needs[name] = stems_in(_whole(self._folder, name, self._folder.read(name) or b"").header)
-            self._good.add(name)
-        except DamagedError:
-            self._damaged.add(name)
-        except NewerFormatError:
-            self._newer_format.add(name)
+        except (DamagedError, NewerFormatError) as error:
+            self._unusable[name] = type(error)
 
 
 def _whole(folder: Folder, name: str, content: bytes) -> Checkpoint:

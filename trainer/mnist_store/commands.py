@@ -182,7 +182,7 @@ def put_upload(root: str, digest: str, stream: IO[bytes]) -> None:
                 assert content
                 name, pieces = f"{UPLOADS_FOLDER}/{digest}/{path}", _checked(member, content)
                 if member.size > _SMALL_BYTES:
-                    folder.write_pieces(name, pieces, guard=lambda: None)
+                    folder.write_pieces(name, pieces)
                     continue
                 write = functools.partial(folder.write, name, b"".join(pieces))
                 writes.append(pool.submit(retry, write))

@@ -10,6 +10,7 @@ from mnist_api.reasons import Reason
 
 _T = TypeVar("_T")
 RETRY_SECONDS = 20
+Guard = Callable[[], None] | None
 
 
 class StorageError(TrainingError):
@@ -37,14 +38,14 @@ class Folder(Protocol):
     def names(self, subfolder: str) -> list[str]:
         """All files below `subfolder`, sorted, each with that prefix."""
 
-    def write(self, name: str, content: bytes, *, guard: Callable[[], None] | None = None) -> None:
+    def write(self, name: str, content: bytes, *, guard: Guard = None) -> None:
         """Whole and durably, or not at all.
 
         `guard` may raise to refuse. However long this process pauses after `guard` has returned, the
         write does not replace one that another process makes after calling `cancel_writes`.
         """
 
-    def write_pieces(self, name: str, pieces: Iterable[bytes], *, guard: Callable[[], None]) -> None:
+    def write_pieces(self, name: str, pieces: Iterable[bytes], *, guard: Guard = None) -> None:
         """As `write`, for what is too large for the memory. Nothing appears if `pieces` raises."""
 
     def cancel_writes(self, subfolder: str = "") -> None:

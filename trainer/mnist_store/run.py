@@ -1,15 +1,13 @@
 """One start's right to write in a run's folder, and the files at its top."""
 
 import contextlib
-import functools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 from mnist_api.names import (
-    CARD_FILE,
     CHECKPOINTS_FOLDER,
     COMPILE_CACHE_FILE,
     EVENTS_FOLDER,
@@ -77,8 +75,8 @@ class RunStore:
         except StorageError as error:
             log.warning("The manifest is not stored yet: %s", error)
 
-    def write_lock(self, text: str) -> None:
-        retry(lambda: self._write(LOCK_FILE, text.encode()), self._patience)
+    def write_file(self, name: str, content: bytes) -> None:
+        retry(lambda: self._write(name, content), self._patience)
 
     def append_history(self, rows: Iterable[HistoryRow]) -> None:
         """Returns at once. Steps must not go back, and a second row of a step replaces the first."""
@@ -102,26 +100,14 @@ class RunStore:
     def prune(self, keep: int) -> None:
         self._checkpoints.prune(keep)
 
-    def publish(
-        self,
-        model: bytes | None,
-        result: Result,
-        *,
-        card: bytes | None = None,
-        others: Mapping[str, bytes] | None = None,
-    ) -> None:
+    def publish(self, model: bytes | None, result: Result, others: Mapping[str, bytes] | None = None) -> None:
         """result.json comes last: where it is, the run is finished and all else is there."""
-        text = json.dumps(result.to_json(), indent=2) + "\n"
-        steps: tuple[Callable[[], None], ...] = (
-            self._store_manifest,
-            lambda: self._write(MODEL_FILE, model) if model is not None else None,
-            lambda: self._write(CARD_FILE, card) if card else None,
-            *(functools.partial(self._write, *file) for file in (others or {}).items()),
-            self._history.flush,
-            lambda: self._write(RESULT_FILE, text.encode()),
-        )
-        for step in steps:
-            retry(step, self._patience)
+        retry(self._store_manifest, self._patience)
+        for name, content in {MODEL_FILE: model, **(others or {})}.items():
+            if content is not None:
+                self.write_file(name, content)
+        retry(self._history.flush, self._patience)
+        self.write_file(RESULT_FILE, json.dumps(result.to_json(), indent=2).encode() + b"\n")
 
     def close(self, timeout: float | None = RETRY_SECONDS) -> bool:
         """Frees the folder. Returns whether the rest of the history was stored within `timeout`."""
@@ -137,8 +123,8 @@ class RunStore:
         self.folder.write(name, content, guard=lambda: require_newest(self.folder, self.start))
 
 
-def read_notes(folder: Folder, checkpoint_name: str) -> bytes | None:
-    return folder.read(f"{checkpoint_name.removesuffix('.ckpt')}.notes")
+def read_notes(folder: Folder, checkpoint: Checkpoint) -> bytes | None:
+    return folder.read(f"{checkpoint.stem}.notes")
 
 
 def read_result(folder: Folder) -> Result | None:

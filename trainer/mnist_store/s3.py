@@ -21,7 +21,7 @@ from botocore.exceptions import (
 from urllib3.exceptions import HTTPError
 
 from mnist_api.names import MANIFEST_FILE, MODEL_FILES, REPORT_FILE, RESULT_FILE
-from mnist_store.folder import StorageError
+from mnist_store.folder import Guard, StorageError
 
 log = logging.getLogger(__name__)
 # A PUT holds 5 GB. Parts are used only near that, because those of a dead process are billed until aborted.
@@ -78,10 +78,8 @@ class S3Folder:
         self.location = f"s3://{bucket}/{prefix}".rstrip("/")
 
     def read(self, name: str) -> bytes | None:
-        with self._explained("read", name), _ignoring("NoSuchKey"):
-            content: bytes = self._client.get_object(**self._address(name))["Body"].read()
-            return content
-        return None
+        with self.stream(name) as found:
+            return found[1].read() if found else None
 
     @contextlib.contextmanager
     def stream(self, name: str) -> Iterator[tuple[int, IO[bytes]] | None]:
@@ -108,20 +106,23 @@ class S3Folder:
                 if not entry["Key"].endswith("/"):
                     yield entry["Key"].removeprefix(self._prefix), entry["Size"]
 
-    def write_pieces(self, name: str, pieces: Iterable[bytes], *, guard: Callable[[], None]) -> None:
-        """As `write`, for what is too large for the memory. Nothing appears if `pieces` raises."""
+    def write_pieces(self, name: str, pieces: Iterable[bytes], *, guard: Guard = None) -> None:
         with self._explained("write", name), self._staged_parts(name, pieces) as publish:
-            self._publish_guarded(name, publish, guard)
+            self._publish(name, publish, guard)
 
     def names(self, subfolder: str) -> list[str]:
         return sorted(name for name, _ in self.sizes(subfolder and f"{subfolder}/"))
 
-    def write(self, name: str, content: bytes, *, guard: Callable[[], None] | None = None) -> None:
-        with self._explained("write", name), self._staged(name, content) as publish:
-            if guard:
-                self._publish_guarded(name, publish, guard)
-            else:
-                publish()
+    def write(self, name: str, content: bytes, *, guard: Guard = None) -> None:
+        if len(content) > _LARGEST_PUT:
+            size = part_bytes(len(content))
+            self.write_pieces(
+                name, (content[at : at + size] for at in range(0, len(content), size)), guard=guard
+            )
+            return
+        with self._explained("write", name):
+            put = functools.partial(self._client.put_object, **self._address(name), Body=content)
+            self._publish(name, put, guard)
 
     def cancel_writes(self, subfolder: str = "") -> None:
         """Aborts multipart uploads, if the keys may. An unfinished PUT leaves nothing."""
@@ -163,19 +164,8 @@ class S3Folder:
         return {"Bucket": self._bucket, "Key": self._prefix + name}
 
     @contextlib.contextmanager
-    def _staged(self, name: str, content: bytes) -> Iterator[Callable[..., object]]:
-        """Gives the one request that makes the file appear. It takes a condition."""
-        address = self._address(name)
-        if len(content) <= _LARGEST_PUT:
-            yield functools.partial(self._client.put_object, **address, Body=content)
-            return
-        size = part_bytes(len(content))
-        pieces = (content[at : at + size] for at in range(0, len(content), size))
-        with self._staged_parts(name, pieces) as publish:
-            yield publish
-
-    @contextlib.contextmanager
     def _staged_parts(self, name: str, pieces: Iterable[bytes]) -> Iterator[Callable[..., object]]:
+        """Gives the one request that makes the file appear. It takes a condition."""
         address = self._address(name)
         upload_id = self._client.create_multipart_upload(**address)["UploadId"]
         upload = {**address, "UploadId": upload_id}
@@ -197,12 +187,15 @@ class S3Folder:
         with _ignoring("NoSuchUpload"):
             self._client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload_id)
 
-    def _publish_guarded(self, name: str, publish: Callable[..., object], guard: Callable[[], None]) -> None:
+    def _publish(self, name: str, publish: Callable[..., object], guard: Guard) -> None:
         """Every try looks, asks the guard, and writes only over what it saw, so each is fenced by itself.
 
         A refusal does not prove a successor: the server may want its ETag spelled otherwise, or boto3 may
         have repeated a request whose answer was lost. Only the guard can tell.
         """
+        if guard is None:
+            publish()
+            return
         etag, bare = self._etag(name), self._bare_etags
         for tries_left in (2, 1, 0):
             # After the look: whatever a successor writes after the guard then fails the condition.

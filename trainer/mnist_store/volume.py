@@ -6,12 +6,12 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from mnist_api.failure import invalid_config
-from mnist_store.folder import StorageError
+from mnist_store.folder import Guard, StorageError
 
 _ASIDE = re.compile(r"\..+\.[0-9a-f]{16}\.partial")
 _NO_ROOM = "free some space, or enlarge the volume"
@@ -61,11 +61,10 @@ class VolumeFolder:
                 if not _ASIDE.fullmatch(file)
             )
 
-    def write(self, name: str, content: bytes, *, guard: Callable[[], None] | None = None) -> None:
+    def write(self, name: str, content: bytes, *, guard: Guard = None) -> None:
         self.write_pieces(name, [content], guard=guard)
 
-    def write_pieces(self, name: str, pieces: Iterable[bytes], *, guard: Callable[[], None] | None) -> None:
-        """As `write`, for what is too large for the memory. Nothing appears if `pieces` raises."""
+    def write_pieces(self, name: str, pieces: Iterable[bytes], *, guard: Guard = None) -> None:
         path = self.path / name
         aside = path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial")
         with self._explained("write", name):

@@ -2,15 +2,11 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from mnist_supervisor.main import Invocation, run_worker
-
-if TYPE_CHECKING:
-    from mnist_supervisor.worker import Supervisor
+from mnist_supervisor.main import Invocation, Supervised, run_worker
 
 
-def _make_worker(invocation: Invocation) -> "Supervisor":
+def _make_worker(invocation: Invocation) -> Supervised:
     from mnist_api.failure import invalid_config
     from mnist_supervisor.config import in_pod, pod_config, read_assignment
 

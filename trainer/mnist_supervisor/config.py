@@ -16,6 +16,7 @@ from mnist_api.worker import Assignment
 from mnist_store import resolve
 
 _LOCAL_GRACE_SECONDS = 30  # what torchrun gives
+RANK_PORTS = range(20000, 29400)  # below torchrun's own, and those that Linux gives to outgoing connections
 
 
 @dataclass(frozen=True, kw_only=True)

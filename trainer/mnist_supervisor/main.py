@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 if TYPE_CHECKING:
-    from mnist_api.worker import Report
     from mnist_supervisor.config import WorkerConfig
     from mnist_supervisor.probe import LoadProbe
     from mnist_supervisor.programs.forked import LoadRank
@@ -19,8 +18,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _LOG_SECONDS = 2.0
-Supervised: TypeAlias = "Supervisor | int"
-"""An exit code stands for a run that needs no supervisor here."""
+Supervised: TypeAlias = "Supervisor"
+"""For callers, which import no other module of the supervisor for its type."""
 
 
 class Invocation:
@@ -29,14 +28,14 @@ class Invocation:
     def __init__(self, console: "Console", report_file: Path | None) -> None:
         self.console, self.report_file = console, report_file
 
-    def supervise_command(self, config: "WorkerConfig", command: list[str]) -> "Supervisor":
+    def supervise_command(self, config: "WorkerConfig", command: list[str]) -> Supervised:
         """Each rank runs `command`."""
         from mnist_supervisor.programs.command import command_program
         from mnist_supervisor.worker import Supervisor
 
         return Supervisor(config, self.console, command_program(command))
 
-    def supervise_forks(self, config: "WorkerConfig", load: "LoadRank") -> "Supervisor":
+    def supervise_forks(self, config: "WorkerConfig", load: "LoadRank") -> Supervised:
         """The ranks are forks of one process, which has called `load`."""
         from mnist_supervisor.programs.forked import forked_program
         from mnist_supervisor.worker import Supervisor
@@ -70,8 +69,8 @@ def _supervise(make: Callable[[Invocation], Supervised]) -> int:
     from mnist_supervisor.serve.console import Console, log_to
 
     log_to(console := Console())
-    invocation, hint = Invocation(console, Path(TERMINATION_LOG) if in_pod() else None), None
-    worker: Supervisor | int | None = None
+    invocation = Invocation(console, Path(TERMINATION_LOG) if in_pod() else None)
+    worker = None
     try:
         worker = make(invocation)
     except TrainingError as error:
@@ -81,20 +80,7 @@ def _supervise(make: Callable[[Invocation], Supervised]) -> int:
             Reason.EXCEPTION, f"cannot start ({error}): check /tmp, and the limits of the process"
         )
     else:
-        if isinstance(worker, int):
-            return worker
         ending = worker.run()
-        hint = worker.resume_hint(ending)
-    _say(ending, hint, invocation)
-    if worker and not isinstance(worker, int):
-        worker.clean_up()
-    return exit_code(Reason(ending.reason))
-
-
-def _say(ending: "Report", hint: str | None, invocation: Invocation) -> None:
-    from mnist_api.reasons import Reason
-
-    console = invocation.console
     if report_file := invocation.report_file:
         try:
             report_file.write_bytes(ending.encode())
@@ -104,6 +90,9 @@ def _say(ending: "Report", hint: str | None, invocation: Invocation) -> None:
         console.write(ending.message)
     else:
         console.write(f"error: {ending.message}", sys.stderr)
-    if hint:
+    if worker and (hint := worker.resume_hint(ending)):
         console.write(hint)
     console.finish(_LOG_SECONDS)
+    if worker:
+        worker.clean_up()
+    return exit_code(Reason(ending.reason))

@@ -121,7 +121,7 @@ class RankRequests:
             self._post_unless_silent({"kind": "logged", "rank": slot.rank, "entries": newest})
 
     def _on_history(self, _: RankSlot, message: Json) -> None:
-        self._folder.publisher.append_history(HistoryRow(**row) for row in message["rows"])
+        self._folder.publisher.append_history([HistoryRow(**row) for row in message["rows"]])
 
     def _on_noted(self, slot: RankSlot, message: Json) -> None:
         self._post_unless_silent(message | {"rank": slot.rank})
@@ -131,10 +131,8 @@ class RankRequests:
             self._folder.post(message)
 
     def _on_staging(self, _: RankSlot, message: Json) -> Json:
-        scratch, size = (
-            self._setup.scratch,
-            message["size"] * (1 if message["alone"] else len(self._ranks.slots)),
-        )
+        scratch = self._setup.scratch
+        size = message["size"] * (1 if message["alone"] else len(self._ranks.slots))
         folder = scratch.snapshot_folder(size) if message.get("snapshot") else scratch.staging_folder(size)
         return {"path": folder and str(folder)}
 

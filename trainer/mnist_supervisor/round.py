@@ -58,10 +58,10 @@ class Round:
     def run(self, first: Callable[[], None] = lambda: None) -> Report:
         """`first` comes before the ranks are started."""
         try:
-            peers = RendezvousServer if self._config.leads else RendezvousClient
-            self._peers = peers(self._config, self._inbox)
-            if isinstance(self._peers, RendezvousServer):
-                self._peers.on_post = self._hear
+            if self._config.leads:
+                self._peers = RendezvousServer(self._config, self._inbox, self._hear)
+            else:
+                self._peers = RendezvousClient(self._config, self._inbox)
             self._ranks.serve(RankRequests(self._setup, self._inbox, self._explain).converse)
             first()
             self._in_background(lambda: self._ranks.start(self._program.prepare(self._setup)))

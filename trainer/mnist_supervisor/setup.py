@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import mnist_store as storage
 from mnist_api.model import Json
-from mnist_api.names import POD_IP_VARIABLE
+from mnist_api.names import LOCK_FILE, POD_IP_VARIABLE
 from mnist_runtime.key_value import KeyValueClient
 from mnist_store.container import unpack
 from mnist_store.folder import read
@@ -106,7 +105,7 @@ class Setup:
         start, name, borrowed_from = json.loads(self._values.get("run"))
         checkpoint = None
         if name:
-            source = storage.open_folder(borrowed_from) if borrowed_from else self.folder.publisher.folder
+            source = self.folder.publisher.source_of(borrowed_from)
             checkpoint = replace(unpack(read(lambda each: each.read(name), source) or b""), name=name)
         point = ResumePoint(checkpoint, borrowed_from)
         self.folder.begin(start and Start(*start), point, self._values, self.scratch)
@@ -123,4 +122,4 @@ class Setup:
     def _store_lock(self) -> None:
         """Once the run has both a lock and its folder, which may come in either order."""
         if self._parts.lock and (store := self.folder.publisher.store):
-            store.write_lock(self._parts.lock)
+            store.write_file(LOCK_FILE, self._parts.lock.encode())

@@ -1,8 +1,8 @@
 """From mnist-train's flags to the supervisor that carries them out."""
 
-import argparse
 import functools
 import logging
+import sys
 
 from mnist_supervisor.main import Invocation, Supervised
 from mnist_trainer.config import ignored_fields, read_config, stated_manifest
@@ -15,11 +15,15 @@ log = logging.getLogger(__name__)
 
 
 def make_worker(arguments: list[str], invocation: Invocation) -> Supervised:
-    """Or the exit code of a run that went to a cluster."""
+    """A run that goes to a cluster needs none, so that exits here."""
     flags = parse_flags(arguments)
     invocation.report_file = flags.report or invocation.report_file
     if is_remote(flags):
-        return _submit(flags)
+        from mnist_trainer.launchers.remote import submit
+
+        manifest = stated_manifest(flags)
+        check(spec := override(manifest.spec, flags))
+        sys.exit(submit(manifest, spec, flags))
     if flags.nnodes:
         log.info("ignoring --nnodes, which only --remote uses")
     config = read_config(flags)
@@ -30,12 +34,3 @@ def make_worker(arguments: list[str], invocation: Invocation) -> Supervised:
     if config.spec.script:
         return invocation.supervise_command(config, config.spec.script.command)
     return invocation.supervise_forks(config, functools.partial(preload, config))
-
-
-def _submit(flags: argparse.Namespace) -> int:
-    from mnist_trainer.launchers.remote import submit
-
-    manifest = stated_manifest(flags)
-    spec = override(manifest.spec, flags)
-    check(spec)
-    return submit(manifest, spec, flags)

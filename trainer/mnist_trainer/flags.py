@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mnist_api.errors import MnistError
-from mnist_api.failure import TrainingError, invalid_config
+from mnist_api.failure import invalid_config
 from mnist_api.fields import assign, parse_assignment
 from mnist_api.flags import FLAGS, SET_HELP, apply_flags, recipe_flag_refusal, refuse_recipe_flags
 from mnist_api.labels import LABEL_HELP, labels_of_flags
 from mnist_api.manifest import parse_spec
 from mnist_api.names import DATA_DIR_VARIABLE
-from mnist_api.reasons import Reason
 from mnist_api.spec import Spec
 from mnist_trainer.data.source import local_source
 from mnist_trainer.launchers.script_flags import add_script_flags, read_deepspeed_config, translate
@@ -24,7 +23,7 @@ class Parser(argparse.ArgumentParser):
     """Refuses in one line, where argparse would print the usage and exit."""
 
     def error(self, message: str) -> NoReturn:
-        raise TrainingError(Reason.INVALID_CONFIG, f"{message}: see {self.prog} --help")
+        raise invalid_config(f"{message}: see {self.prog} --help")
 
 
 def add_data_flag(parser: argparse.ArgumentParser) -> None:

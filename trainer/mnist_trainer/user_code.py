@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mnist_api.failure import TrainingError
+from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.reasons import Reason
 
 _FIX = "put working code in recipe.code or in the image, or locally beside the manifest"
@@ -56,7 +56,5 @@ def import_factory(reference: str, field: str) -> Callable[..., Any]:
         ) from None
     factory: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(factory):
-        raise TrainingError(
-            Reason.INVALID_CONFIG, f"{module_name} has no function or class named {name}: correct {field}"
-        )
+        raise invalid_config(f"{module_name} has no function or class named {name}: correct {field}")
     return factory

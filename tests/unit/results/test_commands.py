@@ -52,7 +52,7 @@ def run(tmp_path, monkeypatch):
         )
         for step in (1, 2)
     )
-    store.publish((tmp_path / "weights").read_bytes(), result(), card=card.encode())
+    store.publish((tmp_path / "weights").read_bytes(), result(), {"model.json": card.encode()})
     store.close()
     (tmp_path / "run/bar_model.py").write_text(MODEL)
     return tmp_path / "run"

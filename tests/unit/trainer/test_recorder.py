@@ -21,8 +21,7 @@ def history(steps, *, restart_at):
             counters,
             order=order,
             settings=model_defaults("lenet"),
-            group=SimpleNamespace(rank=0, world_size=1),
-            shared=SharedRankState.blank(),
+            group=SimpleNamespace(rank=0, world_size=1, shared=SharedRankState.blank()),
             send_history=rows.extend,
         )
         recorder.record_steps(list(part), [0.01] * len(part), 0)

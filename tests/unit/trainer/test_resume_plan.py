@@ -18,9 +18,9 @@ from mnist_supervisor.folder.opening import Opening
 from mnist_supervisor.folder.publisher import Publisher
 from mnist_supervisor.programs.forked import forked_program
 from mnist_supervisor.requests import RankRequests
-from mnist_trainer.engines.engine import TrainingState
+from mnist_trainer.engines.engine import TrainingState, to_bytes
 from mnist_trainer.recipe.defaults import model_defaults
-from mnist_trainer.training.checkpoints import STATE_FORMAT, decode_state, require_finite, to_bytes
+from mnist_trainer.training.checkpoints import STATE_FORMAT, decode_state, require_finite
 from mnist_trainer.training.resume import plan_start
 from tests.unit.trainer.configs import pod_config
 

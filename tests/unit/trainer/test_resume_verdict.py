@@ -1,9 +1,9 @@
 """From the ranks' notes to the verdict on a resume."""
 
 import pytest
-from mnist_supervisor.folder.resume_check import ResumeCheck
 
 from mnist_api.resume import Resume
+from mnist_supervisor.folder.resume_check import ResumeCheck
 
 SETUP = {"shape": "2 ranks", "machine": "one", "rounding": 0}
 NOTE = {
@@ -36,7 +36,7 @@ def resume(stored, earlier=None, **again):
 
 @pytest.fixture
 def stored():
-    return take_steps(ResumeCheck(None)).unstored(10)
+    return take_steps(ResumeCheck(None)).notes_after(10)
 
 
 @pytest.mark.parametrize(

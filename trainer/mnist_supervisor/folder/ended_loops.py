@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from mnist_api.model import Json
 from mnist_store import Checkpoint, Folder
-from mnist_store.container import DamagedError
-from mnist_store.folder import StorageError
-from mnist_store.parts import FILES, read_pieces
+from mnist_store.parts import FILES
 from mnist_store.starts import Start
+from mnist_supervisor.folder.part_reader import PartReader
 
 LOOPS = "earlierLoops"
 
@@ -15,21 +14,19 @@ LOOPS = "earlierLoops"
 class EndedLoops:
     """Worker 0's."""
 
-    def __init__(
-        self, folder: Folder, start: Start, resumed: Checkpoint | None, source: Folder | None
-    ) -> None:
-        """`resumed` lies in `source`, which is another run's folder under resumeFrom."""
-        self._folder, self._start, self._resumed, self._source = folder, start, resumed, source
+    def __init__(self, folder: Folder, start: Start, resumed: PartReader | None) -> None:
+        """Under resumeFrom, `resumed` reads from another run's folder."""
+        self._folder, self._start, self._resumed = folder, start, resumed
         self._loops: dict[str, Json] = {}
         self._files: dict[str, Json] = {}
         """For each of those loops."""
         self._to_copy: set[str] = set()
         """Files of `resumed` that this run's folder does not have yet."""
-        if resumed and "loop" in resumed.header:
-            self._inherit(resumed)
+        if resumed and "loop" in resumed.checkpoint.header:
+            self._inherit(resumed.checkpoint, is_borrowed=resumed.folder.location != folder.location)
 
-    def _inherit(self, resumed: Checkpoint) -> None:
-        header, is_borrowed = resumed.header, self._source and self._source.location != self._folder.location
+    def _inherit(self, resumed: Checkpoint, *, is_borrowed: bool) -> None:
+        header = resumed.header
         self._loops = dict(header.get(LOOPS, {}))
         if header["ended"]:
             self._loops[str(header["loop"])] = {"ranks": header["ranks"]}
@@ -55,16 +52,8 @@ class EndedLoops:
     def _copy_borrowed(self) -> bytes:
         for name in sorted(self._to_copy):
             assert self._resumed
-            assert self._source
-            stem, digests = self._start.stem(self._resumed.step), self._resumed.header[FILES][name][1]
-            try:
-                for digest, piece in zip(
-                    digests, read_pieces(self._source, self._resumed, name), strict=True
-                ):
-                    self._folder.write(f"{stem}.part-{digest}", piece)
-            except DamagedError as error:
-                raise StorageError(
-                    f"cannot copy from {self._source.location} ({error}): restore it"
-                ) from None
+            saved = self._resumed.checkpoint
+            for digest, piece in zip(saved.header[FILES][name][1], self._resumed.pieces(name), strict=True):
+                self._folder.write(f"{self._start.stem(saved.step)}.part-{digest}", piece)
             self._to_copy.discard(name)
         return b""

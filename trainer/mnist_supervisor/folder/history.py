@@ -30,7 +30,7 @@ class _Row:
 
 
 class LoggedValues:
-    def __init__(self, append: Callable[[Iterable[HistoryRow]], None]) -> None:
+    def __init__(self, append: Callable[[list[HistoryRow]], None]) -> None:
         self._append = append
         self._lock = threading.Lock()
         self._speakers: dict[str, int] = {}

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from mnist_store import Checkpoint, Folder, StorageError
@@ -15,15 +16,15 @@ class PartReader:
     """Brings a file to this worker when a rank first asks for it, since a shard needs only some."""
 
     def __init__(self, folder: Folder, checkpoint: Checkpoint, scratch: Scratch, ranks: int) -> None:
-        self._folder, self._checkpoint, self._scratch, self._restoring = folder, checkpoint, scratch, ranks
-        self._ranks = ranks
+        self.folder, self.checkpoint, self._scratch = folder, checkpoint, scratch
+        self._ranks = self._restoring = ranks
         self._fetched: dict[str, Path] = {}
         self._lock = threading.Lock()
 
     def fetch(self, name: str) -> Path:
         with self._lock:
             if name not in self._fetched:
-                path = self._scratch.staging_folder(self._checkpoint.header[FILES][name][0]) / "file"
+                path = self._scratch.staging_folder(self.checkpoint.header[FILES][name][0]) / "file"
                 retry(lambda: self._download(name, path))
                 self._fetched[name] = path
             return self._fetched[name]
@@ -35,9 +36,13 @@ class PartReader:
             while self._fetched and self._restoring == self._ranks:
                 shutil.rmtree(self._fetched.popitem()[1].parent)
 
-    def _download(self, name: str, path: Path) -> None:
+    def pieces(self, name: str) -> Iterator[bytes]:
         try:
-            with path.open("wb") as file:
-                file.writelines(read_pieces(self._folder, self._checkpoint, name))
+            yield from read_pieces(self.folder, self.checkpoint, name)
         except DamagedError as error:
-            raise StorageError(f"cannot read {self._checkpoint.name} ({error}): check the storage") from None
+            where = f"{self.folder.location}/{self.checkpoint.name}"
+            raise StorageError(f"cannot read {where} ({error}): check the storage, or restore it") from None
+
+    def _download(self, name: str, path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(self.pieces(name))

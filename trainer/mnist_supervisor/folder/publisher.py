@@ -1,18 +1,17 @@
 """Stores what the ranks hand over, behind the fence. Only rank 0's supervisor begins one."""
 
 import functools
-from collections.abc import Callable, Iterable
-from datetime import datetime
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import mnist_store as storage
 from mnist_api.model import Json
-from mnist_api.names import CARD_FILE, MODEL_FILE
+from mnist_api.names import MODEL_FILE
 from mnist_api.result import Result
 from mnist_api.resume import Resume
 from mnist_store import BackgroundSaver, Checkpoint, Folder, HistoryRow, RunStore, SaverState
-from mnist_store.folder import RETRY_SECONDS, read, retry
+from mnist_store.folder import RETRY_SECONDS, retry
 from mnist_store.parts import FILES
 from mnist_store.run import read_notes
 from mnist_store.segments import Flusher
@@ -34,7 +33,7 @@ class Publisher:
         self._saver: BackgroundSaver | None = None
         self.check = ResumeCheck(config.resume)
         self._notes: Flusher | None = None
-        self._resumed: datetime | None = None
+        self._stored_notes: bytes | None = None
         self.newest_step = 0
         """Of the checkpoints that are stored or on their way."""
 
@@ -43,6 +42,10 @@ class Publisher:
         """The run's own, opened once, as each S3 client is slow to make."""
         assert self._config.folder
         return storage.open_folder(self._config.folder)
+
+    def source_of(self, borrowed_from: str | None) -> Folder:
+        """The folder that holds the checkpoint to resume."""
+        return storage.open_folder(borrowed_from) if borrowed_from else self.folder
 
     @property
     def state(self) -> SaverState | None:
@@ -59,10 +62,8 @@ class Publisher:
 
     def resume(self, manifest: str, saved: Checkpoint | None, borrowed_from: str | None) -> None:
         """`saved` is the checkpoint that the ranks go on from. It may be another run's."""
-        step, earlier = (
-            saved.step if saved else 0,
-            storage.open_folder(borrowed_from) if borrowed_from else None,
-        )
+        step = saved.step if saved else 0
+        earlier = storage.open_folder(borrowed_from) if borrowed_from else None
 
         def inherited() -> list[HistoryRow]:
             return [row for row in storage.read_history(earlier) if row.step <= step] if earlier else []
@@ -75,12 +76,11 @@ class Publisher:
         self._saver = BackgroundSaver(
             store, self._config.spec.checkpoint.keep, resumed=None if earlier else saved
         )
-        self._resumed = self._saver.state.time
         self._notes = Flusher("notes for checking a resume", self._store_notes, _NOTES_SECONDS)
         if saved is None:
             return
         verdict = None if earlier else saved.header.get("resume")
-        notes = read(lambda each: read_notes(each, saved.name), earlier or store.folder)
+        notes = retry(lambda: read_notes(earlier or store.folder, saved))
         self.check.expect(step, notes, Resume.model_validate(verdict) if verdict else None)
         if earlier:
             retry(lambda: store.adopt_history(earlier, step))
@@ -90,18 +90,14 @@ class Publisher:
 
     def _store_notes(self) -> None:
         """Those of the newest checkpoint, if this start has stored it."""
-        assert self.store
         saved = self.state
-        if saved and saved.time != self._resumed and (notes := self.check.unstored(saved.step)):
-            assert saved.step is not None
-            try:
-                self.store.write_notes(saved.step, notes)
-            except storage.StorageError:
-                self.check.forget_stored(saved.step)
-                raise
+        if not (self.store and saved) or saved.step is None or saved.duration_seconds is None:
+            return
+        if (notes := self.check.notes_after(saved.step)) and notes != self._stored_notes:
+            self.store.write_notes(saved.step, notes)
+            self._stored_notes = notes
 
-    def append_history(self, rows: Iterable[HistoryRow]) -> None:
-        rows = list(rows)
+    def append_history(self, rows: list[HistoryRow]) -> None:
         if self.store:
             self.store.append_history(rows)
         if self._tracker:
@@ -131,18 +127,15 @@ class Publisher:
 
     def publish(self, result: Result, staged: Path | None = None) -> None:
         """`staged` is a folder with the model and the files that go with it."""
-        if self.store is None or self._saver is None:
+        if not (self.store and self._saver and self._notes):
             return
         self._saver.flush(RETRY_SECONDS)
-        self._close_notes(RETRY_SECONDS)
+        self._notes.close(RETRY_SECONDS)
         files = {file.name: file.read_bytes() for file in (sorted(staged.iterdir()) if staged else ())}
-        self.store.publish(files.pop(MODEL_FILE, None), result, card=files.pop(CARD_FILE, None), others=files)
-
-    def _close_notes(self, seconds: float) -> None:
-        if self._notes:
-            self._notes.close(seconds)
+        self.store.publish(files.pop(MODEL_FILE, None), result, files)
 
     def close(self, seconds: float) -> None:
-        self._close_notes(seconds)
+        if self._notes:
+            self._notes.close(seconds)
         if self.store:
             self.store.close(seconds)

@@ -20,7 +20,6 @@ _Notes = dict[int, dict[int, Json]]
 class _AfterSave:
     is_snapshot: bool
     notes: _Notes = field(default_factory=dict)
-    is_stored: bool = False
 
 
 class ResumeCheck:
@@ -55,7 +54,6 @@ class ResumeCheck:
             if step == since:  # a checkpoint may follow a snapshot of the same step
                 save.is_snapshot &= message["snapshot"]
             save.notes.setdefault(step, {}).setdefault(rank, {}).update(note)
-            save.is_stored = False
             if self._step is not None:
                 self._compare(rank, step, note)
 
@@ -65,17 +63,11 @@ class ResumeCheck:
             if old != step:
                 del self._saves[old]
 
-    def unstored(self, step: int | None) -> bytes | None:
-        """The notes after the checkpoint of `step`, if any are new. `forget_stored` undoes it."""
+    def notes_after(self, step: int) -> bytes | None:
+        """Those of the checkpoint of `step`, as they are stored."""
         with self._lock:
-            if step is None or (save := self._saves.get(step)) is None or save.is_stored:
-                return None
-            save.is_stored = True
-            return json.dumps({"formatVersion": FORMAT, "notes": save.notes}).encode()
-
-    def forget_stored(self, step: int) -> None:
-        if save := self._saves.get(step):
-            save.is_stored = False
+            save = self._saves.get(step)
+            return json.dumps({"formatVersion": FORMAT, "notes": save.notes}).encode() if save else None
 
     def finish(self, *, completed: bool) -> None:
         """Judges by what has come, as a rank may have failed before its note."""
@@ -120,9 +112,8 @@ class ResumeCheck:
         found: list[Difference] = []
         for rank, note in again.items():
             tolerated = self._tolerated.get(rank, 0)
-            found += filter(
-                None, [find_difference(expected[rank], note, step=step, rank=rank, tolerated=tolerated)]
-            )
+            if each := find_difference(expected[rank], note, step=step, rank=rank, tolerated=tolerated):
+                found.append(each)
         if difference := first_of(found):
             self._decide("Rounding" if difference.is_rounding else "Differs", str(difference))
         elif self._step is not None and any(

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import mnist_store as storage
 from mnist_api.model import Json
 from mnist_api.result import SCRIPT_RESULT_FORMAT, Result
 from mnist_api.worker import Progress
@@ -57,27 +56,18 @@ class RunFolder:
         self, start: Start | None, point: ResumePoint, values: KeyValueClient, scratch: Scratch
     ) -> None:
         """Once worker 0 has opened the run."""
-        config, source = self._config, None
+        config, publisher = self._config, self.publisher
         if point.checkpoint:
             self.checkpoint = replace(point.checkpoint, payload=b"")
-            source = (
-                storage.open_folder(point.borrowed_from) if point.borrowed_from else self.publisher.folder
-            )
+            source = publisher.source_of(point.borrowed_from)
             self.reader = PartReader(source, self.checkpoint, scratch, len(config.ranks))
             if earlier := self.checkpoint.header.get("totals"):
                 self._earlier = earlier
                 self.logged.resume(earlier["logged"])
         if config.folder and start:
-            folder = self.publisher.folder
-            self.saves = Saves(
-                config,
-                folder,
-                start,
-                publisher=self.publisher,
-                snapshots=Snapshots(config, values, scratch),
-                ended_loops=EndedLoops(folder, start, self.checkpoint, source),
-                post=self.post,
-            )
+            snapshots = Snapshots(config, values, scratch)
+            ended_loops = EndedLoops(publisher.folder, start, self.reader)
+            self.saves = Saves(config, start, publisher, snapshots, ended_loops, self.post)
 
     def hear(self, message: Json) -> None:
         """On worker 0, from every worker."""

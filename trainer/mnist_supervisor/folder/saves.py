@@ -14,7 +14,7 @@ from mnist_api.model import Json
 from mnist_api.worker import one_line
 from mnist_runtime.channel import PAYLOAD_FILE
 from mnist_runtime.state import SharedRankState
-from mnist_store import Folder, StorageError
+from mnist_store import StorageError
 from mnist_store.parts import FILES, write_parts
 from mnist_store.starts import Start
 from mnist_supervisor.config import WorkerConfig
@@ -28,18 +28,15 @@ class Saves:
     def __init__(
         self,
         config: WorkerConfig,
-        folder: Folder,
         start: Start,
-        *,
         publisher: Publisher,
         snapshots: Snapshots,
         ended_loops: EndedLoops,
         post: Callable[[Json], None],
     ) -> None:
         """`post` reaches worker 0."""
-        self._config, self._folder, self.start = config, folder, start
+        self._config, self.start, self._post = config, start, post
         self._publisher, self._snapshots, self._ended_loops = publisher, snapshots, ended_loops
-        self._post = post
         self._writer = ThreadPoolExecutor(1, "parts")  # in order, and in the background
         self._parts: dict[int, dict[int, Json]] = {}
         """On worker 0, by save and by rank."""
@@ -65,7 +62,7 @@ class Saves:
             if rank == 0:  # which is worker 0's own, so this goes over no link
                 part |= {"header": staged["header"], "payload": _take_payload(path / PAYLOAD_FILE)}
             if not part["error"]:
-                part[FILES] = write_parts(self._folder, self.start, part["step"], path)
+                part[FILES] = write_parts(self._publisher.folder, self.start, part["step"], path)
         except Exception as error:  # a failed save never ends training
             part["error"] = str(error) if isinstance(error, StorageError) else one_line(repr(error))
         shutil.rmtree(path, ignore_errors=True)

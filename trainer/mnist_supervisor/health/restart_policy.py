@@ -27,11 +27,8 @@ def failed_round(config: WorkerConfig, worker: int, ending: Report, *, stepped: 
 
 
 def _is_in_vain(config: WorkerConfig, last: FailedRound, failed: FailedRound) -> bool:
-    repeats = (last.reason, last.step, fault_in(last.message)) == (
-        failed.reason,
-        failed.step,
-        fault_in(failed.message),
-    )
+    at_same_place = (last.reason, last.step) == (failed.reason, failed.step)
+    repeats = at_same_place and fault_in(last.message) == fault_in(failed.message)
     if config.mode == "pod":  # new pods may help, and the operator knows when to give up
         return repeats or not (last.stepped or failed.stepped)
     return repeats and failed.reason == Reason.EXCEPTION

@@ -118,18 +118,12 @@ class Watchdog:
         behind = [each for each in ranks if each.collectives < most]
         if suspects := [each for each in ranks if not each.waiting] or behind:
             sample = min(suspects, key=lambda each: (bool(each.awaited), each.collectives, each.step))
+            what = f"has finished no step for {seconds} s after step {sample.step}"
+            excuse = "a step takes that long"
             if doing := _DOING.get(sample.stage):
-                return Stall(
-                    f"{config.describe(sample.rank)} has shown no work for {seconds} s while {doing}: "
-                    "see its stack in its log, or raise recovery.stallTimeoutSeconds if it must wait",
-                    config.worker_of(sample.rank),
-                )
-            return Stall(
-                f"{config.describe(sample.rank)} has finished no step for {seconds} s "
-                f"after step {sample.step}: see its stack in its log, "
-                "or raise recovery.stallTimeoutSeconds if a step takes that long",
-                config.worker_of(sample.rank),
-            )
+                what, excuse = f"has shown no work for {seconds} s while {doing}", "it must wait"
+            fix = f"see its stack in its log, or raise recovery.stallTimeoutSeconds if {excuse}"
+            return Stall(f"{config.describe(sample.rank)} {what}: {fix}", config.worker_of(sample.rank))
         return Stall(
             f"no step has ended for {seconds} s after step {ranks[0].step}, and every rank in sight waits "
             "for its peers: check the network between the workers, and see the stacks in their logs",

@@ -13,7 +13,6 @@ from mnist_store import SaverState
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import Inbox, Met, PeerEnded, PeerGone, PeerStopping, Saved
 from mnist_supervisor.health.watchdog import RankSample
-from mnist_supervisor.peers.dns_wait import wait_for_record
 from mnist_supervisor.peers.server import FORGET_SECONDS, identity
 
 log = logging.getLogger(__name__)
@@ -82,6 +81,8 @@ class RendezvousClient:
 
     def _join(self) -> None:
         if not self._config.round:
+            from mnist_supervisor.peers.dns_wait import wait_for_record  # while the ranks import torch
+
             wait_for_record(self._config.master[0])
         began = time.monotonic()
         while not self._closed:

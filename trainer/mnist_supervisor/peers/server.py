@@ -43,8 +43,9 @@ class _Member:
 class RendezvousServer:
     """Also the key-value store through which ranks find each other. Only the admitted know its token."""
 
-    def __init__(self, config: WorkerConfig, inbox: Inbox) -> None:
-        self._config, self._inbox = config, inbox
+    def __init__(self, config: WorkerConfig, inbox: Inbox, hear: Callable[[Json], None]) -> None:
+        """`hear` gets what any worker posts, in the sender's order and not in the main loop."""
+        self._config, self._inbox, self.post = config, inbox, hear
         self._token = secrets.token_hex(16)
         self._changed = threading.Condition()
         self._members: dict[int, _Member] = {}
@@ -54,7 +55,6 @@ class RendezvousServer:
         self._met = self._closed = False
         self.gone: set[int] = set()
         """The workers that have left since all met."""
-        self.on_post: Callable[[Json], None] = lambda _: None
         alone = config.workers == 1
         host, port = ("127.0.0.1", 0) if alone else config.master
         listener = listen(port, everywhere=not host.startswith("127."))
@@ -88,10 +88,6 @@ class RendezvousServer:
         """Every silent worker, given those that this one does not hear itself."""
         self._silent = unheard
         return unheard
-
-    def post(self, message: Json) -> None:
-        """To worker 0's `on_post`, which is called in the sender's order and not in the main loop."""
-        self.on_post(message)
 
     def announce_stop(self, worker: int) -> None:
         self._broadcast("stop", worker=worker)
@@ -157,7 +153,7 @@ class RendezvousServer:
                 saved = self._checkpoint and self._checkpoint.to_json()
                 link.send("status", checkpoint=saved, silent=self._silent)
             elif message["kind"] == "post" and self._met:
-                self.on_post(message["message"])
+                self.post(message["message"])
             elif message["kind"] == "stop" and self._met:
                 self._inbox.put(PeerStopping(worker))
             elif message["kind"] == "ended" and self._met:

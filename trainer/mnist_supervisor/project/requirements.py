@@ -4,6 +4,7 @@ pip first says what is missing from the image. That list of exact versions is th
 and from which every worker and every later start installs.
 """
 
+import functools
 import json
 import logging
 import os
@@ -65,7 +66,6 @@ class Requirements:
         self._python, self._scratch, self._project = python, scratch, project or scratch
         listed = project and (project / REQUIREMENTS_FILE).is_file()
         self._lines = [*(_lines(self._project / REQUIREMENTS_FILE) if listed else []), *stated]
-        self._versions: dict[str, str] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._lines)
@@ -76,7 +76,7 @@ class Requirements:
 
     def resolve(self) -> str:
         log.info("resolving the requirements")
-        kept = {name: version for name, version in self._installed().items() if name != "pip"}
+        kept = {name: version for name, version in self._installed.items() if name != "pip"}
         libraries = {_library(name): name for name in kept}
         wanted = []
         for line in self._lines:
@@ -119,18 +119,17 @@ class Requirements:
         (path := self._scratch / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         return path
 
+    @functools.cached_property
     def _installed(self) -> dict[str, str]:
-        if self._versions is None:
-            done = self._run(["-c", _VERSIONS], self._scratch)
-            if done.returncode:
-                raise invalid_config(
-                    f"{self._python} does not run ({one_line(done.stderr, 300)}): use Python 3.10"
-                )
-            self._versions = json.loads(done.stdout.splitlines()[-1])
-        return self._versions or {}
+        done = self._run(["-c", _VERSIONS], self._scratch)
+        if done.returncode:
+            raise invalid_config(
+                f"{self._python} does not run ({one_line(done.stderr, 300)}): use Python 3.10"
+            )
+        return dict(json.loads(done.stdout.splitlines()[-1]))
 
     def _pip(self, *arguments: object) -> None:
-        version = tuple(map(int, re.findall(r"\d+", self._installed().get("pip", "0"))[:2]))
+        version = tuple(map(int, re.findall(r"\d+", self._installed.get("pip", "0"))[:2]))
         if version >= _OLDEST_PIP:
             pip = ["-m", "pip"]
         elif (ours := find_spec("pip")) and ours.origin:
@@ -200,7 +199,7 @@ def _lines(file: Path, including: tuple[Path, ...] = ()) -> list[str]:
     for raw in re.sub(r"\\\r?\n", " ", text).splitlines():
         line = re.sub(r"(^|\s)#.*", "", raw).strip()
         if not (include := _INCLUDE.fullmatch(line)) or "://" in include[2]:
-            lines += [line] * bool(line)
+            lines += [line] if line else []
         elif include[1] in ("-c", "--constraint"):
             lines.append(f"-c {(file.parent / include[2]).resolve().as_uri()}")
         elif (other := (file.parent / include[2]).resolve()) not in including:

@@ -18,10 +18,9 @@ from mnist_api.reasons import Reason
 from mnist_runtime import startup
 from mnist_runtime.channel import CHANNEL_VARIABLE
 from mnist_supervisor import host
-from mnist_supervisor.config import WorkerConfig
+from mnist_supervisor.config import RANK_PORTS, WorkerConfig
 from mnist_supervisor.ranks.fork_server import RankSlot, StartRanks
 
-_PORTS = range(20000, 29400)  # below torchrun's own, and those that Linux gives to outgoing connections
 _PYTHON = re.compile(r"python[\d.]*")
 
 
@@ -29,11 +28,13 @@ def free_port() -> int:
     for _ in range(100):
         with socket.socket() as probe:
             try:
-                probe.bind(("", port := secrets.choice(_PORTS)))
+                probe.bind(("", port := secrets.choice(RANK_PORTS)))
             except OSError:
                 continue
         return port
-    raise TrainingError(Reason.EXCEPTION, f"no port from {_PORTS[0]} to {_PORTS[-1]} is free: free one")
+    raise TrainingError(
+        Reason.EXCEPTION, f"no port from {RANK_PORTS[0]} to {RANK_PORTS[-1]} is free: free one"
+    )
 
 
 def search_path(config: WorkerConfig) -> str:

@@ -18,31 +18,32 @@ from mnist_supervisor.tracking.tracker import Tracker
 _SECONDS = 3000
 
 
-def catch_up(location: str, *, settings: Mlflow | None, uid: str, namespace: str, status: str | None) -> str:
+def _catch_up(flags: argparse.Namespace) -> str:
     """Returns the run's page."""
+    location, uid, status = resolve(flags.root or None, flags.run), flags.uid, flags.status
     folder = open_folder(location)
     if (manifest := read_manifest_text(folder)) is None:
         raise invalid_config(f"{location} holds no {MANIFEST_FILE}: name the folder of a run that has begun")
     spec = parse_spec(parse_documents(manifest)[0]["spec"])
-    if settings is None:
-        if (tracking := spec.tracking) is None:
-            raise invalid_config(f"the run has no tracker: add spec.tracking to {location}/{MANIFEST_FILE}")
-        settings = tracking.mlflow
+    settings = (
+        Mlflow.model_validate_json(flags.mlflow) if flags.mlflow else spec.tracking and spec.tracking.mlflow
+    )
+    if not settings:
+        raise invalid_config(f"the run has no tracker: add spec.tracking to {location}/{MANIFEST_FILE}")
     if (result := read_result(folder)) and not status:
         status = "FAILED" if result.shortfall(spec.min_accuracy) else "FINISHED"
     if named := re.search(rf"-({UID_PATTERN})/?$", location):
         uid = uid or named[1]
     if (
         not uid
-        and folder.read(IDENTITY_FILE) is None
-        and folder.read(".lock") is None
         and "://" not in location
+        and all(folder.read(name) is None for name in (IDENTITY_FILE, ".lock"))
     ):
         raise invalid_config(
             f"{location} is a copy: send it from where it trained, as with `kubectl mnist track`"
         )
     with nullcontext() if uid else folder.lock():  # a run that trains sends its own rows
-        tracker = Tracker(settings, uid=uid, namespace=namespace)
+        tracker = Tracker(settings, uid=uid, namespace=flags.namespace)
         tracker.begin(manifest, folder, ended=True)
         if not tracker.end(status, result, seconds=_SECONDS):
             raise invalid_config(
@@ -55,21 +56,14 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mnist-train track", description=__doc__)
     parser.add_argument("run", metavar="RUN", help="the run's folder, or its s3:// URL")
     for flag in ("--root", "--mlflow", "--uid", "--namespace", "--status"):  # what only a cluster knows
-        parser.add_argument(flag, help=argparse.SUPPRESS)
+        parser.add_argument(flag, default="", help=argparse.SUPPRESS)
     flags = parser.parse_args(arguments)
     logging.disable()  # an error is one line
     try:
-        page = catch_up(
-            resolve(flags.root, flags.run),
-            settings=Mlflow.model_validate_json(flags.mlflow) if flags.mlflow else None,
-            uid=flags.uid or "",
-            namespace=flags.namespace or "",
-            status=flags.status,
-        )
+        print(_catch_up(flags))
     except (TrainingError, ManifestError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    print(page)
     return 0
 
 

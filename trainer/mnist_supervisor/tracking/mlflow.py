@@ -1,6 +1,7 @@
 """The few calls of MLflow's REST API that a run needs. Its own client would not fit into every pod."""
 
 import base64
+import contextlib
 import http.client
 import json
 import os
@@ -25,9 +26,7 @@ _TIMEOUT_SECONDS = 20
 
 
 class MlflowError(Exception):
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
+    """The server cannot be reached, or has refused."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,18 +57,11 @@ class Server:
     def experiment(self) -> str:
         """Its id."""
         name = self._settings.experiment
-        try:
-            found = self._call(f"experiments/get-by-name?{urlencode({'experiment_name': name})}")
-            return str(found["experiment"]["experiment_id"])
-        except MlflowError as error:
-            if error.code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-        try:
-            return str(self._call("experiments/create", {"name": name})["experiment_id"])
-        except MlflowError as error:
-            if error.code != "RESOURCE_ALREADY_EXISTS":  # another run of a sweep was quicker
-                raise
-        found = self._call(f"experiments/get-by-name?{urlencode({'experiment_name': name})}")
+        by_name = f"experiments/get-by-name?{urlencode({'experiment_name': name})}"
+        if not (found := self._call(by_name, expected="RESOURCE_DOES_NOT_EXIST")):
+            # Another run of a sweep may be quicker.
+            self._call("experiments/create", {"name": name}, expected="RESOURCE_ALREADY_EXISTS")
+            found = self._call(by_name)
         return str(found["experiment"]["experiment_id"])
 
     def run(self, experiment: str, *, identity: str, name: str, began: float) -> TrackedRun:
@@ -101,7 +93,8 @@ class Server:
         end = {} if status == "RUNNING" else {"end_time": milliseconds(time.time())}
         self._call("runs/update", {"run_id": run.id, "status": status, **end})
 
-    def _call(self, route: str, body: Json | None = None) -> Json:
+    def _call(self, route: str, body: Json | None = None, *, expected: str | None = None) -> Json:
+        """The answer is empty if the server refuses with the `expected` code."""
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"{self._uri}/api/2.0/mlflow/{route}", data)
         request.add_header("Content-Type", "application/json")
@@ -111,7 +104,12 @@ class Server:
             with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS, context=self._trust()) as answer:
                 return dict(json.load(answer))
         except urllib.error.HTTPError as error:
-            raise self._refusal(error.code, error.read(4096).decode(errors="replace")) from None
+            code, text = "", error.read(4096).decode(errors="replace")
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                code, text = (str(json.loads(text)[field]) for field in ("error_code", "message"))
+            if code == expected:
+                return {}
+            raise self._refusal(error.code, text) from None
         except (OSError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", None) or error
             raise MlflowError(
@@ -125,10 +123,6 @@ class Server:
         return ssl.create_default_context(cafile=authority) if authority else None
 
     def _refusal(self, status: int, text: str) -> MlflowError:
-        try:
-            code, text = (str(json.loads(text)[field]) for field in ("error_code", "message"))
-        except (ValueError, KeyError, TypeError):
-            code = ""
         fix = "check the server, and the uri"
         if "Host header" in text:
             fix = "add that host to the server's --allowed-hosts"
@@ -137,7 +131,7 @@ class Server:
                 f"the Secret {name}" if (name := self._settings.secret_name) else "tracking.mlflow.secretName"
             )
             fix = f"check {USER_VARIABLE} and {PASSWORD_VARIABLE}, or {TOKEN_VARIABLE} (in a pod, {where})"
-        return MlflowError(f"MLflow at {self._uri} answered {status} ({one_line(text, 120)}): {fix}", code)
+        return MlflowError(f"MLflow at {self._uri} answered {status} ({one_line(text, 120)}): {fix}")
 
 
 def _authorization() -> str | None:

@@ -133,10 +133,8 @@ class Tracker:
         # MLflow refuses to change one, so after a resize it keeps the first.
         stated = description.parameters(manifest["spec"])
         server.log_words(run, "params", {key: stated[key] for key in stated.keys() - run.parameters})
-        labels, folder = (
-            manifest["metadata"].get("labels", {}),
-            self._folder.location if self._folder else None,
-        )
+        labels = manifest["metadata"].get("labels", {})
+        folder = self._folder.location if self._folder else None
         server.log_words(run, "tags", description.tags(labels, namespace=self._namespace, folder=folder))
         if self._trains:
             server.set_status(run, "RUNNING")

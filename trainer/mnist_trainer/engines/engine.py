@@ -43,6 +43,16 @@ class Engine(Protocol):
         """Every rank must call it."""
 
 
+def to_bytes(tensors: object) -> bytes:
+    torch.save(tensors, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def from_bytes(content: bytes) -> Any:
+    """Onto the CPU, and without running code."""
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
 def cpu_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True).contiguous()
 
@@ -59,11 +69,8 @@ def _is_dense(value: Any) -> bool:
 
 def _reloaded(name: str, value: Any) -> Any:
     """A copy, and the proof that a resume can load it."""
-    stream = io.BytesIO()
     try:
-        torch.save(value, stream)
-        stream.seek(0)
-        return torch.load(stream, map_location="cpu", weights_only=True)
+        return from_bytes(to_bytes(value))
     except (pickle.PickleError, AttributeError, TypeError):
         raise invalid_config(
             f"the model's {name} holds an object that cannot be loaded without running code: "

@@ -5,11 +5,10 @@ import zlib
 from typing import NamedTuple
 
 from mnist_api.failure import invalid_config
-from mnist_supervisor.config import number
+from mnist_supervisor.config import RANK_PORTS, number
 from mnist_trainer.launchers import slurm
 
 _LOOPBACK = "127.0.0.1"
-_PORTS = range(20000, 29400)  # below torchrun's own, and those that Linux gives to outgoing connections
 
 
 class RankPlace(NamedTuple):
@@ -125,4 +124,4 @@ def _master(host: str | None, *, job: str) -> tuple[str, int]:
             "the ranks are on several machines, and MASTER_ADDR is not set: pass rank 0's host to "
             "every rank, as in mpirun -x MASTER_ADDR=HOST"
         )
-    return host, number("MASTER_PORT", _PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
+    return host, number("MASTER_PORT", RANK_PORTS[zlib.crc32(job.encode()) % len(RANK_PORTS)])

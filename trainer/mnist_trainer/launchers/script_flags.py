@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mnist_api.documents import DocumentError, read_config
 from mnist_api.failure import TrainingError, invalid_config
-from mnist_api.manifest import ManifestError, parse_spec
+from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
 from mnist_api.spec import Spec
 
@@ -102,11 +102,7 @@ def _set_shape(values: Json, flags: argparse.Namespace) -> None:
 
 
 def _shape(values: Json) -> Spec:
-    fields = ("workers", "gpusPerWorker", "processesPerWorker")
-    try:
-        return parse_spec({field: values.get(field) for field in fields})
-    except ManifestError as error:
-        raise invalid_config(str(error)) from None
+    return parse_spec({name: values.get(name) for name in ("workers", "gpusPerWorker", "processesPerWorker")})
 
 
 def _both(one: str, other: str) -> TrainingError:

@@ -40,10 +40,8 @@ class ChosenEpoch:
 
     @property
     def out_of_patience(self) -> bool:
-        stopping, newest = (
-            self._settings.early_stopping,
-            self._order.epochs_begun(self._counters.evaluated_step),
-        )
+        stopping = self._settings.early_stopping
+        newest = self._order.epochs_begun(self._counters.evaluated_step)
         return stopping is not None and newest - self.number >= stopping.patience
 
 

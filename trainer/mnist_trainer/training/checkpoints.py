@@ -1,7 +1,6 @@
 """A run's state as bytes and back: a JSON header, and tensors that load without running code."""
 
 import hashlib
-import io
 import threading
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mnist_api.failure import TrainingError, invalid_config
+from mnist_api.failure import TrainingError
 from mnist_api.model import Json
 from mnist_api.reasons import Reason
 from mnist_runtime.channel import PAYLOAD_FILE, RankChannel
-from mnist_trainer.engines.engine import TrainingState
-from mnist_trainer.models.weights import load_weights
+from mnist_trainer.engines.engine import TrainingState, from_bytes
 from mnist_trainer.recipe.settings import Settings
 from mnist_trainer.training.counters import TrainCounters
 
@@ -99,32 +97,15 @@ def checkpoint_size(network: nn.Module, copies: int = 1) -> int:
     return 4 * (sum(parameters) + sum(each.numel() for each in network.buffers()))
 
 
-def to_bytes(tensors: object) -> bytes:
-    stream = io.BytesIO()
-    torch.save(tensors, stream)
-    return stream.getvalue()
-
-
 def decode_state(payload: bytes) -> TrainingState:
     try:
-        return TrainingState(**torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True))
+        return TrainingState(**from_bytes(payload))
     except Exception as error:  # what torch raises depends on where the bytes go wrong
         raise TrainingError(
             Reason.CHECKPOINT_REFUSED,
             f"the checkpoint holds something other than this trainer's tensors ({type(error).__name__}): "
             "use the trainer that wrote it, or start a new run in another folder",
         ) from None
-
-
-def load_first_weights(network: nn.Module, model: bytes) -> None:
-    try:
-        weights = dict(torch.load(io.BytesIO(model), map_location="cpu", weights_only=True))
-    except Exception as error:  # as above
-        raise invalid_config(
-            f"recipe.initFrom: its model.pt is not a plain state_dict ({type(error).__name__}): "
-            "name the folder of a finished run"
-        ) from None
-    load_weights(network, weights, Reason.INVALID_CONFIG, "recipe.initFrom's model.pt")
 
 
 def require_finite(state: TrainingState, step: int) -> None:

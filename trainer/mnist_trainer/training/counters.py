@@ -3,6 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+_SCORES = (
+    "test_loss",
+    "accuracy",
+    "macro_f1",
+    "validation_loss",
+    "validation_accuracy",
+    "validation_macro_f1",
+)
+
 
 @dataclass(kw_only=True)
 class TrainCounters:
@@ -25,6 +34,10 @@ class TrainCounters:
     validation_macro_f1: float | None = None
     best: dict[str, Any] | None = None
     """Under keepBest, these same counters as they were after the best epoch."""
+
+    def scores(self) -> dict[str, Any]:
+        """Of the last evaluation, under the names that a row of the history and the result have too."""
+        return {name: getattr(self, name) for name in _SCORES}
 
     @property
     def train_loss(self) -> float:

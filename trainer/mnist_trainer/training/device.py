@@ -12,7 +12,7 @@ from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 from mnist_api.recipe import BUILT_IN_MODELS, DEFAULT_MODEL
 from mnist_api.worker import one_line
-from mnist_runtime.seeds import mix, seed_host
+from mnist_runtime.seeds import seed_host
 from mnist_trainer.config import TrainerConfig
 
 _OLDEST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
@@ -148,7 +148,3 @@ def seed_generators(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
-def step_seed(seed: int, *, step: int, rank: int) -> int:
-    return mix(seed, step, rank)

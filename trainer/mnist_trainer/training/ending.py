@@ -10,8 +10,9 @@ from mnist_api.result import Result
 from mnist_runtime.channel import RankChannel
 from mnist_runtime.notes import SHARE_OF_GRACE
 from mnist_trainer.config import TrainerConfig
+from mnist_trainer.engines.engine import to_bytes
 from mnist_trainer.recipe.kinds import is_users
-from mnist_trainer.training.checkpoints import require_finite, to_bytes, weights_digest
+from mnist_trainer.training.checkpoints import require_finite, weights_digest
 from mnist_trainer.training.device import device_name
 from mnist_trainer.training.loop import note_next_step, save
 from mnist_trainer.training.run import RecipeRun
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def finish(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> None:
     """Rank 0 hands over the result and the model."""
-    run.shared.enter("Saving")
+    run.group.shared.enter("Saving")
     state, counters = run.engine.export(), run.recorder.counters
     if run.group.rank > 0:
         return
@@ -63,16 +64,11 @@ def _result(config: TrainerConfig, run: RecipeRun, weights: dict[str, Any]) -> R
         samples_seen=samples,
         resumed_from_step=run.first_step,
         train_loss=chosen.train_loss,
-        test_loss=chosen.test_loss,
-        accuracy=chosen.accuracy,
-        macro_f1=chosen.macro_f1,
-        validation_loss=chosen.validation_loss,
-        validation_accuracy=chosen.validation_accuracy,
-        validation_macro_f1=chosen.validation_macro_f1,
         best_epoch=run.chosen.number if run.settings.keep_best else None,
         train_seconds=counters.train_seconds,
         samples_per_second=samples / counters.train_seconds,
         weights_sha256=weights_digest(weights),
+        **chosen.scores(),
     )
 
 
@@ -99,7 +95,7 @@ def interrupt(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> No
     save(run)
     if run.checkpointer:
         run.checkpointer.wait()
-    run.shared.enter("Stopping")
+    run.group.shared.enter("Stopping")
     if config.folder:
         with contextlib.suppress(RuntimeError):  # a peer may be gone by now, and the save stands
             note_next_step(run, config.grace_seconds * SHARE_OF_GRACE)

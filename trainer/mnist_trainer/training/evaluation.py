@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from mnist_runtime.state import SharedRankState
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.data.dataset import Split, invalid_data
 from mnist_trainer.engines.engine import Engine
@@ -31,12 +30,7 @@ class Evaluation(NamedTuple):
 
 @torch.no_grad()
 def evaluate(
-    engine: Engine,
-    classifier: Classifier,
-    batches: Iterable[Batch],
-    group: Group,
-    shared: SharedRankState,
-    split: Split,
+    engine: Engine, classifier: Classifier, group: Group, batches: Iterable[Batch], split: Split
 ) -> Evaluation | None:
     """None if a rank is asked to stop: a grace period can be short."""
     group.share_in_place(list(classifier.buffers()))  # rank 0's are the ones in model.pt
@@ -55,10 +49,10 @@ def evaluate(
                 if batch.positions is not None:
                     positions = batch.positions.to(group.device, non_blocking=True)
                     answers[positions] = torch.stack([classes + 1, logits.softmax(1).amax(1)], 1)
-            shared.activity += 1
+            group.shared.activity += 1
             if number == next_sync:  # the host waits for the device only here, as often as rank 0 says
                 fitting = (group.rank == 0) * _SECONDS_BETWEEN * number / (time.monotonic() - began + 1e-9)
-                stops, more = group.sum(_on(group.device, shared.stop_requested, fitting))
+                stops, more = group.sum(group.on_device(group.shared.stop_requested, fitting))
                 next_sync += max(1, min(int(more), _GROWTH * number))
                 if stops:
                     break
@@ -66,15 +60,10 @@ def evaluate(
         module.training = training
     if stops:
         return None
-    loss, correct, images = group.sum(torch.cat([sums, _on(group.device, own_images)]))
+    loss, correct, images = group.sum(torch.cat([sums, group.on_device(own_images)]))
     if not images:
         raise invalid_data("none of the pictures to score the model on can be read: mend them")
     answers = group.sum_on_host(answers) - torch.tensor([1, 0])
     return Evaluation(
         loss / images, correct / images, macro_f1(split.labels, answers[:, 0].long().numpy()), answers
     )
-
-
-def _on(device: torch.device, *numbers: float) -> Tensor:
-    """Without waiting, so that the host blocks only where it says it does."""
-    return torch.tensor(numbers, dtype=torch.float64).to(device, non_blocking=True)

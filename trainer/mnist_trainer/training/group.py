@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
 from mnist_api.reasons import Reason
+from mnist_runtime.state import SharedRankState
 from mnist_supervisor import host
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.engines.collectives import copy_from_rank_0
@@ -39,8 +40,9 @@ def _blame_launch(config: TrainerConfig, error: str) -> None:
 
 
 class Group:
-    def __init__(self, *, rank: int, world_size: int, device: torch.device, stopwatch: Stopwatch) -> None:
-        self.rank, self.world_size, self.device, self.stopwatch = rank, world_size, device, stopwatch
+    def __init__(self, *, rank: int, world_size: int, device: torch.device, shared: SharedRankState) -> None:
+        self.rank, self.world_size, self.device, self.shared = rank, world_size, device, shared
+        self.stopwatch = Stopwatch(device, shared)
 
     def connect(self, config: TrainerConfig, meeting: Json) -> None:
         """`meeting` is the supervisor's word that all workers have come, and where."""
@@ -72,6 +74,10 @@ class Group:
             if config.mode == "launcher":
                 _blame_launch(config, str(error))
             raise
+
+    def on_device(self, *numbers: float) -> Tensor:
+        """Without waiting, so that the host blocks only where it says it does."""
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True)
 
     def sum(self, values: Tensor) -> list[float]:
         """Over all ranks. The host waits for the device here, so this is not for every step."""

@@ -3,13 +3,16 @@
 import functools
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from mnist_runtime.seeds import mix
+from mnist_runtime.sync import Agreement
 from mnist_trainer.engines.engine import TrainingState
 from mnist_trainer.models import own_state
 from mnist_trainer.recipe.kinds import is_users
 from mnist_trainer.training import rank_states
-from mnist_trainer.training.device import seed_generators, step_seed
+from mnist_trainer.training.device import seed_generators
 from mnist_trainer.training.evaluation import evaluate
 from mnist_trainer.training.run import RecipeRun
 
@@ -22,8 +25,8 @@ def train(run: RecipeRun) -> bool:
         save(run)
     if not _evaluate_if_due(run):  # the last start may have stopped between an epoch and its evaluation
         return False
-    while not run.chosen.out_of_patience and (steps := run.pacing.next_steps()):
-        run.shared.enter("Training")
+    while not run.chosen.out_of_patience and (steps := _next_steps(run)):
+        run.group.shared.enter("Training")
         run.group.stopwatch.restart()
         losses = []
         for step in steps:
@@ -31,8 +34,8 @@ def train(run: RecipeRun) -> bool:
             run.group.stopwatch.end_step()
             if step + 1 == run.notes.next_step:
                 _note(run, losses[-1])
-            run.shared.step = step + 1
-        agreed = run.pacing.sync(losses)
+            run.group.shared.step = step + 1
+        agreed = _sync(run, losses)
         if agreed.stop or not _evaluate_if_due(run):
             return False
         if agreed.save:
@@ -40,6 +43,22 @@ def train(run: RecipeRun) -> bool:
         elif agreed.snapshot:
             _take_snapshot(run)
     return True
+
+
+def _next_steps(run: RecipeRun) -> range:
+    """Those up to the ranks' next agreement. Only then does the host wait for the device."""
+    step, epoch = run.recorder.counters.step, run.order.steps_per_epoch
+    return range(step, min(run.step_sync.plan(step), step - step % epoch + epoch, run.order.total_steps))
+
+
+def _sync(run: RecipeRun, losses: list[Tensor]) -> Agreement:
+    def total(wishes: list[float]) -> list[float]:
+        # In float64, because the order of a sum depends on its place in the vector, and so on timing.
+        return run.group.sum(torch.cat([run.group.on_device(*wishes), torch.stack(losses).double()]))
+
+    agreed = run.step_sync.sync(run.recorder.counters.step + len(losses), total)
+    run.recorder.record_steps(agreed.sums, *run.group.stopwatch.read())
+    return agreed
 
 
 def _step(run: RecipeRun, step: int) -> Tensor:
@@ -50,19 +69,19 @@ def _step(run: RecipeRun, step: int) -> Tensor:
 
 
 def _reseed(run: RecipeRun, step: int) -> None:
-    seed_generators(step_seed(run.settings.seed, step=step, rank=run.group.rank), run.group.device)
+    seed_generators(mix(run.settings.seed, step, run.group.rank), run.group.device)
 
 
 def save(run: RecipeRun) -> None:
     """Every rank must call it, because each holds a part of the state."""
-    with run.pacing.saving(snapshot=False):
+    with run.step_sync.saving(snapshot=False):
         if (state := _export(run)) and run.checkpointer:
             run.checkpointer.save(state, run.recorder.counters)
     _begin_notes(run)
 
 
 def _take_snapshot(run: RecipeRun) -> None:
-    with run.pacing.saving(snapshot=True):
+    with run.step_sync.saving(snapshot=True):
         folder = run.checkpointer.snapshot_folder() if run.checkpointer else None
         has_room = run.group.count(folder is not None)
         if has_room and (state := _export(run)) and run.checkpointer and folder:
@@ -114,7 +133,7 @@ def _evaluate_if_due(run: RecipeRun) -> bool:
     counters = run.recorder.counters
     if not _is_evaluation_due(run):
         return True
-    run.shared.enter("Evaluating")
+    run.group.shared.enter("Evaluating")
     _reseed(run, counters.step)
     before = own_state.read(run.classifier)
     if not (finished := _evaluate(run)):
@@ -123,13 +142,12 @@ def _evaluate_if_due(run: RecipeRun) -> bool:
 
 
 def _evaluate(run: RecipeRun) -> bool:
-    score = functools.partial(evaluate, run.engine, run.classifier, group=run.group, shared=run.shared)
-    validated = None
-    if (split := run.data.validation) and not (
-        validated := score(run.batches.validation() or (), split=split)
-    ):
+    score = functools.partial(evaluate, run.engine, run.classifier, run.group)
+    split = run.data.validation
+    validated = score(run.batches.validation() or (), split) if split else None
+    if split and not validated:
         return False
-    if not (tested := score(run.batches.test(), split=run.data.test)):
+    if not (tested := score(run.batches.test(), run.data.test)):
         return False
     run.recorder.record_evaluation(tested, validated)
     if run.chosen.consider(tested.answers) and (run.group.rank == 0 or run.resolution.zero_stage):

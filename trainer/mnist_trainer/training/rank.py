@@ -22,7 +22,6 @@ from mnist_supervisor import host
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.dataset import DataSet, describe_shape, invalid_data
 from mnist_trainer.data.streaming.pictures import Pictures
-from mnist_trainer.engines.stopwatch import Stopwatch
 from mnist_trainer.models.faults import describe_failure, fault_of_step
 from mnist_trainer.recipe.deepspeed_config import parse_deepspeed_config
 from mnist_trainer.recipe.schedules import warmup_steps
@@ -71,10 +70,9 @@ def _connect(config: TrainerConfig, data: DataSet, session: Session, rank: int, 
     os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else local_rank)
     hardware = device_name(device) or f"{threads} CPU thread{'s' if threads > 1 else ''}"
     log.info("rank %d of %d is process %d, on %s", rank, config.world_size, os.getpid(), hardware)
-    stopwatch = Stopwatch(device, session.shared)
+    group = Group(rank=rank, world_size=config.world_size, device=device, shared=session.shared)
     if device.type == "cuda":
-        session.look_for_work = stopwatch.look_at_device
-    group = Group(rank=rank, world_size=config.world_size, device=device, stopwatch=stopwatch)
+        session.look_for_work = group.stopwatch.look_at_device
     group.connect(config, session.channel.ask("loop")["meeting"])
     return group
 
@@ -91,7 +89,7 @@ def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group)
     ask = session.channel.ask
     plan = group.share(plan_start(config, data.fingerprint, ask, vet, fetch) if group.rank == 0 else None)
     session.channel.tell("ready", folder=plan.folder, gpu=gpu_uuid(group.device))
-    run = prepare(config, plan, data, group=group, shared=session.shared, channel=session.channel)
+    run = prepare(config, plan, data, group=group, channel=session.channel)
     if group.rank == (config.ranks[0] if config.mode == "pod" else 0):
         _announce(config, plan, run)
     return run

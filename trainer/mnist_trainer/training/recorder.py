@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from mnist_runtime.state import SharedRankState
 from mnist_store import HistoryRow
 from mnist_trainer.data.order import SampleOrder, share
 from mnist_trainer.recipe.schedules import learning_rate
@@ -20,14 +19,6 @@ log = logging.getLogger(__name__)
 _EVERY_STEP_UP_TO = 20_000
 _ROWS_OF_A_LONG_RUN = 5_000
 _RECENT_STEPS = 50
-_SCORES = (
-    "test_loss",
-    "accuracy",
-    "macro_f1",
-    "validation_loss",
-    "validation_accuracy",
-    "validation_macro_f1",
-)
 
 
 class MetricsRecorder:
@@ -38,13 +29,13 @@ class MetricsRecorder:
         order: SampleOrder,
         settings: Settings,
         group: Group,
-        shared: SharedRankState,
         send_history: Callable[[list[HistoryRow]], None] | None,
         log_interval: int | None = None,
     ) -> None:
         self._log_interval = log_interval if group.rank == 0 else None
         self.counters = counters
-        self._order, self._settings, self._group, self._shared = order, settings, group, shared
+        self._order, self._settings, self._group = order, settings, group
+        self._shared = shared = group.shared
         self._send_history = send_history
         self._rows: list[HistoryRow] = []
         total = order.total_steps
@@ -135,7 +126,7 @@ class MetricsRecorder:
             time=when,
             loss=counters.row_loss / counters.row_samples,
             learning_rate=self.rate(counters.step - 1),
-            **{name: getattr(counters, name) for name in _SCORES if evaluated},
+            **(counters.scores() if evaluated else {}),
         )
         self._rows.append(row)
 

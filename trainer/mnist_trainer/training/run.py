@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_runtime.channel import RankChannel
 from mnist_runtime.notes import Notes
-from mnist_runtime.state import SharedRankState
+from mnist_runtime.sync import MOST_STEPS, StepSync
 from mnist_store import HistoryRow
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.batches import Batches
@@ -15,7 +15,7 @@ from mnist_trainer.data.dataset import DataSet, invalid_data
 from mnist_trainer.data.load import find_location
 from mnist_trainer.data.order import SampleOrder
 from mnist_trainer.data.streaming.pictures import Pictures
-from mnist_trainer.engines.engine import Engine
+from mnist_trainer.engines.engine import Engine, to_bytes
 from mnist_trainer.engines.graphs import CapturedSteps
 from mnist_trainer.models.build import build_classifier
 from mnist_trainer.models.classifier import Classifier
@@ -28,10 +28,11 @@ from mnist_trainer.training.best import ChosenEpoch
 from mnist_trainer.training.counters import TrainCounters
 from mnist_trainer.training.device import has_bf16, seed_generators
 from mnist_trainer.training.group import Group
-from mnist_trainer.training.pacing import Pacing
 from mnist_trainer.training.recorder import MetricsRecorder
 from mnist_trainer.training.resume import ResumePlan
 from mnist_trainer.training.setup import capture_steps, load_first_weights, make_engine
+
+_MOST_STEPS_ON_GPU = 256  # every wait drains its queue, and 32 of its steps may take only milliseconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +48,8 @@ class RecipeRun:
     engine: Engine
     captured: CapturedSteps | None = None
     group: Group
-    shared: SharedRankState
     recorder: MetricsRecorder
-    pacing: Pacing
+    step_sync: StepSync
     notes: Notes
     checkpointer: checkpoints.Checkpointer | None
     chosen: ChosenEpoch
@@ -62,13 +62,7 @@ class RecipeRun:
 
 
 def prepare(
-    config: TrainerConfig,
-    plan: ResumePlan,
-    data: DataSet,
-    *,
-    group: Group,
-    shared: SharedRankState,
-    channel: RankChannel,
+    config: TrainerConfig, plan: ResumePlan, data: DataSet, *, group: Group, channel: RankChannel
 ) -> RecipeRun:
     reports = group.rank == 0 and bool(plan.folder or config.spec.tracking)
 
@@ -94,12 +88,11 @@ def prepare(
         order=order,
         settings=settings,
         group=group,
-        shared=shared,
         send_history=send_history if reports else None,
         log_interval=config.log_interval,
     )
 
-    batches = _batches(config, resolution, data, order, group, shared)
+    batches = _batches(config, resolution, data, order, group)
     precision = settings.precision
     if precision == "auto":
         precision = "bf16" if group.count(has_bf16(group.device)) == group.world_size else "fp32"
@@ -109,10 +102,7 @@ def prepare(
     trial = batches.train(counters.step)[0]
     if data.streamed and group.device.type == "cpu":  # where a whole batch takes seconds, and tells no more
         trial = trial._replace(images=trial.images[:2], labels=trial.labels[:2])
-    sizes = batches.usual_sizes()
-    engine = make_engine(
-        config, plan, saved, classifier, trial, group, precision=precision, sizes=sizes, shared=shared
-    )
+    engine = make_engine(config, plan, saved, classifier, trial, group, precision, batches.usual_sizes())
     if reports and settings.compile:
         channel.tell("compiled")
     chosen = ChosenEpoch(settings, order, counters)
@@ -122,8 +112,13 @@ def prepare(
     checkpointer = None
     if reports and plan.folder:
         checkpointer = checkpoints.Checkpointer(channel, settings, data.fingerprint, size)
-    policy = config.spec.checkpoint if plan.folder else None
-    pacing = Pacing(order=order, policy=policy, group=group, shared=shared, recorder=recorder)
+    step_sync = StepSync(
+        group.shared,
+        rank=group.rank,
+        every_steps=config.spec.checkpoint.every_steps if plan.folder else 0,
+        every_seconds=config.spec.checkpoint.every_seconds if plan.folder else 0,
+        most_steps=_MOST_STEPS_ON_GPU if group.device.type == "cuda" else MOST_STEPS,
+    )
     stage = resolution.zero_stage
     ranks = f"{group.world_size} rank{'s' if group.world_size > 1 else ''}"
     shape = f"{ranks} of DDP" if stage is None else f"{ranks} of ZeRO {stage}"
@@ -138,10 +133,9 @@ def prepare(
         engine=engine,
         captured=capture_steps(engine, classifier, batches, group),
         group=group,
-        shared=shared,
         recorder=recorder,
-        pacing=pacing,
-        notes=Notes(channel.tell, shape, pacing.step_sync),
+        step_sync=step_sync,
+        notes=Notes(channel.tell, shape, step_sync),
         has_resumed=resumed is not None,
         checkpointer=checkpointer,
         chosen=chosen,
@@ -150,18 +144,13 @@ def prepare(
 
 
 def _batches(
-    config: TrainerConfig,
-    resolution: Resolution,
-    data: DataSet,
-    order: SampleOrder,
-    group: Group,
-    shared: SharedRankState,
+    config: TrainerConfig, resolution: Resolution, data: DataSet, order: SampleOrder, group: Group
 ) -> Batches:
     kind: Callable[..., Batches] = Batches
     if isinstance(data.train.images, Pictures):
         from mnist_trainer.data.streaming.batches import StreamedBatches
 
-        kind = functools.partial(StreamedBatches, heartbeat=shared.show_work)
+        kind = functools.partial(StreamedBatches, heartbeat=group.shared.show_work)
     return kind(
         data,
         order,
@@ -183,12 +172,12 @@ def try_model(plan: ResumePlan, *, data: DataSet) -> None:
 
 def fetch_pretrained(settings: Settings, *, data: DataSet, config: TrainerConfig) -> bytes:
     if not isinstance(settings.pretrained, str):
-        return checkpoints.to_bytes(download_weights(settings, fit_to_model(data, settings).input_shape))
+        return to_bytes(download_weights(settings, fit_to_model(data, settings).input_shape))
     try:
         location = find_location(settings.pretrained, config.code_folders, "recipe.pretrained")
     except TrainingError:
         location = find_location(settings.pretrained, config.data_folders, "recipe.pretrained")
-    return checkpoints.to_bytes(read_weights(location))
+    return to_bytes(read_weights(location))
 
 
 def _build(settings: Settings, data: DataSet, precision: str) -> Classifier:

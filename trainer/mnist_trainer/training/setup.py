@@ -1,18 +1,17 @@
 """Takes a built model to its device, tries it, gives it its weights, and puts an engine around it."""
 
-import io
 import logging
 import os
 from typing import Any
 
 import torch
 
+from mnist_api.failure import invalid_config
 from mnist_api.reasons import Reason
-from mnist_runtime.state import SharedRankState
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.batches import Batch, Batches
 from mnist_trainer.engines.ddp import DdpEngine
-from mnist_trainer.engines.engine import Engine, TrainingState, cpu_copies
+from mnist_trainer.engines.engine import Engine, TrainingState, cpu_copies, from_bytes
 from mnist_trainer.engines.graphs import VARIABLE, CapturedSteps
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.models import own_state, tuning
@@ -20,7 +19,7 @@ from mnist_trainer.models.build import rehearse
 from mnist_trainer.models.classifier import Classifier
 from mnist_trainer.models.pretrained import load_backbone
 from mnist_trainer.models.weights import load_weights
-from mnist_trainer.training import checkpoints, rank_states
+from mnist_trainer.training import rank_states
 from mnist_trainer.training.device import is_large
 from mnist_trainer.training.group import Group
 from mnist_trainer.training.resume import ResumePlan
@@ -30,10 +29,17 @@ log = logging.getLogger(__name__)
 
 def load_first_weights(classifier: Classifier, plan: ResumePlan) -> None:
     if plan.first_weights is not None:
-        checkpoints.load_first_weights(classifier.network, plan.first_weights)
+        try:
+            weights = dict(from_bytes(plan.first_weights))
+        except Exception as error:  # what torch raises depends on where the bytes go wrong
+            raise invalid_config(
+                f"recipe.initFrom: its model.pt is not a plain state_dict ({type(error).__name__}): "
+                "name the folder of a finished run"
+            ) from None
+        load_weights(classifier.network, weights, Reason.INVALID_CONFIG, "recipe.initFrom's model.pt")
     elif plan.pretrained_weights is not None:
         source = plan.resolution.settings.pretrained
-        weights = torch.load(io.BytesIO(plan.pretrained_weights), weights_only=True)
+        weights = from_bytes(plan.pretrained_weights)
         load_backbone(classifier, weights, source if isinstance(source, str) else "the published file")
 
 
@@ -44,13 +50,10 @@ def make_engine(
     classifier: Classifier,
     batch: Batch,
     group: Group,
-    *,
     precision: str,
     sizes: set[int],
-    shared: SharedRankState,
 ) -> Engine:
     """`sizes` are those of the usual batches."""
-
     resolution, settings = plan.resolution, plan.resolution.settings
     use_deepspeed = resolution.zero_stage is not None
     # A model that needs ZeRO 3 may not fit on one GPU, so it is tried on the host and goes there in shards.
@@ -72,7 +75,7 @@ def make_engine(
         load_first_weights(classifier, plan)
     if settings.compile:
         seconds = config.spec.recovery.start_timeout_seconds
-        tuning.compile_model(classifier, batch, sizes, heartbeat=shared.show_work, seconds=seconds)
+        tuning.compile_model(classifier, batch, sizes, heartbeat=group.shared.show_work, seconds=seconds)
     # Agreed on, because a model may use other parameters for other images.
     all_parameters_used = group.count(uses_all) == group.world_size
     loss_scale = None
