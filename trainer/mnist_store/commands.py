@@ -60,13 +60,13 @@ def contents(root: str) -> Json:
     and the number of files that are neither.
     """
     runs: dict[str, list[str]] = {}
-    uploads: dict[str, int] = {}
+    uploads = collections.Counter[str]()
     others = 0
     for name in _all_names(root):
         if not (match := _OURS.match(name)):
             others += 1
         elif re.fullmatch(UPLOAD_PATTERN, path := match[0]):
-            uploads[path] = uploads.get(path, 0) + 1
+            uploads[path] += 1
         elif path not in runs:
             manifest = read_manifest_text(open_folder(resolve(root, path))) or ""
             runs[path] = re.findall(UPLOAD_PATTERN, manifest)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields
 
 from pydantic.alias_generators import to_camel
 
+from mnist_api.model import Json
 from mnist_api.names import HISTORY_FOLDER
 from mnist_store.folder import Folder, StorageError
 from mnist_store.segments import Segments
@@ -49,11 +50,7 @@ class HistoryRow:
             f"metrics.{name}" if name in ("step", "time") else name: value
             for name, value in (self.metrics or {}).items()
         }
-        return {
-            name: value
-            for name, value in (own | logged).items()
-            if value is not None and math.isfinite(value)
-        }
+        return _finite(own | logged)
 
 
 _KEYS = {field.name: to_camel(field.name) for field in fields(HistoryRow)}
@@ -120,13 +117,13 @@ def _scalars(row: HistoryRow) -> dict[str, float | None]:
 
 
 def _encode(row: HistoryRow) -> bytes:
-    finite = _finite({key: getattr(row, name) for name, key in _KEYS.items() if name != "metrics"})
+    finite: Json = _finite({key: getattr(row, name) for name, key in _KEYS.items() if name != "metrics"})
     if metrics := _finite(row.metrics or {}):
         finite["metrics"] = metrics
     return json.dumps(finite, separators=(",", ":")).encode() + b"\n"
 
 
-def _finite(values: Mapping[str, float | None]) -> dict[str, object]:
+def _finite(values: Mapping[str, float | None]) -> Json:
     return {key: value for key, value in values.items() if value is not None and math.isfinite(value)}
 
 

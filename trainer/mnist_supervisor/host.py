@@ -119,19 +119,17 @@ def process_state(pid: int) -> str:
         return ""
 
 
-def send_signal(pid: int, number: int) -> None:
-    """A negative `pid` is a process group."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
-
-
-def is_alive(pid: int) -> bool:
-    """A negative `pid` is a process group."""
+def send_signal(pid: int, number: int) -> bool:
+    """Whether there was a process to get it. A negative `pid` is a process group."""
     try:
-        os.kill(pid, 0)
+        os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
         return False
     return True
+
+
+def is_alive(pid: int) -> bool:
+    return send_signal(pid, 0)
 
 
 def end_with_parent() -> None:

@@ -18,29 +18,10 @@ from mnist_api.worker import Heartbeat, Report, exit_code, one_line
 from mnist_supervisor import host
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.health.explanations import explain, explain_death, explain_described, report
-from mnist_supervisor.serve.http_server import serve
+from mnist_supervisor.serve.http_server import Routes, serve
 
 LoadProbe = Callable[[], Callable[[int, Event, Connection], None]]
 """Gives a rank's life. That sets the event once all have met, and sends its end as `describe` would."""
-
-
-class _Status:
-    """What the kubelet's probes and the operator are told, as a trainer would tell it."""
-
-    watchdog_alive = True
-
-    def __init__(self, met: Event) -> None:
-        self._met = met
-
-    @property
-    def met(self) -> bool:
-        return self._met.is_set()
-
-    def heartbeat(self) -> Heartbeat:
-        return Heartbeat(stage="Training" if self.met else "Rendezvous")
-
-    def metrics(self) -> bytes:
-        return b""
 
 
 def supervise(config: WorkerConfig, report_file: Path, load: LoadProbe) -> NoReturn:
@@ -63,7 +44,11 @@ def _run_ranks(config: WorkerConfig, load: LoadProbe) -> Report:
         (process := forks.Process(target=rank_main, args=(rank, met, theirs))).start()
         theirs.close()
         ranks[ours] = rank, process
-    serve(_Status(met), config.metrics_port or 0, everywhere=bool(config.metrics_port))
+    # The kubelet's probes and the operator are told what a trainer would tell them.
+    routes = Routes(
+        heartbeat=lambda: Heartbeat(stage="Training" if met.is_set() else "Rendezvous"), is_ready=met.is_set
+    )
+    serve(routes, config.metrics_port or 0, everywhere=bool(config.metrics_port))
 
     ending = report(Reason.COMPLETED, f"worker {config.worker} has been measured")
     while ranks:

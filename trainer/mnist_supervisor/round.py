@@ -42,7 +42,7 @@ class Round:
         self._config, self._program, self._console = config, program, parts.console
         self._inbox: events.Inbox = queue.SimpleQueue()
         self._setup = setup = Setup(config, parts, program.folder_format, self._inbox, self._post)
-        self._ranks, self._folder, self._publisher = setup.ranks, setup.folder, setup.folder.publisher
+        self._ranks, self.folder, self._publisher = setup.ranks, setup.folder, setup.folder.publisher
         self.state = setup.state
         self.state.shows_step_rate = not program.counts_images
         self.failed_round: FailedRound | None = None
@@ -85,15 +85,11 @@ class Round:
         """Frees what the next round needs, and says whether that worked."""
         if self._peers:
             self._peers.close()
-        return self._ranks.close() and self._folder.close()
-
-    @property
-    def owns_folder(self) -> bool:
-        return self._publisher.store is not None
+        return self._ranks.close() and self.folder.close()
 
     @property
     def has_left_work(self) -> bool:
-        return self._folder.work is not None and self._ranks.is_ordered
+        return self.folder.work is not None and self._ranks.is_ordered
 
     def _in_background(self, work: Callable[[], Report | None]) -> None:
         def run() -> None:
@@ -129,7 +125,7 @@ class Round:
         if message["kind"] == "done":
             self._done[message["worker"]] = message["stopped"]
         else:
-            self._folder.hear(message)
+            self.folder.hear(message)
 
     # Watching
 
@@ -201,7 +197,7 @@ class Round:
         state.resume, state.missing_workers = self._publisher.check.verdict, self._peers.missing
         state.checkpoint = saved = self._publisher.state or state.checkpoint
         state.refresh()
-        self._folder.logged.write()
+        self.folder.logged.write()
         self._ranks.look_at_open_files()
         if saved and saved.superseded and 0 in config.ranks:  # training on would only hold the GPUs
             self._report(report(Reason.STORAGE_FAILED, str(saved.error)))
@@ -249,11 +245,11 @@ class Round:
         """Worker 0 has all that is left to store: the result, or the step at which the ranks stopped."""
         shared = self.state.shared[0]
         has_last_save = shared.stage == "Stopping" and 0 < shared.step == self._publisher.newest_step
-        return has_last_save or bool(self._folder.result) or len(self._done) == self._config.workers
+        return has_last_save or bool(self.folder.result) or len(self._done) == self._config.workers
 
     def _finish(self, *, stopped: bool) -> Report | None:
         """Once this worker's ranks have ended. Worker 0 speaks for all, when every worker is done."""
-        config, state, folder = self._config, self.state, self._folder
+        config, state, folder = self._config, self.state, self.folder
         self._ranks.await_messages_of_the_dead(_SAVE_SECONDS)
         wait_until(lambda: all(each.saves_begun == each.saves_ended for each in state.shared))
         if not config.leads:
@@ -267,7 +263,7 @@ class Round:
         return self._last_report(stopped=any(self._done.values()))
 
     def _last_report(self, *, stopped: bool) -> Report:
-        shared, rank, folder = self.state.shared[0], self._config.ranks[0], self._folder
+        shared, rank, folder = self.state.shared[0], self._config.ranks[0], self.folder
         if rank:  # under a launcher
             if shared.stage == "Stopping":
                 return report(Reason.INTERRUPTED, f"rank {rank} did so at step {shared.step}")
@@ -284,8 +280,8 @@ class Round:
     def _end(self, outcome: RoundOutcome) -> Report:
         state, (origin, origins_report) = self.state, outcome.origin
         state.ending, state.checkpoint = True, self._publisher.state or state.checkpoint
-        if self._folder.work:
-            self._folder.work.pause()
+        if self.folder.work:
+            self.folder.work.pause()
         ending = state.complete(outcome.report)
         self._announce_end(origin, ending if origin == self._config.worker else origins_report)
         if ending.reason == Reason.STALLED:
@@ -324,12 +320,12 @@ class Round:
             self._ranks.let_exit(terminate=True)
         self._ranks.kill(strays=self.failed_round is not None)
         self._ranks.await_messages_of_the_dead(_HISTORY_SECONDS / 2)
-        self._folder.logged.write(everything=True)
+        self.folder.logged.write(everything=True)
         self._publisher.check.finish(completed=False)
         self.state.resume = self._publisher.check.verdict
 
     def _store_for_a_resume(self, ending: Report) -> None:
-        folder, saved = self._folder, self._publisher.state or self.state.checkpoint
+        folder, saved = self.folder, self._publisher.state or self.state.checkpoint
         is_in_vain = saved and saved.error and not self.failed_round  # it would only hold up the new pods
         if folder.saves and not (ending.reason in PERMANENT or is_in_vain or 0 in self._absent_workers()):
             saved_step = (saved and saved.step) or 0

@@ -87,22 +87,18 @@ class Supervisor:
     def _begin(self) -> None:
         config, pod = self._config, self._config.mode == "pod"
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: self._hear_signal(number))
+            signal.signal(number, self._hear_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGINT})
         for pipe in self._fork_server.outputs:
             self._console.follow(pipe)
         if config.metrics_port is not None:
-            from mnist_supervisor.serve.http_server import serve
-
-            # Under a launcher each rank has a supervisor, and they share a machine.
-            port = config.metrics_port and config.metrics_port + config.first_local_rank
-            log.info("serving metrics on port %d", serve(self, port, everywhere=pod))
+            self._serve(config.metrics_port)
         if pod and config.folder:
             self._console.ship_to(config.folder, attempt=config.attempt, worker=config.worker)
         if config.folder and 0 in config.ranks and host.thread_count(1, pod=pod) > 1:
             threading.Thread(target=load_messages, daemon=True).start()  # while imports leave a core idle
 
-    def _hear_signal(self, number: int) -> None:
+    def _hear_signal(self, number: int, _: object) -> None:
         self._signalled = number
         self._round.hear_signal(number)
 
@@ -128,7 +124,7 @@ class Supervisor:
                 restarts_left=config.restarts_left - 1,
                 account=account and account.interrupted(failed.reason, datetime.now(UTC)),
                 resume=last.state.resume,
-                overwrite=config.overwrite and not last.owns_folder,
+                overwrite=config.overwrite and last.folder.publisher.store is None,
                 saved_step=saved.step if saved and saved.step else config.saved_step,
             )
         )
@@ -142,23 +138,25 @@ class Supervisor:
         rounds = (state.config if state.met else self._config).rounds
         return rounds if rounds.count else None
 
-    # What the HTTP server asks
+    def _serve(self, port: int) -> None:
+        from mnist_supervisor.serve.http_server import Routes, serve
 
-    @property
-    def met(self) -> bool:
-        state = self._round.state
-        return state.met or state.config.round > 0
+        routes = Routes(
+            heartbeat=self._heartbeat,
+            is_ready=lambda: self._round.state.met or self._round.state.config.round > 0,
+            is_alive=lambda: self._round.state.watchdog_alive,
+            metrics=self._metrics,
+        )
+        # Under a launcher each rank has a supervisor, and they share a machine.
+        port = port and port + self._config.first_local_rank
+        log.info("serving metrics on port %d", serve(routes, port, everywhere=self._config.mode == "pod"))
 
-    @property
-    def watchdog_alive(self) -> bool:
-        return self._round.state.watchdog_alive
-
-    def heartbeat(self) -> Heartbeat:
+    def _heartbeat(self) -> Heartbeat:
         return self._round.state.heartbeat().replace(
             rounds=self._earlier_rounds, tracking=self._tracker and self._tracker.state
         )
 
-    def metrics(self) -> bytes:
+    def _metrics(self) -> bytes:
         from mnist_supervisor.serve.metrics import render  # not needed to start
 
         return render(self._round.state)

@@ -13,7 +13,8 @@ import mnist_store as storage
 from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_ENTRIES, ARCHIVE_KEY, UNPACKED_BYTES
 from mnist_api.failure import invalid_config
 from mnist_api.names import CODE_DIR_VARIABLE, CODE_MOUNT
-from mnist_store.folder import read
+from mnist_store.folder import retry
+from mnist_store.location import read_file
 from mnist_supervisor.config import WorkerConfig
 
 _LONGEST_READ = 1 << 20
@@ -125,13 +126,12 @@ def _location(config: WorkerConfig, path: str) -> str:
 
 
 def _read_archive(location: str) -> bytes:
-    parent, _, name = location.rpartition("/")
     too_large = invalid_config(f"{location} is over {ARCHIVE_BYTES >> 20} MiB: {_SMALLER}")
     if "://" not in location and Path(location).is_dir():
         raise invalid_config(f"code.path: {location} is a folder: pack it as a .tar.gz")
     if "://" not in location and Path(location).is_file() and Path(location).stat().st_size > ARCHIVE_BYTES:
         raise too_large
-    if (archive := read(lambda folder: folder.read(name), storage.open_folder(parent or "/"))) is None:
+    if (archive := retry(lambda: read_file(location))) is None:
         raise invalid_config(f"code.path: there is no {location}: correct the path, or submit the code again")
     if len(archive) > ARCHIVE_BYTES:
         raise too_large

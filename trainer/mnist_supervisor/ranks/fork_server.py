@@ -60,8 +60,6 @@ class ForkServer:
         self.outputs, inputs = [each[0] for each in pipes], [each[1] for each in pipes]
         self.stacks_file = scratch.channels / STACKS_FILE
         self.alive = True
-        self.on_message: Callable[[Json], None] = lambda _: None
-        """Also gets `exited`, with the fork server's own exit code."""
         self.link, theirs = map(Link, socket.socketpair())
         self.pid = os.fork()
         if self.pid == 0:
@@ -78,7 +76,8 @@ class ForkServer:
         self._follower = threading.Thread(target=self._follow, daemon=True)
 
     def follow(self, on_message: Callable[[Json], None]) -> None:
-        self.on_message = on_message
+        """`on_message` also gets `exited`, with the fork server's own exit code."""
+        self._on_message = on_message
         if self._follower.ident is None:
             self._follower.start()
 
@@ -88,7 +87,7 @@ class ForkServer:
 
     def _hear(self) -> None:
         for message in self.link:
-            self.on_message(message)
+            self._on_message(message)
 
     def _follow(self) -> None:
         listener = threading.Thread(target=self._hear, daemon=True)
@@ -96,7 +95,7 @@ class ForkServer:
         _, status = os.waitpid(self.pid, 0)
         self.alive = False
         listener.join(1)  # its last messages come first
-        self.on_message({"kind": "exited", "code": os.waitstatus_to_exitcode(status)})
+        self._on_message({"kind": "exited", "code": os.waitstatus_to_exitcode(status)})
 
 
 def slots_in(folder: Path, config: WorkerConfig, pipes: list[int]) -> list[RankSlot]:

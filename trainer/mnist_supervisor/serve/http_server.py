@@ -2,9 +2,11 @@
 
 import socketserver
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any, Protocol
+from typing import Any
 
 from mnist_api import names
 from mnist_api.worker import Heartbeat
@@ -14,23 +16,19 @@ _TEXT = "text/plain; charset=utf-8"
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Served(Protocol):
-    @property
-    def met(self) -> bool: ...
-
-    @property
-    def watchdog_alive(self) -> bool: ...
-
-    def heartbeat(self) -> Heartbeat: ...
-
-    def metrics(self) -> bytes: ...
+@dataclass(frozen=True, kw_only=True)
+class Routes:
+    heartbeat: Callable[[], Heartbeat]
+    is_ready: Callable[[], bool]
+    is_alive: Callable[[], bool] = lambda: True
+    metrics: Callable[[], bytes] = lambda: b""
 
 
-def serve(state: Served, port: int, *, everywhere: bool) -> int:
+def serve(routes: Routes, port: int, *, everywhere: bool) -> int:
     """Returns the port, which the system chooses if `port` is 0."""
     server = _Server(("", port), _Handler, bind_and_activate=False)
     server.socket.close()
-    server.socket, server.state = listen(port, everywhere=everywhere), state
+    server.socket, server.routes = listen(port, everywhere=everywhere), routes
     threading.Thread(target=server.serve_forever, name="http", daemon=True).start()
     return int(server.socket.getsockname()[1])
 
@@ -39,7 +37,7 @@ class _Server(socketserver.ThreadingTCPServer):
     """Not http.server's, which looks its own name up in DNS."""
 
     daemon_threads = True
-    state: Served
+    routes: Routes
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -47,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        status, content_type, body = self._answer(self.path.partition("?")[0], self.server.state)
+        status, content_type, body = self._answer(self.path.partition("?")[0], self.server.routes)
         try:
             self.send_response(status)
             self.send_header("Content-Type", content_type)
@@ -58,16 +56,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
 
     @staticmethod
-    def _answer(route: str, state: Served) -> tuple[HTTPStatus, str, bytes]:
+    def _answer(route: str, routes: Routes) -> tuple[HTTPStatus, str, bytes]:
         match route:
             case names.METRICS_ROUTE:
-                return HTTPStatus.OK, _METRICS, state.metrics()
+                return HTTPStatus.OK, _METRICS, routes.metrics()
             case names.PROGRESS_ROUTE:
-                body = state.heartbeat().model_dump_json(by_alias=True, exclude_none=True)
+                body = routes.heartbeat().model_dump_json(by_alias=True, exclude_none=True)
                 return HTTPStatus.OK, "application/json", body.encode()
-            case names.HEALTH_ROUTE if not state.watchdog_alive:
+            case names.HEALTH_ROUTE if not routes.is_alive():
                 return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"the watchdog has stopped\n"
-            case names.READY_ROUTE if not state.met:
+            case names.READY_ROUTE if not routes.is_ready():
                 return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"waiting for the other workers\n"
             case names.HEALTH_ROUTE | names.READY_ROUTE:
                 return HTTPStatus.OK, _TEXT, b"ok\n"

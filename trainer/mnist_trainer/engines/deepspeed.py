@@ -38,8 +38,8 @@ class DeepSpeedEngine:
         saved: OptimizerState,
         loss_scale: LossScale | None,
         stopwatch: Stopwatch,
-        images: Tensor | None = None,
-        shard_to: torch.device | None = None,
+        images: Tensor,
+        shard_to: torch.device | None,
     ) -> None:
         """`images` are some that the model can be tried on. With `shard_to` both are still on the host."""
         self._classifier, self._settings = classifier, resolution.settings
@@ -52,7 +52,7 @@ class DeepSpeedEngine:
             [{"params": list(group.values())} for _, group in groups], self._settings.optimizer
         )
         self._checking: Callable[[], AbstractContextManager[None]] = nullcontext
-        if self._stage and world_size > 1 and images is not None and is_users(self._settings.model):
+        if self._stage and world_size > 1 and is_users(self._settings.model):
             self._checking = LayerOrder(classifier, self._stage, images, shard_to).checking
         classifier.sharded = self._stage == 3
         config = _config(resolution, world_size, values=sum(each.numel() for each in self._parameters))

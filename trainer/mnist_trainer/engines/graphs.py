@@ -171,10 +171,8 @@ def _watching_device(device: torch.device) -> Iterator[list[str]]:
             torch.cuda.set_sync_debug_mode("default")
     if any("called a synchronizing CUDA operation" in str(each.message) for each in caught or ()):
         findings.append("the step waits for a value from the device")
-    if (
-        _COPIES * torch.cuda.max_memory_allocated(device)
-        > torch.cuda.get_device_properties(device).total_memory
-    ):
+    needed = _COPIES * torch.cuda.max_memory_allocated(device)
+    if needed > torch.cuda.get_device_properties(device).total_memory:
         findings.append("the GPU has no room for a graph's own activations")
 
 

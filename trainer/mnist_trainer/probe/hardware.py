@@ -26,6 +26,8 @@ class Hardware:
         self._overdue = overdue
         self.device, self.on_gpu = device, device.type == "cuda"
         self.uuid = gpu_uuid(device)
+        self.driver = (driver_version() or "unknown") if self.on_gpu else None
+        self.large_message_bytes = 256 << 20 if self.on_gpu else 16 << 20  # enough for a link's full speed
         self._log = Path(tempfile.gettempdir(), f"nccl-{os.getpid()}.log")
         self._read = 0
         if self.on_gpu:  # NCCL tells its choice of transport only to its log
@@ -41,16 +43,7 @@ class Hardware:
             if match := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
                 cpu = match[1]
         threads = torch.get_num_threads()
-        return f"{cpu}, {threads} thread{'s' * (threads > 1)}"
-
-    @property
-    def driver(self) -> str | None:
-        return (driver_version() or "unknown") if self.on_gpu else None
-
-    @property
-    def large_message_bytes(self) -> int:
-        """Enough to reach the link's full speed."""
-        return 256 << 20 if self.on_gpu else 16 << 20
+        return f"{cpu}, {threads} thread{'s' if threads > 1 else ''}"
 
     def synchronize(self) -> None:
         if self.on_gpu:
@@ -90,4 +83,4 @@ class Hardware:
 
 
 def transports_in(log: str) -> set[str]:
-    return {kind + "/GDRDMA" * ("GDRDMA" in detail) for kind, detail in _VIA.findall(log)}
+    return {f"{kind}/GDRDMA" if "GDRDMA" in detail else kind for kind, detail in _VIA.findall(log)}

@@ -67,9 +67,7 @@ class Load:
         )
         self._model.to(self._device)
         rehearse(self._model, self._batch(0))
-        self._parameters: dict[str, Tensor] = {
-            name: each for name, each in self._model.named_parameters() if each.requires_grad
-        }
+        self._parameters = self._model.trainable()
         self._first_state: dict[str, Tensor] = {}
 
     def train(self, seconds: float) -> Trained:
@@ -161,9 +159,8 @@ class Load:
         return digests.pop() if len(digests) == 1 else None
 
     def _batch(self, number: int) -> Batch:
-        rows = (torch.arange(self._batch_size, device=self._device) + number * self._batch_size) % len(
-            self._labels
-        )
+        first = number * self._batch_size
+        rows = torch.arange(first, first + self._batch_size, device=self._device) % len(self._labels)
         return Batch(self._images[rows], self._labels[rows], 1 / self._batch_size)
 
     def _pass(self, batch: Batch) -> Tensor:

@@ -27,7 +27,7 @@ def meet(config: TrainerConfig, rank: int) -> None:
     store = TCPStore(master, port, is_master=rank == 0, timeout=TIMEOUT, wait_for_workers=False)
     store.set(f"here/{rank}", "")
     if rank == 0:
-        _call_the_roll(config, store)
+        _await_all_ranks(config, store)
         store.set("met", "")
     while not store.check(["met"]):
         time.sleep(0.1)
@@ -43,7 +43,7 @@ def _reach(name: str, port: int) -> str:
             time.sleep(0.25)
 
 
-def _call_the_roll(config: TrainerConfig, store: TCPStore) -> None:
+def _await_all_ranks(config: TrainerConfig, store: TCPStore) -> None:
     absent, told = list(range(config.world_size)), None
     while told != []:
         absent = [rank for rank in absent if not store.check([f"here/{rank}"])]

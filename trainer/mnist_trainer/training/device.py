@@ -30,7 +30,7 @@ def open_device(config: TrainerConfig, local_rank: int) -> torch.device:
             fix = "install a CUDA build of torch"
         raise _old_driver(config) or TrainingError(
             Reason.GPU_UNAVAILABLE,
-            f"worker {config.worker} needs {needed} GPU{'s' * (needed > 1)} and finds {found}: {fix}, "
+            f"worker {config.worker} needs {needed} GPU{'s' if needed > 1 else ''} and finds {found}: {fix}, "
             "or set gpusPerWorker to 0 to train on the CPU",
         )
     device = torch.device("cuda", index)

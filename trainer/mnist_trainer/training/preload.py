@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -96,8 +97,6 @@ def _load_what_deepspeed_imports_late(*, zero: bool) -> None:
 
 
 def _require(module: str, *, extra: str, load: bool = True) -> None:
-    from importlib.util import find_spec
-
     if find_spec(module) is None:
         raise invalid_config(f"{module} is not installed: pip install 'mnist-operator[{extra}]'")
     if load:
