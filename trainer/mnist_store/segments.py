@@ -63,7 +63,11 @@ class Flusher:
         """Whether everything was stored within `timeout`."""
         self._closed.set()
         self._thread.join(timeout)
-        return not self._thread.is_alive() and not self._failing
+        return self.has_ended and not self._failing
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._thread.is_alive()
 
     def _work(self) -> None:
         closed = False

@@ -109,23 +109,17 @@ class VolumeFolder:
             for parent in Path(name).parents[:-1]:
                 (self.path / parent).rmdir()
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self) -> contextlib.AbstractContextManager[object]:
         from filelock import FileLock, Timeout  # imports asyncio, which a pod does without
 
-        lock = FileLock(self.path / ".lock", blocking=False, thread_local=False)
         with self._explained("lock", ""):
             _make_folder(self.path)
             try:
-                lock.acquire()
+                return FileLock(self.path / ".lock", blocking=False, thread_local=False).acquire()
             except Timeout:
                 raise invalid_config(
                     f"another run is using {self.path}: wait for it to end, or choose another --output"
                 ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     @contextlib.contextmanager
     def _explained(self, verb: str, name: str) -> Iterator[None]:

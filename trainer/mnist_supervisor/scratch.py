@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import secrets
 import shutil
 import tempfile
 import time
@@ -80,12 +81,11 @@ class Scratch:
 
     def _make(self, parent: Path, name: str | None = None) -> Path:
         _sweep(parent)
-        folder = None
-        if name:
-            with contextlib.suppress(FileExistsError):
-                (parent / f"{_PREFIX}{name}").mkdir(0o700)
-                folder = parent / f"{_PREFIX}{name}"
-        folder = folder or Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        folder = parent / f"{_PREFIX}{name or secrets.token_hex(4)}"
+        try:
+            folder.mkdir(0o700)
+        except FileExistsError:
+            return self._make(parent)
         with contextlib.suppress(OSError):  # where nothing can be locked, nothing is swept
             fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # held for the life of the process
         self._folders.append(folder)

@@ -126,17 +126,7 @@ def _local_config(flags: argparse.Namespace) -> TrainerConfig:
     if place is None:
         asked = spec.recovery.in_place and "max_restarts" in spec.recovery.model_fields_set
         return replace(config, restarts_left=spec.recovery.max_restarts if asked else 0)
-    return replace(
-        config,
-        mode="launcher",
-        worker=place.node,
-        ranks=range(place.rank, place.rank + 1),
-        world_size=place.world_size,
-        first_local_rank=place.local_rank,
-        local_world_size=place.local_world_size,
-        master=place.master,
-        may_hide_gpus=place.may_hide_gpus,
-    )
+    return replace(config, mode="launcher", **place._asdict())
 
 
 def _fresh_folder(name: str) -> str:

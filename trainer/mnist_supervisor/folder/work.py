@@ -107,17 +107,11 @@ class WorkFolder:
         self._is_ending = True
 
     def store_at_end(self, seconds: float, *, retry_seconds: float) -> None:
-        def store() -> None:
-            try:
-                retry(self.store, retry_seconds)
-            except (storage.StorageError, OSError) as error:
-                log.warning("The work folder could not be stored: %s", error)
-
         if self._flusher:
             self._flusher.close(0)
-        (storing := threading.Thread(target=store, daemon=True)).start()
-        storing.join(seconds)
-        self.is_stored = not storing.is_alive()
+        last = Flusher("work folder", lambda: retry(self.store, retry_seconds), seconds)
+        last.close(seconds)
+        self.is_stored = last.has_ended
         if not self.is_stored:
             log.warning("The work folder could not be stored in time, so it stays as it last was")
 

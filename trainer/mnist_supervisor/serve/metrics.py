@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -30,9 +30,7 @@ _UNKNOWN_IF_0 = (TrainerMetric.PLANNED_STEPS, TrainerMetric.EPOCH, TrainerMetric
 
 
 def render(state: WorkerState) -> bytes:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_WorkerCollector(state))
-    return generate_latest(registry)
+    return generate_latest(_WorkerCollector(state))
 
 
 class _WorkerCollector(Collector):

@@ -12,14 +12,15 @@ _LOOPBACK = "127.0.0.1"
 
 
 class RankPlace(NamedTuple):
-    rank: int
+    """The fields of a TrainerConfig that a launcher decides."""
+
+    ranks: range
     world_size: int
-    local_rank: int
+    first_local_rank: int
     local_world_size: int
-    node: int
+    worker: int
     master: tuple[str, int]
-    may_hide_gpus: bool = False
-    """Whether each rank may have been shown a GPU of its own and no other."""
+    may_hide_gpus: bool
 
 
 def find_place(local_rank_flag: int | None = None) -> RankPlace | None:
@@ -48,11 +49,11 @@ def _torch(local_rank_flag: int | None) -> RankPlace:
     if missing and world_size > 1:
         raise invalid_config(f"RANK and WORLD_SIZE are set, but not {missing[0]}: set it, or unset those two")
     return RankPlace(
-        rank=rank,
+        ranks=range(rank, rank + 1),
         world_size=world_size,
-        local_rank=number("LOCAL_RANK", local_rank_flag or 0),
+        first_local_rank=number("LOCAL_RANK", local_rank_flag or 0),
         local_world_size=local_size,
-        node=number("GROUP_RANK", number("CROSS_RANK", rank // local_size)),
+        worker=number("GROUP_RANK", number("CROSS_RANK", rank // local_size)),
         master=_master(_LOOPBACK, job=str(os.getpid())),
         may_hide_gpus=local_size == 1,
     )
@@ -75,11 +76,11 @@ def _mpi(
     rank, local_size = number(ranks[0], below=world_size), number(sizes[1], world_size, least=1)
     host = _LOOPBACK if local_size == world_size else slurm.first_node(*nodes)
     return RankPlace(
-        rank=rank,
+        ranks=range(rank, rank + 1),
         world_size=world_size,
-        local_rank=number(ranks[1], rank % local_size if local_rank is None else local_rank),
+        first_local_rank=number(ranks[1], rank % local_size if local_rank is None else local_rank),
         local_world_size=local_size,
-        node=rank // local_size,
+        worker=rank // local_size,
         master=_master(host, job=os.environ.get("PMIX_NAMESPACE", "")),
         may_hide_gpus=True,
     )
@@ -91,17 +92,17 @@ def _slurm() -> RankPlace | None:
     world_size = number("SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS", 1)
     if world_size <= 1:  # Slurm only lends the machine, and the manifest says how many processes
         return None
-    node = number("SLURM_NODEID", 0)
+    rank, node = number("SLURM_PROCID", below=world_size), number("SLURM_NODEID", 0)
     local_size = slurm.tasks_on(node)
     host = _LOOPBACK
     if local_size < world_size and not os.environ.get("MASTER_ADDR"):
         host = slurm.first_node("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST") or ""
     return RankPlace(
-        rank=number("SLURM_PROCID", below=world_size),
+        ranks=range(rank, rank + 1),
         world_size=world_size,
-        local_rank=number("SLURM_LOCALID", 0),
+        first_local_rank=number("SLURM_LOCALID", 0),
         local_world_size=local_size,
-        node=node,
+        worker=node,
         master=_master(host, job=f"{os.environ.get('SLURM_JOB_ID')}.{step}"),
         may_hide_gpus=True,
     )

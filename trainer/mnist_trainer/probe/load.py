@@ -5,7 +5,6 @@ An engine overlaps the two, and every rank's step then takes as long as the slow
 
 import math
 import time
-from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
@@ -31,16 +30,6 @@ from mnist_trainer.training.device import device_name, has_bf16, seed_generators
 _WARM_UP_STEPS = 3
 _LEAST_STEPS = _WARM_UP_STEPS + 5
 _OPTIMIZER = optimizer_defaults("adamw")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trained:
-    steps: int
-    seconds: float
-    compute_seconds: float
-    loss: float
-    weights: str
-    non_finite_step: int | None
 
 
 class Load:
@@ -69,8 +58,15 @@ class Load:
         rehearse(self._model, self._batch(0))
         self._parameters = self._model.trainable()
         self._first_state: dict[str, Tensor] = {}
+        self._pass_seconds: list[float] = []
+        self.non_finite_step: int | None = None
 
-    def train(self, seconds: float) -> Trained:
+    @property
+    def compute_seconds(self) -> float:
+        return fmean(self._pass_seconds[_WARM_UP_STEPS:])
+
+    def train(self, seconds: float) -> Result:
+        """Every rank must call it."""
         group = self._hardware.group(list(range(self._world_size)))
         with self._hardware.limited():
             copy_from_rank_0(self._model.state_dict().values(), group)
@@ -78,8 +74,7 @@ class Load:
             dist.all_reduce(torch.zeros(size, device=self._device), group=group)
         self._first_state = {name: each.clone() for name, each in self._model.state_dict().items()}
         optimizer = FusedOptimizer(self._parameters, _OPTIMIZER, {})
-        times: list[float] = []
-        non_finite_step, begun, over = None, time.perf_counter(), False
+        times, begun, over = self._pass_seconds, time.perf_counter(), False
         while not over:
             batch = self._batch(len(times) * self._world_size + self._rank)
             self._hardware.synchronize()
@@ -94,27 +89,19 @@ class Load:
             message = torch.cat(
                 [*(each.reshape(-1) for each in gradients), loss.view(1), loss.new_tensor([wish])]
             )
-            if non_finite_step is None and not message.isfinite().all():
-                non_finite_step = len(times)
+            if self.non_finite_step is None and not message.isfinite().all():
+                self.non_finite_step = len(times)
             dist.all_reduce(message, group=group)
             *means, rest = message.div_(self._world_size).split([*(each.numel() for each in gradients), 2])
             for gradient, mean in zip(gradients, means, strict=True):
                 gradient.copy_(mean.view(gradient.shape))
             optimizer.step(_OPTIMIZER.learning_rate)
             mean_loss, over = rest[0].item(), bool(rest[1])
-        return Trained(
-            steps=len(times),
-            seconds=time.perf_counter() - begun,
-            compute_seconds=fmean(times[_WARM_UP_STEPS:]),
-            loss=mean_loss,
-            # Not the buffers: BatchNorm's statistics are each rank's own.
-            weights=_digest(self._parameters),
-            non_finite_step=non_finite_step,
-        )
+        return self._result(len(times), time.perf_counter() - begun, mean_loss)
 
     @torch.no_grad()
-    def result(self, trained: Trained) -> Result:
-        """What the operator wants of any run. Every rank must call it."""
+    def _result(self, steps: int, seconds: float, loss: float) -> Result:
+        """What the operator wants of any run."""
         test, sums = self._data.test, torch.zeros(2, dtype=torch.float64)
         own = share(range(len(test)), self._rank, self._world_size)
         self._model.eval()
@@ -127,7 +114,7 @@ class Load:
             )
         dist.all_reduce(sums)
         test_loss, accuracy = (sums / len(test)).tolist()
-        samples = trained.steps * self._batch_size * self._world_size
+        samples = steps * self._batch_size * self._world_size
         return Result(
             model=self._settings.model,
             engine="probe",
@@ -136,16 +123,16 @@ class Load:
             device_name=device_name(self._device),
             world_size=self._world_size,
             epochs=math.ceil(samples / len(self._labels)),
-            steps=trained.steps,
+            steps=steps,
             samples_seen=samples,
             resumed_from_step=0,
             # JSON has no NaN, and the readings that name its source must still get through.
-            train_loss=trained.loss if math.isfinite(trained.loss) else -1,
+            train_loss=loss if math.isfinite(loss) else -1,
             test_loss=test_loss if math.isfinite(test_loss) else -1,
             accuracy=accuracy,
-            train_seconds=trained.seconds,
-            samples_per_second=samples / trained.seconds,
-            weights_sha256=trained.weights,
+            train_seconds=seconds,
+            samples_per_second=samples / seconds,
+            weights_sha256=_digest(self._parameters),  # not the buffers, which are each rank's own
         )
 
     def own_gradients(self) -> str | None:

@@ -56,8 +56,8 @@ def run_rank(
 def _measure(config: TrainerConfig, rank: int, hardware: Hardware, load: Load, seconds: float) -> Json:
     node = os.environ[NODE_VARIABLE]
     links = measure_links(hardware, _of_all(node))
-    trained = load.train(seconds)
-    result = load.result(trained)
+    result = load.train(seconds)
+    assert result.weights_sha256
     reading = Reading(
         node=node,
         worker=config.worker,
@@ -65,11 +65,11 @@ def _measure(config: TrainerConfig, rank: int, hardware: Hardware, load: Load, s
         device=hardware.name,
         uuid=hardware.uuid,
         driver=hardware.driver,
-        steps=trained.steps,
-        compute_seconds=trained.compute_seconds,
-        weights=trained.weights,
+        steps=result.steps,
+        compute_seconds=load.compute_seconds,
+        weights=result.weights_sha256,
         gradients=load.own_gradients(),  # last, while the device is hot
-        non_finite_step=trained.non_finite_step,
+        non_finite_step=load.non_finite_step,
         links=links,
     )
     readings = _of_all(reading)

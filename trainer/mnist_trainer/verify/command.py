@@ -89,7 +89,7 @@ def _parse(arguments: list[str]) -> tuple[int, list[str]]:
 class _Trials:
     def __init__(self, arguments: list[str], scratch: Path, batches: int) -> None:
         self._arguments, self._scratch, self._batches = arguments, scratch, batches
-        self._copy, self._count = ProjectCopy(Path.cwd(), scratch), 0
+        self._copy = ProjectCopy(Path.cwd(), scratch)
 
     def judge(self) -> tuple[bool, str]:
         calm = self._run_undisturbed("training undisturbed")
@@ -155,8 +155,7 @@ class _Trials:
     def _run(self, doing: str, saves: list[int]) -> _Trial:
         print(doing, flush=True)
         self._copy.make()
-        self._count += 1
-        (folder := self._scratch / str(self._count)).mkdir()
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
         plan = {
             "batches": self._batches,
             "steps": _EPOCHS * self._batches,
@@ -186,9 +185,8 @@ class _Trials:
                 stdout=log,
                 stderr=log,
             )
-        report = (
-            Report.model_validate_json(file.read_bytes()) if (file := folder / "report").exists() else None
-        )
+        file = folder / "report"
+        report = Report.model_validate_json(file.read_bytes()) if file.exists() else None
         return _Trial(Trace.read(folder), report, (folder / "log").read_text(errors="replace"))
 
 
