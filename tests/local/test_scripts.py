@@ -231,8 +231,8 @@ torch.distributed.destroy_process_group()
     result, _ = (worker.completes() for worker in trainers.pods(spec, root=root, attempt=3, THEN="end"))
     assert result.resumed_from_step >= 5
     assert {name: folder.read(name) for name in folder.names("work")} == {
-        "work/deep/er/0": b"wait saved crash stop end 45.0 ",
-        "work/deep/er/1": b"wait saved crash stop end 90.0 ",
+        "work/deep/er/0": b"wait saved crash stop saved end 45.0 ",
+        "work/deep/er/1": b"wait saved crash stop saved end 90.0 ",
     }
 
 
