@@ -60,13 +60,13 @@ def contents(root: str) -> Json:
     and the number of files that are neither.
     """
     runs: dict[str, list[str]] = {}
-    uploads: dict[str, int] = {}
+    uploads = collections.Counter[str]()
     others = 0
     for name in _all_names(root):
         if not (match := _OURS.match(name)):
             others += 1
         elif re.fullmatch(UPLOAD_PATTERN, path := match[0]):
-            uploads[path] = uploads.get(path, 0) + 1
+            uploads[path] += 1
         elif path not in runs:
             manifest = read_manifest_text(open_folder(resolve(root, path))) or ""
             runs[path] = re.findall(UPLOAD_PATTERN, manifest)
@@ -182,7 +182,7 @@ def put_upload(root: str, digest: str, stream: IO[bytes]) -> None:
                 assert content
                 name, pieces = f"{UPLOADS_FOLDER}/{digest}/{path}", _checked(member, content)
                 if member.size > _SMALL_BYTES:
-                    folder.write_pieces(name, pieces, guard=lambda: None)
+                    folder.write_pieces(name, pieces)
                     continue
                 write = functools.partial(folder.write, name, b"".join(pieces))
                 writes.append(pool.submit(retry, write))

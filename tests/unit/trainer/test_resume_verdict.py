@@ -36,7 +36,7 @@ def resume(stored, earlier=None, **again):
 
 @pytest.fixture
 def stored():
-    return take_steps(ResumeCheck(None)).unstored(10)
+    return take_steps(ResumeCheck(None)).notes_after(10)
 
 
 @pytest.mark.parametrize(
