@@ -204,12 +204,8 @@ def _load_each(text: str) -> list[Any]:
     documents, lines_before = [], 0
     for part in re.split(r"(?m)^---(?=\s|$)", text):
         yaml = YAML(typ="safe", pure=True)
-        yaml.version, yaml.Scanner, yaml.Resolver, yaml.Constructor = (
-            (1, 1),
-            _Scanner,
-            _Resolver,
-            _Constructor,
-        )
+        yaml.version = (1, 1)
+        yaml.Scanner, yaml.Resolver, yaml.Constructor = _Scanner, _Resolver, _Constructor
         documents += yaml.load_all("\n" * lines_before + part)
         lines_before += part.count("\n")
     return documents

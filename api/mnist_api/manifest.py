@@ -68,6 +68,11 @@ def parse_spec(spec: Any) -> Spec:
         raise ManifestError(one_line("; ".join(problems))) from None
 
 
+def is_name(text: str) -> bool:
+    """By the API server's rule."""
+    return len(text) <= 253 and bool(_NAME.fullmatch(text))
+
+
 def _too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(_DEEPEST):
@@ -105,7 +110,7 @@ def _metadata(resource: Json) -> Json:
     if not isinstance(metadata, dict) or not (metadata.get("name") or metadata.get("generateName")):
         raise ManifestError("metadata.name is required: give the run a name")
     name = metadata.get("name")
-    if name and not (isinstance(name, str) and len(name) <= 253 and _NAME.fullmatch(name)):
+    if name and not (isinstance(name, str) and is_name(name)):
         rule = "text of up to 253 lower-case letters, digits, - and ., with a letter or digit at each end"
         raise ManifestError(f"metadata.name is {name!r}, but should be {rule}")
     return metadata

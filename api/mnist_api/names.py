@@ -1,5 +1,6 @@
 """Names of the resource, of a trainer pod's labels, variables, ports and routes, and of a run's files."""
 
+import hashlib
 from typing import Final
 
 GROUP: Final = "training.mnist.dev"
@@ -58,3 +59,12 @@ CHECKPOINTS_FOLDER: Final = "checkpoints"
 HISTORY_FOLDER: Final = "history"
 LOGS_FOLDER: Final = "logs"
 EVENTS_FOLDER: Final = "tensorboard"
+
+
+def name_label(name: str) -> str:
+    """The value of NAME_LABEL, which for a long name is its start and a hash."""
+    return name if len(name) <= 63 else f"{name[:54]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def run_folder(namespace: str, name: str, uid: str) -> str:
+    return f"{namespace}/{name[:200]}-{uid}"  # a file name holds 255 bytes

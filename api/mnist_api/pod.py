@@ -1,8 +1,16 @@
-"""What every pod of the trainer image needs, whether it trains or only reads a run's files."""
+"""What the operator's pods and the client's have in common, and what the scheduler says of them."""
+
+import re
+from collections.abc import Iterable
 
 from mnist_api.model import Json
+from mnist_api.names import CONTAINER
 
 STORAGE_MOUNT = "/mnt/runs"
+DOWN_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+SELECTED_NODE_ANNOTATION = "volume.kubernetes.io/selected-node"
+# The scheduler's words for a volume that is elsewhere, in older and newer releases.
+VOLUME_ELSEWHERE = re.compile(r"volume node affinity|PersistentVolume's node affinity|\[VolumeBinding\]")
 _USER = 65532
 
 # For defaults that name no podSecurityContext, as those of older runs. Their files belong to this user.
@@ -26,12 +34,36 @@ def literal(name: str, value: str | int) -> Json:
     return {"name": name, "value": str(value).replace("$", "$$")}
 
 
+def field_variable(name: str, path: str) -> Json:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def secret_variable(name: str, secret: str, *, optional: bool) -> Json:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name, "optional": optional}}}
+
+
 def s3_variables(s3: Json) -> list[Json]:
     """For a spec.storage.s3."""
     settings = {"AWS_ENDPOINT_URL_S3": s3.get("endpoint"), "AWS_DEFAULT_REGION": s3.get("region")}
     variables = [literal(name, value) for name, value in settings.items() if value]
     if secret := s3.get("secretName"):
         for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-            source = {"name": secret, "key": key, "optional": key == "AWS_SESSION_TOKEN"}
-            variables.append({"name": key, "valueFrom": {"secretKeyRef": source}})
+            variables.append(secret_variable(key, secret, optional=key == "AWS_SESSION_TOKEN"))
     return variables
+
+
+def trainer_among(containers: Iterable[object]) -> Json:
+    """The trainer's container or its status. Empty if there is none."""
+    return next((each for each in containers if isinstance(each, dict) and each.get("name") == CONTAINER), {})
+
+
+def by_node_name(operator: str, nodes: Iterable[str]) -> Json:
+    """A term of a node affinity. A requirement holds one name, and those of one term must all be met."""
+    return {
+        "matchFields": [{"key": "metadata.name", "operator": operator, "values": [node]} for node in nodes]
+    }
+
+
+def without_preemption(message: str) -> str:
+    """The scheduler's count of the nodes that it turned down, without what it tried afterwards."""
+    return re.split(r" (?:no new claims|preemption:)", message)[0]

@@ -40,7 +40,7 @@ class Reason(StrEnum):
     RESIZED = "Resized"
     MOVED = "Moved"
 
-    # An attempt ended, and counts towards maxRestarts.
+    # CHARGED: an attempt ended, and counts towards maxRestarts.
     EXCEPTION = "Exception"
     KILLED = "Killed"
     OUT_OF_MEMORY = "OutOfMemory"
@@ -68,4 +68,6 @@ def _group(first: Reason, last: Reason) -> frozenset[Reason]:
 
 BLOCKING = _group(Reason.INVALID_SPEC, Reason.DEACTIVATED)
 UNCHARGED = _group(Reason.EVICTED, Reason.MOVED)
+PLANNED = frozenset({Reason.SPEC_CHANGED, Reason.RESIZED, Reason.MOVED})
+CHARGED = _group(Reason.EXCEPTION, Reason.GPU_UNAVAILABLE)
 PERMANENT = _group(Reason.INVALID_CONFIG, Reason.DEADLINE_EXCEEDED)

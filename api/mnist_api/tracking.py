@@ -5,6 +5,7 @@ from typing import Final
 from pydantic import Field
 
 from mnist_api.model import Input, Json, ObjectName, Record
+from mnist_api.pod import secret_variable
 
 TRACKING_MODULE: Final = "mnist_supervisor.tracking"
 USER_VARIABLE: Final = "MLFLOW_TRACKING_USERNAME"
@@ -39,8 +40,5 @@ class TrackingState(Record):
 def tracking_variables(tracking: Json | None) -> list[Json]:
     """For a spec.tracking. All are optional, since a missing Secret must not keep a run from training."""
     secret = ((tracking or {}).get("mlflow") or {}).get("secretName")
-    return [
-        {"name": key, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": True}}}
-        for key in (USER_VARIABLE, PASSWORD_VARIABLE, TOKEN_VARIABLE)
-        if secret
-    ]
+    keys = USER_VARIABLE, PASSWORD_VARIABLE, TOKEN_VARIABLE
+    return [secret_variable(key, secret, optional=True) for key in keys] if secret else []

@@ -7,8 +7,7 @@ import click
 
 from mnist_api.fields import parse_assignments
 from mnist_api.names import GPU_RESOURCE
-from mnist_cli.durations import seconds
-from mnist_cli.options import output_option, pass_client
+from mnist_cli.options import output_option, pass_client, repeated_option, seconds
 from mnist_cli.pool_report import report
 from mnist_cli.text import say, say_json
 from mnist_client import Client
@@ -44,15 +43,15 @@ _COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, min_open=True)
 )
 @click.option("--code", type=click.Path(path_type=Path), multiple=True, help="A Python file with that model.")
 @click.option("--batch-size", type=click.IntRange(2), metavar="N", help="Images in one device's step.")
-@click.option("--set", "assignments", metavar="PATH=VALUE", multiple=True, help=f"Set {', '.join(SETTABLE)}.")
+@repeated_option("--set", "fields", "PATH=VALUE", parse_assignments, f"Set {', '.join(SETTABLE)}.")
 @output_option("json")
 @pass_client
-def check(client: Client, /, *, assignments: tuple[str, ...], output: str | None, **options: Any) -> int:
+def check(client: Client, /, *, output: str | None, **options: Any) -> int:
     """Train on every GPU of a node pool, and name what is wrong.
 
     Exits 1 unless every matching node was checked and passed.
     """
-    request = Check(fields=parse_assignments(assignments), **options)
+    request = Check(**options)
     if request.cpu and request.expect_gpus:
         raise click.UsageError("A --cpu check uses no GPU: remove --expect-gpus.")
     if not request.cpu and request.workers_per_node > 1:

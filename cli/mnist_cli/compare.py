@@ -37,21 +37,15 @@ _WIDEST_VALUE = 32
 @output_option("json", "wide")
 @pass_client
 def compare(
-    client: Client,
-    /,
-    *,
-    names: tuple[str, ...],
-    selector: str,
-    sort_by: str | None,
-    reverse: bool,
-    output: str | None,
+    client: Client, /, *, names: tuple[str, ...], reverse: bool, output: str | None, **which: Any
 ) -> None:
     """Show the fields in which runs differ, and their results.
 
     Without arguments, all runs of the namespace. A name with a / in it is a saved run's folder.
     """
+    sort_by = which["sort_by"]
     highest = bool(sort_by and is_high_good(sort_by)) != reverse
-    entries = client.entries(*names, selector=selector, sort_by=sort_by, highest=highest)
+    entries = client.entries(*names, highest=highest, **which)
     entries = entries[::-1] if reverse and not sort_by else entries
     paths = differing_paths(entries)
     if output == "json":

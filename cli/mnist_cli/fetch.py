@@ -5,8 +5,14 @@ from typing import Any
 
 import click
 
-from mnist_cli.durations import seconds
-from mnist_cli.options import complete_runs, output_option, pass_client, stated_storage, storage_options
+from mnist_cli.options import (
+    complete_runs,
+    output_option,
+    pass_client,
+    seconds,
+    stated_storage,
+    storage_options,
+)
 from mnist_cli.text import say, say_json
 from mnist_client import Client
 

@@ -1,6 +1,7 @@
 """kubectl mnist logs."""
 
 import json
+from typing import Any
 
 import click
 
@@ -19,19 +20,9 @@ from mnist_client import Client
 @click.option("--timestamps", is_flag=True, help="Begin each line with its time.")
 @output_option("json")
 @pass_client
-def logs(
-    client: Client,
-    /,
-    *,
-    name: str,
-    follow: bool,
-    workers: tuple[int, ...],
-    tail: int,
-    timestamps: bool,
-    output: str | None,
-) -> None:
+def logs(client: Client, /, *, name: str, timestamps: bool, output: str | None, **which: Any) -> None:
     """Print the output of all workers, merged by time."""
-    for line in client.get(name).lines(workers=workers, tail=tail, follow=follow):
+    for line in client.get(name).lines(**which):
         if output:
             click.echo(json.dumps(vars(line)))
         else:

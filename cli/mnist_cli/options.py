@@ -1,6 +1,7 @@
 """The flags that several commands have. Those of kubectl may stand before or after the command's name."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,8 @@ _LISTINGS = {
     "namespace": ("get", "namespaces", _NAMES),
     "context": ("config", "get-contexts", "--output=name"),
 }
+_UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
+_NUMBER = r"\d+(?:\.\d+)?"
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -25,7 +28,7 @@ def pass_client(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_client(**options: Any) -> Any:
-        flags = _flags(click.get_current_context())
+        flags = click.get_current_context().ensure_object(dict)
         client = Client(**{"as_user" if name == "as" else name: value for name, value in flags.items()})
         return command(client, **options)
 
@@ -74,6 +77,25 @@ def cluster_options(command: _F) -> _F:
     return command
 
 
+def repeated_option(
+    flag: str, name: str, metavar: str, parse: Callable[[tuple[str, ...]], Json], text: str
+) -> Callable[[_F], _F]:
+    """The command gets what `parse` makes of all the flag's values."""
+    return click.option(
+        flag, name, metavar=metavar, multiple=True, help=text, callback=lambda _, __, values: parse(values)
+    )
+
+
+def seconds(text: str | float) -> float:
+    """As kubectl writes it (90s, 5m, 1h30m), or as a number of seconds."""
+    if re.fullmatch(rf"({_NUMBER}[hms])+|{_NUMBER}", str(text)):
+        parts = re.findall(rf"({_NUMBER})([hms]?)", str(text))
+        total = sum(float(number) * _UNITS[unit] for number, unit in parts)
+        if 0 < total <= 30 * 24 * 3600:
+            return total
+    raise click.BadParameter(f"{text!r} is not a duration like 30s or 5m, above 0 and up to 720h.")
+
+
 def output_option(*formats: str) -> Callable[[_F], _F]:
     return click.option("-o", "--output", type=click.Choice(formats), help="The output format.")
 
@@ -82,14 +104,10 @@ def complete_runs(context: click.Context, _: click.Parameter, start: str) -> lis
     return _complete(context, start, "get", RESOURCE, _NAMES)
 
 
-def _flags(context: click.Context) -> dict[str, str]:
-    return context.ensure_object(dict)
-
-
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
     if value is not None:
         # -n=team, which kubectl reads as -n team
-        _flags(context)[str(option.name)] = value.removeprefix("=")
+        context.ensure_object(dict)[str(option.name)] = value.removeprefix("=")
 
 
 def _values(context: click.Context, option: click.Parameter, start: str) -> list[str]:
@@ -98,7 +116,7 @@ def _values(context: click.Context, option: click.Parameter, start: str) -> list
 
 
 def _complete(context: click.Context, start: str, *command: str) -> list[str]:
-    kubectl = Kubectl(_flags(context) | {"request-timeout": "3s"})
+    kubectl = Kubectl(context.ensure_object(dict) | {"request-timeout": "3s"})
     try:
         return [name for name in kubectl.run(*command).split() if name.startswith(start)]
     except MnistError:

@@ -34,10 +34,8 @@ def _links(pool: PoolReport) -> list[str]:
         links[f"among all {len(pool.all_nodes.nodes)} nodes"] = pool.all_nodes
     rows = []
     for where, link in links.items():
-        latency, bandwidth = (
-            f"{link.latency_seconds * 1e6:,.0f} µs",
-            f"{link.bytes_per_second / 1e9:.3g} GB/s",
-        )
+        latency = f"{link.latency_seconds * 1e6:,.0f} µs"
+        bandwidth = f"{link.bytes_per_second / 1e9:.3g} GB/s"
         rows.append([where, str(link.ranks), link.transport, latency, bandwidth])
     return table(["ALL-REDUCE", "RANKS", "TRANSPORT", "LATENCY", "BANDWIDTH"], rows)
 

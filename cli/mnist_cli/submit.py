@@ -15,13 +15,16 @@ from mnist_api.flags import FLAGS, SET_HELP
 from mnist_api.labels import LABEL_HELP, labels_of_flags
 from mnist_api.model import Json
 from mnist_api.names import GROUP, KIND
-from mnist_cli.options import complete_runs, output_option, pass_client
+from mnist_cli.options import complete_runs, output_option, pass_client, repeated_option
 from mnist_cli.text import as_one_document, say, say_json
 from mnist_cli.watch import watch_to_the_end
 from mnist_client import Client
 from mnist_client.submit.grid import parse_grid
 from mnist_client.sweep import runs_of
 
+_SWEEP_HELP = (
+    "A run for each value of a field, a flag or a script's argument. Repeat it for all combinations."
+)
 _FILE = click.Path(path_type=Path, allow_dash=True)
 
 
@@ -63,15 +66,9 @@ def _field_options(command: Callable[..., Any]) -> Callable[..., Any]:
     "--code", type=_FILE, multiple=True, help="Your project's folder, or a file. Repeat for more files."
 )
 @_field_options
-@click.option("--set", "assignments", metavar="PATH=VALUE", multiple=True, help=SET_HELP)
-@click.option("--label", "labels", metavar="KEY=VALUE", multiple=True, help=LABEL_HELP)
-@click.option(
-    "--sweep",
-    "sweeps",
-    metavar="PATH=A,B",
-    multiple=True,
-    help="A run for each value of a field, a flag or a script's argument. Repeat it for all combinations.",
-)
+@repeated_option("--set", "fields", "PATH=VALUE", parse_assignments, SET_HELP)
+@repeated_option("--label", "labels", "KEY=VALUE", labels_of_flags, LABEL_HELP)
+@repeated_option("--sweep", "grid", "PATH=A,B", parse_grid, _SWEEP_HELP)
 @click.option(
     "--dry-run",
     type=click.Choice(["none", "client", "server"]),
@@ -82,19 +79,7 @@ def _field_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option("-w", "--watch", is_flag=True, help="Follow the run, and exit 1 if it fails.")
 @output_option("json", "yaml", "name")
 @pass_client
-def submit(
-    client: Client,
-    /,
-    *,
-    name: str | None,
-    assignments: tuple[str, ...],
-    labels: tuple[str, ...],
-    sweeps: tuple[str, ...],
-    dry_run: str,
-    watch: bool,
-    output: str | None,
-    **options: Any,
-) -> int:
+def submit(client: Client, /, *, dry_run: str, watch: bool, output: str | None, **options: Any) -> int:
     """Start a run or a sweep from flags, a file or an earlier run.
 
     With a COMMAND, each rank runs that in the folder of --code: submit first --code . -- python train.py
@@ -104,8 +89,7 @@ def submit(
     """
     if options["file"] and options["from_run"]:
         raise click.UsageError("Give -f or --from, not both.")
-    options |= {"fields": parse_assignments(assignments), "labels": labels_of_flags(labels)}
-    grid = parse_grid(sweeps) or None
+    name, grid = options.pop("name"), options.pop("grid") or None
     if dry_run != "none":
         _print(client.manifests(name, grid, on_server=dry_run == "server", **options), output or "yaml")
         return 0

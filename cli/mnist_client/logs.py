@@ -13,7 +13,7 @@ from mnist_api.names import CONTAINER
 from mnist_api.status import Status
 from mnist_client.kube.connection import ClusterError, Connection, LogStream
 from mnist_client.kube.nodes import Kubelets, NodeDownError
-from mnist_client.kube.pods import Pod, list_pods
+from mnist_client.kube.objects import Pod, list_pods
 from mnist_client.kube.runs import OUTAGE_SECONDS, RunResource, find_run
 from mnist_client.messages import printable, tell, warn
 

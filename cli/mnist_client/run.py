@@ -1,9 +1,8 @@
 """One run, as a user of the client holds it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, Self, Unpack
 
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
@@ -15,7 +14,7 @@ from mnist_client.fetch.destination import staged
 from mnist_client.kube.runs import RunResource
 from mnist_client.logs import LogLine, NoLogError, last_lines
 from mnist_client.submit.options import PathArgument, plain
-from mnist_client.waiting import wait_for
+from mnist_client.waiting import Waiting, wait_for
 
 
 class RunFailedError(MnistError):
@@ -26,16 +25,12 @@ class RunFailedError(MnistError):
 
 class Run:
     def __init__(self, backend: Backend, training: RunResource) -> None:
-        self.backend = backend
+        self.backend, self.name = backend, training.name
         self.last_seen = training
         """As it was at the last request. `last_seen.resource` is the whole MnistTraining."""
 
     def __repr__(self) -> str:
         return f"<Run {self.name}: {self.last_seen.status.phase or 'Submitted'}>"
-
-    @property
-    def name(self) -> str:
-        return self.last_seen.name
 
     @property
     def spec(self) -> Json:
@@ -60,16 +55,9 @@ class Run:
         """None until the run has stored one."""
         return self.status.result
 
-    def wait(
-        self,
-        timeout: float | None = None,
-        *,
-        check: bool = True,
-        progress: bool | TextIO = True,
-        outage: float = math.inf,
-    ) -> Self:
-        """Until the run ends, through outages of up to `outage` seconds. With `check`, a failure raises."""
-        left = wait_for(self.backend, [self.last_seen], timeout=timeout, outage=outage, progress=progress)
+    def wait(self, timeout: float | None = None, *, check: bool = True, **how: Unpack[Waiting]) -> Self:
+        """Until the run ends. With `check`, a failure raises."""
+        left = wait_for(self.backend, [self.last_seen], timeout, **how)
         if not left:
             raise MnistError(f"the run {self.name} was deleted before its end")
         (self.last_seen,) = left

@@ -1,19 +1,18 @@
 """Runs that were submitted together, one for each combination of some values."""
 
-import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TextIO
+from typing import Any, Self, Unpack
 
 from mnist_api.errors import MnistError
+from mnist_api.manifest import is_name
 from mnist_api.names import SWEEP_LABEL
 from mnist_client import comparison
 from mnist_client.backends.base import Backend
 from mnist_client.kube.runs import RunResource
 from mnist_client.messages import count, warn
 from mnist_client.run import Run, RunFailedError
-from mnist_client.submit.draft import is_name
-from mnist_client.waiting import wait_for
+from mnist_client.waiting import Waiting, wait_for
 
 
 class Sweep:
@@ -33,17 +32,10 @@ class Sweep:
     def __len__(self) -> int:
         return len(self.runs)
 
-    def wait(
-        self,
-        timeout: float | None = None,
-        *,
-        check: bool = True,
-        progress: bool | TextIO = True,
-        outage: float = math.inf,
-    ) -> Self:
+    def wait(self, timeout: float | None = None, *, check: bool = True, **how: Unpack[Waiting]) -> Self:
         """Until all have ended or are deleted. With `check`, a failure warns, and raises if all fail."""
         seen = [run.last_seen for run in self]
-        left = wait_for(self.backend, seen, timeout=timeout, outage=outage, progress=progress) if seen else []
+        left = wait_for(self.backend, seen, timeout, **how) if seen else []
         if not self._update(left):
             raise MnistError(f"the sweep {self.name} was deleted before its end")
         failed = [run for run in self if check and run.status.phase == "Failed"]

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import TextIO
+from typing import TextIO, TypedDict
 
 from rich.console import Console, Group
 from rich.jupyter import JupyterMixin
@@ -27,13 +27,20 @@ class WaitTimeoutError(MnistError, TimeoutError):
     """The runs go on."""
 
 
+class Waiting(TypedDict, total=False):
+    progress: bool | TextIO
+    """Whether to show it, or where. By default on standard error, or in the notebook."""
+    outage: float
+    """For how many seconds the cluster may be away. By default for ever."""
+
+
 def wait_for(
     backend: Backend,
     runs: list[RunResource],
-    *,
     timeout: float | None,
-    outage: float,
-    progress: bool | TextIO,
+    *,
+    progress: bool | TextIO = True,
+    outage: float = math.inf,
 ) -> list[RunResource]:
     """Returns those that have not been deleted meanwhile."""
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)

@@ -18,8 +18,7 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=version("mnist-operator"))
     parser.parse_args()
     try:  # every install has this command, with or without what it needs
-        from mnist_operator.app import run
-        from mnist_operator.logs import configure_logging
+        from mnist_operator.app import configure_logging, run
     except ModuleNotFoundError as error:
         sys.exit(f"mnist-operator: {error.name} is not installed: pip install 'mnist-operator[operator]'")
     try:

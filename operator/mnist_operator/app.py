@@ -6,6 +6,7 @@ import socket
 import uuid
 
 import aiohttp
+from pythonjsonlogger.json import JsonFormatter
 
 from mnist_operator import handlers
 from mnist_operator.cache import Cache
@@ -69,3 +70,14 @@ async def run(settings: ChartSettings) -> None:
                 await election.resign()
             for task in (watching, *done):
                 await task
+
+
+def configure_logging() -> None:
+    """One JSON object a line."""
+    handler = logging.StreamHandler()
+    names = {"levelname": "level", "name": "logger"}
+    handler.setFormatter(
+        JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
+    )
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # it would log every event that it hands us

@@ -1,8 +1,8 @@
-"""The runs and their Jobs and pods, as the watches and our own calls last showed them."""
+"""The runs, their Jobs and pods, and the nodes, as the watches and our own calls last showed them."""
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from mnist_api.model import Json
@@ -10,8 +10,7 @@ from mnist_api.names import UID_LABEL
 from mnist_api.reasons import Reason
 from mnist_operator.cluster import ApiKind
 from mnist_operator.manifests.spares import spare_name
-from mnist_operator.nodes import Nodes
-from mnist_operator.observed import Job, Rival, WorkerPod
+from mnist_operator.observed import Job, NodeState, Rival, WorkerPod
 from mnist_operator.policies.cause import lacks_quota
 from mnist_operator.settings import Defaults
 from mnist_operator.training import Training
@@ -28,6 +27,41 @@ class _Cached:
     run: str
     version: int
     value: Training | Job | WorkerPod
+
+
+class Nodes:
+    """A node never goes back to an older version. `on_change` hears of each that fails, returns or goes."""
+
+    def __init__(self, on_change: Callable[[str], None]) -> None:
+        self._on_change = on_change
+        self._nodes: dict[str, NodeState] = {}
+        self._versions: dict[str, int] = {}
+        self.readable = False
+        """An operator that is confined to some namespaces may have no right to nodes."""
+
+    @property
+    def by_name(self) -> Mapping[str, NodeState] | None:
+        return self._nodes if self.readable else None
+
+    def put(self, resource: Json) -> None:
+        name, version = resource["metadata"]["name"], int(resource["metadata"]["resourceVersion"])
+        if version <= self._versions.get(name, 0):
+            return
+        known, node = self._nodes.get(name), NodeState.parse(resource)
+        self._nodes[name], self._versions[name] = node, version
+        if node.ready != (known is None or known.ready):
+            self._on_change(name)
+
+    def remove(self, name: str) -> None:
+        if self._nodes.pop(name, None):
+            del self._versions[name]
+            self._on_change(name)
+
+    def keep_only(self, listed: set[str], version: int) -> None:
+        """Drops what a listing at `version` should have held."""
+        for name in self._nodes.keys() - listed:
+            if self._versions[name] <= version:
+                self.remove(name)
 
 
 class Cache:
@@ -47,6 +81,18 @@ class Cache:
         for entry in self._entries.values():
             if isinstance(entry.value, WorkerPod) and entry.value.node == node and not entry.value.ended:
                 self._on_change(entry.run)
+
+    def hear(self, kind: ApiKind, resource: Json, *, deleted: bool) -> None:
+        """Takes in an event of a watch."""
+        self.events_heard[kind] += 1
+        if kind is ApiKind.NODE and deleted:
+            self.nodes.remove(resource["metadata"]["name"])
+        elif kind is ApiKind.NODE:
+            self.nodes.put(resource)
+        elif deleted:
+            self.remove(resource["metadata"]["uid"])
+        else:
+            self.put(kind, resource)
 
     def put(self, kind: ApiKind, resource: Json) -> bool:
         """Whether this was news."""
@@ -118,13 +164,9 @@ class Cache:
     def trainings(self) -> Iterator[Training]:
         return filter(None, map(self.training, list(self._family)))
 
-    def children(self, training: Training) -> tuple[tuple[Job, ...], tuple[WorkerPod, ...]]:
-        return self._own(training, spare=False)
-
-    def spares(self, training: Training) -> tuple[tuple[Job, ...], tuple[WorkerPod, ...]]:
-        return self._own(training, spare=True)
-
-    def _own(self, training: Training, *, spare: bool) -> tuple[tuple[Job, ...], tuple[WorkerPod, ...]]:
+    def children(
+        self, training: Training, *, spare: bool = False
+    ) -> tuple[tuple[Job, ...], tuple[WorkerPod, ...]]:
         """Only those that are really its own: a label alone proves nothing."""
         named: Callable[[str], str] = spare_name if spare else str
         entries = [self._entries[uid] for uid in sorted(self._family.get(training.uid, ()))]

@@ -109,10 +109,8 @@ class Cluster:
 
     async def patch(self, kind: ApiKind, namespace: str, name: str, patch: Json) -> Json | None:
         """None if the object is gone."""
-        return (
-            await self._call("PATCH", kind.path(namespace, name), patch, harmless=HTTPStatus.NOT_FOUND)
-            or None
-        )
+        path = kind.path(namespace, name)
+        return await self._call("PATCH", path, patch, harmless=HTTPStatus.NOT_FOUND) or None
 
     async def delete(
         self, kind: ApiKind, namespace: str, name: str, uid: str, *, grace: int | None = None

@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, KIND, UID_LABEL
-from mnist_api.reasons import BLOCKING, Reason
+from mnist_api.reasons import BLOCKING, PLANNED, Reason
 from mnist_api.resume import DIFFERS_EVENT
 from mnist_api.status import Status
 from mnist_operator.actions import (
@@ -33,15 +33,7 @@ logger = logging.getLogger(__name__)
 
 # Whatever ends an attempt is announced when it has ended. These are announced when they begin.
 _STATES = (*BLOCKING, Reason.QUEUED, Reason.TRAINING, Reason.SUSPENDED)
-_NORMAL_REASONS = (
-    Reason.QUEUED,
-    Reason.TRAINING,
-    Reason.SUSPENDED,
-    Reason.COMPLETED,
-    Reason.SPEC_CHANGED,
-    Reason.RESIZED,
-    Reason.MOVED,
-)
+_NORMAL_REASONS = (*PLANNED, Reason.QUEUED, Reason.TRAINING, Reason.SUSPENDED, Reason.COMPLETED)
 _NODE_AVOIDED = "NodeAvoided"
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
@@ -109,12 +101,9 @@ class Executor:
             case CreateClaim():
                 await self._claim(training)
             case CreateSpares(attempt, count):
-                if job := await self._cluster.get(
-                    ApiKind.JOB, training.namespace, training.job_name(attempt)
-                ):
-                    self._cache.put(
-                        ApiKind.JOB, await self._ensure(training, ApiKind.JOB, spare_job(job, count))
-                    )
+                name = training.job_name(attempt)
+                if job := await self._cluster.get(ApiKind.JOB, training.namespace, name):
+                    await self._ensure_job(training, spare_job(job, count))
             case HaltWorker(worker):
                 await self._halt(training, worker, now)
             case DeleteWorker(worker):
@@ -134,9 +123,7 @@ class Executor:
         except ApiError as error:
             if not _is_refusal(error):
                 raise
-            await self._cluster.delete(
-                ApiKind.POD, training.namespace, worker.name, worker.uid
-            )  # logs and all
+            await self.act(training, DeleteWorker(worker), now)  # logs and all
 
     async def _claim(self, training: Training) -> None:
         # A claim that held checkpoints is never made anew, and a restored one need not look like ours.
@@ -151,6 +138,9 @@ class Executor:
         job = children.job(
             training, start.attempt, one_node=start.one_node, watches_nodes=self._cache.nodes.readable
         )
+        await self._ensure_job(training, job)
+
+    async def _ensure_job(self, training: Training, job: Json) -> None:
         self._cache.put(ApiKind.JOB, await self._ensure(training, ApiKind.JOB, job))
 
     async def _ensure(self, training: Training, kind: ApiKind, wanted: Json) -> Json:

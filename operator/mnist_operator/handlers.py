@@ -8,7 +8,6 @@ import kopf
 from mnist_api.names import UID_LABEL
 from mnist_operator.cache import WATCHED, Cache
 from mnist_operator.cluster import ApiKind, Cluster
-from mnist_operator.nodes import Nodes
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
@@ -41,10 +40,8 @@ async def watch(cluster: Cluster, cache: Cache, namespaces: list[str], stop: asy
     async def announce_end(**_: Any) -> None:
         stop.set()  # kopf is about to wait for every task of the loop, ours too
 
-    for kind in WATCHED:
+    for kind in (*WATCHED, ApiKind.NODE) if cache.nodes.readable else WATCHED:
         _register(kind, cache, registry, settings)
-    if cache.nodes.readable:
-        _register_nodes(cache.nodes, registry)
     await kopf.operator(
         registry=registry,
         settings=settings,
@@ -60,25 +57,10 @@ def _register(
 ) -> None:
     prefix, plural = kind.value
     group, _, version = prefix.split("/", 2)[2].rpartition("/")
-    if kind is not ApiKind.TRAINING:
+    if kind in (ApiKind.JOB, ApiKind.POD):
         settings.watching.label_selectors[group, version, plural] = UID_LABEL
 
     # Only event handlers: the others would add a finalizer, or keep their state in the resource.
     @kopf.on.event(group, version, plural, id=plural, registry=registry)
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        resource: dict[str, Any] = dict(event["object"])
-        cache.events_heard[kind] += 1
-        if event["type"] == "DELETED":
-            cache.remove(resource["metadata"]["uid"])
-        else:
-            cache.put(kind, resource)
-
-
-def _register_nodes(nodes: Nodes, registry: kopf.OperatorRegistry) -> None:
-    @kopf.on.event("", "v1", "nodes", id="nodes", registry=registry)
-    async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        resource: dict[str, Any] = dict(event["object"])
-        if event["type"] == "DELETED":
-            nodes.remove(resource["metadata"]["name"])
-        else:
-            nodes.put(resource)
+        cache.hear(kind, dict(event["object"]), deleted=event["type"] == "DELETED")

@@ -66,7 +66,7 @@ class _Runs(Collector):
 
     def _samples(self, training: Training) -> Iterator[_Sample]:
         spec, status = training.spec, training.status
-        pods = *self._cache.children(training)[1], *self._cache.spares(training)[1]
+        pods = *self._cache.children(training)[1], *self._cache.children(training, spare=True)[1]
         placed = sum(bool(pod.node and not pod.ended) for pod in pods)
         if spec.script:
             yield OperatorMetric.INFO, 1, "script", ""

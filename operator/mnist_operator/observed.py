@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 from typing import Self, TypeVar
 
 from mnist_api.model import Json, Record
-from mnist_api.names import ATTEMPT_LABEL, CONTAINER, GROUP, INDEX_ANNOTATION, SPARE_LABEL
+from mnist_api.names import ATTEMPT_LABEL, GROUP, INDEX_ANNOTATION, SPARE_LABEL
+from mnist_api.pod import SELECTED_NODE_ANNOTATION, trainer_among
 from mnist_api.reasons import Reason
 from mnist_api.worker import Heartbeat, Report, one_line
 
@@ -23,7 +24,6 @@ LINGER = timedelta(seconds=5)
 
 _CONTAINER_STATUSES = ("containerStatuses", "initContainerStatuses")
 _JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
-_SELECTED_NODE_ANNOTATION = "volume.kubernetes.io/selected-node"
 
 _Message = TypeVar("_Message", bound=Record)
 
@@ -206,7 +206,7 @@ class WorkerPod:
             index=int(annotations[INDEX_ANNOTATION]),
             created=created,
             grace=timedelta(seconds=min(spec.get("terminationGracePeriodSeconds", 30), _LONGEST_GRACE)),
-            memory_limit=_at(_named(spec["containers"]), "resources", "limits").get("memory"),
+            memory_limit=_at(trainer_among(spec["containers"]), "resources", "limits").get("memory"),
             halted_at=_time(annotations.get(HALTED_ANNOTATION)),
             orphaned=not _controller(pod),
             spare=SPARE_LABEL in metadata["labels"],
@@ -233,7 +233,7 @@ def _node_fields(pod: Json, conditions: dict[str, Json], created: datetime) -> J
 
 def _container_fields(pod: Json, conditions: dict[str, Json], created: datetime, *, leaving: bool) -> Json:
     containers, init = (_at(pod, "status").get(key) or [] for key in _CONTAINER_STATUSES)
-    trainer = _named(containers)
+    trainer = trainer_among(containers)
     terminated = _at(trainer, "state", "terminated")
     rebooted = terminated.get("reason") == "Unknown"
     if terminated.get("reason") in ("ContainerStatusUnknown", "Unknown"):  # made up, as after a reboot
@@ -262,10 +262,6 @@ def _end_fields(pod: Json, conditions: dict[str, Json]) -> Json:
         # The condition comes first, and is withdrawn if no deletion follows.
         "disruption": Note.of(_true(conditions, "DisruptionTarget")) if ended or deleted_by else None,
     }
-
-
-def _named(containers: list[Json]) -> Json:
-    return next((container for container in containers if container["name"] == CONTAINER), {})
 
 
 def _waiting(containers: list[Json]) -> Note | None:
@@ -358,7 +354,7 @@ class Claim:
             bound=_at(claim, "status").get("phase") == "Bound",
             access_modes=tuple(claim["spec"].get("accessModes") or ()),
             deleting="deletionTimestamp" in claim["metadata"],
-            node=_at(claim, "metadata", "annotations").get(_SELECTED_NODE_ANNOTATION),
+            node=_at(claim, "metadata", "annotations").get(SELECTED_NODE_ANNOTATION),
         )
 
 

@@ -97,7 +97,7 @@ class Reconciler:
             return None
         refusal, _ = self._refusals.get(run, (None, None))
         jobs, workers = self._cache.children(training)
-        spare_jobs, spares = self._cache.spares(training)
+        spare_jobs, spares = self._cache.children(training, spare=True)
         observed = Observed(
             jobs=jobs,
             workers=workers,

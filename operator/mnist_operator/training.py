@@ -9,7 +9,7 @@ from typing import Self
 
 from mnist_api.manifest import ManifestError, parse_spec
 from mnist_api.model import Json
-from mnist_api.names import API_VERSION, KIND, NAME_LABEL, UID_LABEL
+from mnist_api.names import API_VERSION, KIND, NAME_LABEL, UID_LABEL, name_label, run_folder
 from mnist_api.spec import Spec
 from mnist_api.status import Status, StorageStatus
 from mnist_api.storage import Storage
@@ -119,7 +119,7 @@ class Training:
 
     @property
     def labels(self) -> dict[str, str]:
-        name = self.name if len(self.name) <= 63 else f"{self.name[:54]}-{_digest(self.name, 8)}"
+        name = name_label(self.name)
         return {NAME_LABEL: name, UID_LABEL: self.uid, "app.kubernetes.io/managed-by": "mnist-operator"}
 
     @property
@@ -177,7 +177,7 @@ class Training:
 
     @property
     def folder(self) -> str:
-        return f"{self.namespace}/{self.name[:200]}-{self.uid}"  # a file name holds 255 bytes
+        return run_folder(self.namespace, self.name, self.uid)
 
     @property
     def claim_name(self) -> str | None:

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, Self
@@ -45,6 +46,7 @@ class LocalBackend:
         if find_spec("google_crc32c") is None:
             raise MnistError("runs on this machine need more packages: pip install 'mnist-operator[trainer]'")
         self._root, self._archives = root, root / RECORDS / f".{ARCHIVES_FOLDER}"
+        self._run = partial(LocalRun, root)
         self._store = StoreCommands(_python, str(root))
 
     def find(self, name: str) -> RunResource | None:
@@ -178,9 +180,6 @@ class LocalBackend:
 
     def hint(self, *arguments: str) -> str:
         return f"{arguments[0]}()"
-
-    def _run(self, name: str) -> LocalRun:
-        return LocalRun(self._root, name)
 
     def _names(self) -> list[str]:
         return sorted(each.parent.name for each in (self._root / RECORDS).glob("*/run.json"))

@@ -3,15 +3,41 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
+from typing import Literal
 
 from mnist_api.check import LinkReading, Reading
 from mnist_api.model import Record
-from mnist_client.check.finding import Finding, Kind
 from mnist_client.check.request import Check
 from mnist_client.messages import count
 
 # A link with less than this share of what its like reach is broken, whatever the hardware.
 _SLOW_LINK = 0.5
+
+Kind = Literal[
+    "NeverJoined",
+    "Failed",
+    "Cordoned",
+    "GpusBusy",
+    "GpusMissing",
+    "Straggler",
+    "WeightsDiffer",
+    "WrongArithmetic",
+    "SlowLink",
+    "SlowPool",
+    "TooFewNodes",
+    "TooFewGpus",
+]
+
+
+class Finding(Record):
+    """One thing that keeps a pool from passing. docs/plugin.md explains each kind."""
+
+    kind: Kind
+    node: str | None = None
+    """Absent if it is about the pool."""
+    device: str | None = None
+    """As the report's table names it."""
+    message: str
 
 
 class NodeReport(Record):

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from mnist_api.reasons import Reason
 from mnist_api.status import Failure
-from mnist_client.check.finding import Finding
+from mnist_client.check.assessment import Finding
 from mnist_client.kube.nodes import NodeDownError
-from mnist_client.kube.pods import Pod
+from mnist_client.kube.objects import Pod
 
 # These follow from a fault elsewhere, or are the cluster's own doing.
 _NOBODYS_FAULT = (Reason.PEER_LOST, Reason.DEADLINE_EXCEEDED, Reason.YIELDED, Reason.SPEC_CHANGED)

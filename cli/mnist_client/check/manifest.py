@@ -8,6 +8,7 @@ from mnist_api.check import NODE_VARIABLE, PROBE_MODULE
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import CONTAINER, GROUP
+from mnist_api.pod import by_node_name, field_variable
 from mnist_client.check.request import Check
 from mnist_client.kube.runs import manifest
 
@@ -37,14 +38,12 @@ def round_manifest(name: str, nodes: Sequence[str], gpus: int, request: Check, c
 
 def _pod_template(name: str, nodes: Sequence[str], request: Check, template: Json) -> Json:
     # A term can match only one name, and terms are alternatives.
-    terms = [
-        {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]} for node in nodes
-    ]
+    terms = [by_node_name("In", [node]) for node in nodes]
     container: Json = {
         "name": CONTAINER,
         "command": ["python", "-m", PROBE_MODULE],
         "args": [f"--seconds={request.duration}", f"--batch-size={request.load[1]}"],
-        "env": [{"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+        "env": [field_variable(NODE_VARIABLE, "spec.nodeName")],
     }
     pod: Json = {
         "affinity": {

@@ -14,12 +14,12 @@ from mnist_api.names import CONTAINER
 from mnist_api.reasons import Reason
 from mnist_api.status import Status
 from mnist_client.check import faulty_nodes
-from mnist_client.check.finding import Finding
+from mnist_client.check.assessment import Finding
 from mnist_client.check.manifest import CHECK_LABEL, deadline_seconds, round_manifest
 from mnist_client.check.request import Check
 from mnist_client.kube.connection import ClusterError, Connection
 from mnist_client.kube.nodes import Kubelets, NodeDownError
-from mnist_client.kube.pods import Pod, list_pods
+from mnist_client.kube.objects import Pod, list_pods
 from mnist_client.kube.runs import NO_OPERATOR, OPERATOR_PATIENCE_SECONDS, RESOURCE, RunResource, get_run
 from mnist_client.messages import count, tell, warn
 

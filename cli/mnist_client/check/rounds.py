@@ -5,8 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from mnist_api.check import Reading
-from mnist_client.check.assessment import PoolReport, assess
-from mnist_client.check.finding import Finding
+from mnist_client.check.assessment import Finding, PoolReport, assess
 from mnist_client.check.pool import find_pool
 from mnist_client.check.probe_run import ProbeRun
 from mnist_client.check.request import Check

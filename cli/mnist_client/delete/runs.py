@@ -8,8 +8,7 @@ from mnist_api.errors import MnistError
 from mnist_api.names import UID_LABEL
 from mnist_client.delete.deletion import Deletion, Item, remaining_runs
 from mnist_client.kube.connection import Connection
-from mnist_client.kube.objects import KubeObject
-from mnist_client.kube.pods import list_pods
+from mnist_client.kube.objects import KubeObject, list_pods
 from mnist_client.kube.runs import (
     RESOURCE,
     RunResource,

@@ -11,8 +11,7 @@ from mnist_api.names import NAME_LABEL, UID_LABEL
 from mnist_client.delete.deletion import Deletion, Item
 from mnist_client.delete.runs import OBJECT_KINDS, is_used
 from mnist_client.kube.connection import ClusterError, Connection
-from mnist_client.kube.objects import KubeObject
-from mnist_client.kube.pods import list_pods
+from mnist_client.kube.objects import KubeObject, list_pods
 from mnist_client.kube.runs import RunResource, chart_defaults, is_shared, list_runs
 from mnist_client.messages import count, warn
 from mnist_client.project.config_map import code_config_maps

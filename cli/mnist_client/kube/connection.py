@@ -155,6 +155,8 @@ class Connection(ABC):
         finally:
             done.set()
             end_request()
+        if failures:  # an answer that was cut off may look whole
+            raise failures[0]
 
 
 def as_options(options: Json) -> list[str]:

@@ -13,8 +13,7 @@ from contextlib import contextmanager
 
 from mnist_api.errors import MnistError
 from mnist_client.kube.connection import ClusterError, ClusterTimeoutError, Connection
-from mnist_client.kube.objects import KubeObject
-from mnist_client.kube.pods import Pod
+from mnist_client.kube.objects import KubeObject, Pod
 
 _ANSWER_SECONDS = 4
 _FRESH_SECONDS = 5

@@ -1,54 +1,74 @@
-"""An object of the API server. It is not parsed, so that a cluster may be newer than this client."""
+"""Objects of the API server. They are not validated, so that a cluster may be newer than this client."""
 
 import math
-from dataclasses import dataclass
 
 from mnist_api.model import Json
+from mnist_api.names import ATTEMPT_LABEL, INDEX_ANNOTATION
+from mnist_api.pod import trainer_among, without_preemption
+from mnist_client.kube.connection import Connection
 
 
-@dataclass(frozen=True)
 class KubeObject:
-    resource: Json
-
-    @property
-    def name(self) -> str:
-        return str(self.resource["metadata"]["name"])
-
-    @property
-    def namespace(self) -> str:
-        return str(self.resource["metadata"].get("namespace", ""))
-
-    @property
-    def labels(self) -> dict[str, str]:
-        return self.resource["metadata"].get("labels") or {}
-
-    @property
-    def annotations(self) -> dict[str, str]:
-        return self.resource["metadata"].get("annotations") or {}
-
-    @property
-    def created(self) -> str:
+    def __init__(self, resource: Json) -> None:
+        metadata = resource.get("metadata") or {}
+        self.resource = resource
+        self.name: str = metadata.get("name", "")
+        self.namespace: str = metadata.get("namespace", "")
+        self.uid: str = metadata.get("uid", "")
+        self.labels: dict[str, str] = metadata.get("labels") or {}
+        self.annotations: dict[str, str] = metadata.get("annotations") or {}
+        self.created: str = metadata.get("creationTimestamp", "")
         """Sorts as text."""
-        return str(self.resource["metadata"].get("creationTimestamp", ""))
-
-    @property
-    def deleted(self) -> bool:
-        return "deletionTimestamp" in self.resource["metadata"]
-
-    @property
-    def spec(self) -> Json:
-        return self.resource.get("spec") or {}
-
-    @property
-    def raw_status(self) -> Json:
-        return self.resource.get("status") or {}
-
-    @property
-    def ready(self) -> bool:
-        return self.condition("Ready").get("status") == "True"
+        self.deleted = "deletionTimestamp" in metadata
+        self.spec: Json = resource.get("spec") or {}
+        self.raw_status: Json = resource.get("status") or {}
+        self.ready = self.condition("Ready").get("status") == "True"
 
     def condition(self, kind: str) -> Json:
         return next((each for each in self.raw_status.get("conditions", []) if each.get("type") == kind), {})
+
+
+class Pod(KubeObject):
+    def __init__(self, resource: Json) -> None:
+        super().__init__(resource)
+        self.node: str | None = self.spec.get("nodeName") or None
+        self.command: list[str] = trainer_among(self.spec.get("containers", [])).get("command", [])
+        """Of the trainer container. Empty if it is the image's."""
+        self.phase: str | None = self.raw_status.get("phase")
+        self.ended = self.phase in ("Succeeded", "Failed")
+        self._state = trainer_among(self.raw_status.get("containerStatuses", [])).get("state", {})
+        self.running = "running" in self._state
+        self.started = self.running or "terminated" in self._state
+
+    @property
+    def worker(self) -> int:
+        return int(self.annotations[INDEX_ANNOTATION])
+
+    @property
+    def attempt(self) -> int:
+        return int(self.labels[ATTEMPT_LABEL])
+
+    @property
+    def claims(self) -> list[str]:
+        sources = [each.get("persistentVolumeClaim") for each in self.spec.get("volumes", [])]
+        return [source["claimName"] for source in sources if source]
+
+    @property
+    def unschedulable(self) -> str | None:
+        for condition in self.raw_status.get("conditions", []):
+            if condition.get("reason") == "Unschedulable":
+                return without_preemption(condition.get("message", ""))
+        return None
+
+    @property
+    def waiting(self) -> tuple[str, str] | None:
+        """The kubelet's reason and message for a container that has not started."""
+        state = self._state.get("waiting") or self.raw_status
+        return (state["reason"], state.get("message", "")) if "reason" in state else None
+
+
+def list_pods(cluster: Connection, selector: str = "") -> list[Pod]:
+    return [Pod(each) for each in cluster.items("pods", selector=selector)]
 
 
 def quantity(text: str) -> float:

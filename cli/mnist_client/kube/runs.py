@@ -37,10 +37,6 @@ _ORIGIN_FIELDS = ("resumeFrom", "recipe.initFrom")
 
 class RunResource(KubeObject):
     @property
-    def uid(self) -> str:
-        return str(self.resource["metadata"]["uid"])
-
-    @property
     def swept(self) -> Json:
         """Its values of what its sweep varies."""
         with suppress(ValueError, TypeError):

@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mnist_api.errors import MnistError
-from mnist_api.names import NAME_LABEL
+from mnist_api.names import NAME_LABEL, name_label
+from mnist_api.pod import DOWN_TAINTS, SELECTED_NODE_ANNOTATION, VOLUME_ELSEWHERE
 from mnist_client.kube.connection import Connection
 from mnist_client.kube.nodes import Kubelets, NodeDownError
-from mnist_client.kube.objects import KubeObject
-from mnist_client.kube.pods import Pod, list_pods
-from mnist_client.storage_pod.manifest import DOWN_TAINTS
-
-_SELECTED_NODE = "volume.kubernetes.io/selected-node"
-# The scheduler's words for a volume that is elsewhere, in newer and older releases.
-_VOLUME_ELSEWHERE = ("PersistentVolume's node affinity", "volume node affinity conflict")
+from mnist_client.kube.objects import KubeObject, Pod, list_pods
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +30,7 @@ class Attachment:
         """Raises if the scheduler finds no node for the pod because the claim's node is down."""
         why = waiting.unschedulable or ""
         is_tainted = any(taint in why for taint in DOWN_TAINTS)
-        if not why or not (self.holder or is_tainted or any(words in why for words in _VOLUME_ELSEWHERE)):
+        if not why or not (self.holder or is_tainted or VOLUME_ELSEWHERE.search(why)):
             return
         if outage := self.known_outage or self._outage(kubelets):
             raise _unreachable(self.claim, outage)
@@ -64,7 +59,7 @@ def find_attachment(cluster: Connection, name: str, down: Sequence[NodeDownError
         key=lambda pod: (pod.phase == "Running", not pod.ended, not pod.deleted, pod.created),
         default=None,
     )
-    node = pod.node if pod else claim.get("metadata", {}).get("annotations", {}).get(_SELECTED_NODE)
+    node = pod.node if pod else KubeObject(claim).annotations.get(SELECTED_NODE_ANNOTATION)
     outage = next((each for each in down if node in (each.node, None)), None)
     if outage and pod and not pod.ended:
         raise _unreachable(name, outage)
@@ -78,12 +73,8 @@ def _unreachable(claim: str, outage: NodeDownError) -> MnistError:
 
 def own_claims(cluster: Connection, name: str) -> list[KubeObject]:
     """Those that the operator has made for runs of this name."""
-    # Compared here: the label of a long name is its start and a hash.
-    return [
-        claim
-        for claim in map(KubeObject, cluster.items("persistentvolumeclaims", selector=NAME_LABEL))
-        if (label := claim.labels[NAME_LABEL]) == name or (len(name) > 63 and label[:54] == name[:54])
-    ]
+    claims = map(KubeObject, cluster.items("persistentvolumeclaims", selector=NAME_LABEL))
+    return [claim for claim in claims if claim.labels[NAME_LABEL] == name_label(name)]
 
 
 def only_claim(claims: list[KubeObject], name: str) -> KubeObject | None:

@@ -5,12 +5,19 @@ from collections.abc import Collection
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import CONTAINER, GPU_RESOURCE, GROUP
-from mnist_api.pod import CONTAINER_SECURITY, POD_SECURITY, STORAGE_MOUNT, s3_variables
+from mnist_api.pod import (
+    CONTAINER_SECURITY,
+    DOWN_TAINTS,
+    POD_SECURITY,
+    STORAGE_MOUNT,
+    by_node_name,
+    s3_variables,
+    trainer_among,
+)
 from mnist_api.tracking import tracking_variables
-from mnist_client.kube.pods import Pod
+from mnist_client.kube.objects import Pod
 from mnist_client.storage_pod.access import StorageAccess
 
-DOWN_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 _LIFE_SECONDS = 3600  # bounds what a killed plugin leaves behind
 # Labels and annotations that begin so would get the pod counted, queued, scraped or wired as a worker.
 _OF_WORKERS = (
@@ -41,9 +48,7 @@ def pod_manifest(name: str, access: StorageAccess, holder: Pod | None, *, avoid:
     }
     template = merge(ours, access.spec.get("podTemplate") or {})
     stated = template.get("spec") or {}
-    trainer: Json = next(
-        (each for each in stated.get("containers") or [] if each.get("name") == CONTAINER), {}
-    )
+    trainer = trainer_among(stated.get("containers") or [])
     volumes, mounts = _volumes(access, stated, trainer)
     spec = {
         "activeDeadlineSeconds": _LIFE_SECONDS,
@@ -141,7 +146,7 @@ def _tolerations(access: StorageAccess, stated: Json, holder: Pod | None) -> lis
 
 def _placement(access: StorageAccess, stated: Json, holder: Pod | None, avoid: Collection[str]) -> Json:
     if holder:
-        return _by_node_name("In", [str(holder.node)])
+        return _node_affinity("In", [str(holder.node)])
     placement: Json = {}
     # A new claim's volume is made where its first pod is, and the workers must be able to follow.
     if access.writable and access.claim:
@@ -150,11 +155,9 @@ def _placement(access: StorageAccess, stated: Json, holder: Pod | None, avoid: C
         placement["nodeSelector"] = selector | (stated.get("nodeSelector") or {})
         if affinity := (stated.get("affinity") or {}).get("nodeAffinity"):
             placement["affinity"] = {"nodeAffinity": affinity}
-    return placement | (_by_node_name("NotIn", sorted(avoid)) if avoid else {})
+    return placement | (_node_affinity("NotIn", sorted(avoid)) if avoid else {})
 
 
-def _by_node_name(operator: str, names: list[str]) -> Json:
-    # A requirement holds one name, and those of one term must all be met.
-    fields = [{"key": "metadata.name", "operator": operator, "values": [name]} for name in names]
-    required = {"nodeSelectorTerms": [{"matchFields": fields}]}
+def _node_affinity(operator: str, names: list[str]) -> Json:
+    required = {"nodeSelectorTerms": [by_node_name(operator, names)]}
     return {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}}

@@ -11,7 +11,7 @@ from mnist_api.errors import MnistError
 from mnist_api.names import SUPERVISOR_MODULE
 from mnist_client.kube.connection import ClusterError, Connection
 from mnist_client.kube.nodes import Kubelets, NodeDownError
-from mnist_client.kube.pods import Pod, list_pods
+from mnist_client.kube.objects import Pod, list_pods
 from mnist_client.kube.runs import RunResource
 from mnist_client.messages import tell
 from mnist_client.storage_pod.access import StorageAccess, access_to

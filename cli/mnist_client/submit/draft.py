@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from mnist_api.errors import MnistError
 from mnist_api.fields import assign, within_spec
 from mnist_api.flags import FLAGS, apply_flags, refuse_recipe_flags
 from mnist_api.labels import checked_labels
-from mnist_api.manifest import parse_spec
+from mnist_api.manifest import is_name, parse_spec
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
@@ -139,10 +138,6 @@ def _named(metadata: Json, name: str | None) -> Json:
         raise MnistError(f"{name} would be the run's name: to submit that file, put -f or --code before it")
     rest = {key: value for key, value in metadata.items() if key not in ("name", "generateName")}
     return {"name": name} | rest
-
-
-def is_name(text: str) -> bool:
-    return len(text) <= 253 and bool(re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", text))
 
 
 def _of_sweep(metadata: Json, number: int, values: Json) -> Json:

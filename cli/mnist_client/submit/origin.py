@@ -7,7 +7,7 @@ from mnist_api.errors import MnistError
 from mnist_api.export import UID_PATTERN
 from mnist_api.fields import assign
 from mnist_api.model import Json
-from mnist_api.names import UID_LABEL
+from mnist_api.names import UID_LABEL, run_folder
 from mnist_client.kube.connection import Connection
 from mnist_client.kube.runs import RunResource, find_run, get_run, is_shared, origins
 from mnist_client.messages import tell
@@ -43,7 +43,7 @@ def _find(cluster: Connection, field: str, text: str, storage: Json) -> _Origin 
     if claim := only_claim(
         [each for each in claims if storage.get("claimName") == each.name] or claims, name
     ):
-        folder = f"{claim.namespace}/{name[:200]}-{claim.labels[UID_LABEL]}"
+        folder = run_folder(claim.namespace, name, claim.labels[UID_LABEL])
         return _Origin(name, folder, {"claimName": claim.name})
     return None if uid or is_shared(storage) else _of_run(get_run(cluster, name), field)
 

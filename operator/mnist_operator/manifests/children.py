@@ -3,9 +3,8 @@
 from mnist_api.model import Json
 from mnist_api.names import ARGO_KEEP, ATTEMPT_LABEL, METRICS_PORT, RENDEZVOUS_PORT, UID_LABEL
 from mnist_api.storage import ClaimTemplate
-from mnist_operator.manifests.avoidance import avoiding
 from mnist_operator.manifests.pod import pod_template
-from mnist_operator.manifests.tolerations import outlasting_node_taints
+from mnist_operator.manifests.scheduling import avoiding, outlasting_node_taints
 from mnist_operator.observed import DEFAULTS_ANNOTATION, QUEUE_LABEL, SHAPE_ANNOTATION
 from mnist_operator.settings import NetworkPolicySettings
 from mnist_operator.training import TIME_LIMIT_LABEL, Training

@@ -9,11 +9,12 @@ from mnist_api.names import (
     POD_IP_VARIABLE,
     RENDEZVOUS_PORT,
 )
-from mnist_api.pod import STORAGE_MOUNT, literal, s3_variables
+from mnist_api.pod import STORAGE_MOUNT, field_variable, literal, s3_variables
 from mnist_api.tracking import tracking_variables
 from mnist_api.worker import Assignment
 from mnist_operator.training import Training
 
+_RESOURCE_VARIABLES = {CPU_REQUEST_VARIABLE: "requests.cpu", DISK_LIMIT_VARIABLE: "limits.ephemeral-storage"}
 _TRAINER_FIELDS = {
     "recipe",
     "script",
@@ -32,36 +33,30 @@ def rendezvous_variables(training: Training, attempt: int, grace_seconds: int) -
     """What the workers find each other by, and their assignment. Nothing overrides these."""
     spec = training.spec
     master = f"{training.job_name(attempt)}-0.{training.stem}"
-    index = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX_ANNOTATION}']"}}
+    index = f"metadata.annotations['{INDEX_ANNOTATION}']"
     return [
         literal("MASTER_ADDR", master),
         literal("MASTER_PORT", RENDEZVOUS_PORT),
-        {"name": "NODE_RANK", "valueFrom": index},
+        field_variable("NODE_RANK", index),
         literal("WORLD_SIZE", training.size * spec.processes),
         literal("PET_MASTER_ADDR", master),
         literal("PET_MASTER_PORT", RENDEZVOUS_PORT),
         literal("PET_NNODES", training.size),
-        {"name": "PET_NODE_RANK", "valueFrom": index},
+        field_variable("PET_NODE_RANK", index),
         literal("PET_NPROC_PER_NODE", spec.processes),
-        {"name": POD_IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        field_variable(POD_IP_VARIABLE, "status.podIP"),
         literal(ASSIGNMENT_VARIABLE, _assignment(training, attempt, grace_seconds)),
     ]
 
 
 def other_variables(training: Training) -> list[Json]:
-    variables = [
-        literal("HOME", "/tmp"),
-        {"name": CPU_REQUEST_VARIABLE, "valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}},
-        {
-            "name": DISK_LIMIT_VARIABLE,
-            "valueFrom": {"resourceFieldRef": {"resource": "limits.ephemeral-storage"}},
-        },
-    ]
-    if s3 := training.storage.s3:
+    variables = [literal("HOME", "/tmp")]
+    for name, resource in _RESOURCE_VARIABLES.items():
+        variables.append({"name": name, "valueFrom": {"resourceFieldRef": {"resource": resource}}})
+    s3, tracking = training.storage.s3, training.spec.tracking
+    if s3:
         variables += s3_variables(s3.to_json())
-    return variables + tracking_variables(
-        training.spec.tracking.to_json() if training.spec.tracking else None
-    )
+    return variables + tracking_variables(tracking.to_json() if tracking else None)
 
 
 def _assignment(training: Training, attempt: int, grace_seconds: int) -> str:

@@ -1,7 +1,8 @@
 """The Job of spare pods. They are placed as the workers are, and only sleep. See policies/size.py."""
 
 from mnist_api.model import Json
-from mnist_api.names import CONTAINER, SPARE_LABEL
+from mnist_api.names import SPARE_LABEL
+from mnist_api.pod import trainer_among
 
 _LARGEST = 2**31 - 1
 _JOB_LABELS = ("controller-uid", "job-name")  # with and without a prefix, from the API server
@@ -11,7 +12,7 @@ _KEPT = ("name", "resources", "securityContext", "restartPolicy")
 def spare_job(workers_job: Json, count: int) -> Json:
     metadata, template = workers_job["metadata"], workers_job["spec"]["template"]
     pod = template["spec"]
-    trainer = next(each for each in pod["containers"] if each["name"] == CONTAINER)
+    trainer = trainer_among(pod["containers"])
 
     def idle(container: Json, *, lasts: bool) -> Json:
         return {

@@ -3,7 +3,7 @@
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import CONTAINER, SUPERVISOR_CONTAINER, SUPERVISOR_MODULE
-from mnist_api.pod import literal
+from mnist_api.pod import literal, trainer_among
 from mnist_operator.settings import Defaults
 
 _MOUNT = "/mnt/supervisor"
@@ -20,17 +20,13 @@ _COPIED_PYTHON = [
 
 def with_supervisor(template: Json, defaults: Defaults) -> Json:
     """Under the finished template, since that has the last word on the image, and on all that is set here."""
-    trainer = next(each for each in template["spec"]["containers"] if _is_trainer(each))
+    trainer = trainer_among(template["spec"]["containers"])
     has_one = defaults.image_has_supervisor and trainer.get("image") == defaults.image
     if has_one or defaults.supervisor_image is None:
         ours: Json = {"containers": [{"name": CONTAINER, "command": ["python", *_ARGUMENTS]}]}
     else:
         ours = _with_init_container(trainer, defaults)
     return merge({"spec": ours}, template)
-
-
-def _is_trainer(container: object) -> bool:
-    return isinstance(container, dict) and container.get("name") == CONTAINER
 
 
 def _with_init_container(trainer: Json, defaults: Defaults) -> Json:

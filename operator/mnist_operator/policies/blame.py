@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from mnist_api.reasons import PERMANENT, UNCHARGED, Reason
+from mnist_api.reasons import CHARGED, Reason
 from mnist_api.rounds import fault_in
 from mnist_api.status import NodeFault, Status
 from mnist_operator.observed import Observed
@@ -13,7 +13,7 @@ _BLAMES_TO_AVOID = 2
 _MOST_REMEMBERED = 64
 # Running out of memory would happen on any node, and only worker 0 has to store.
 _THE_RUNS_OWN = {Reason.OUT_OF_MEMORY, Reason.GPU_OUT_OF_MEMORY, Reason.STORAGE_FAILED}
-_BLAMED = (set(Reason) - UNCHARGED - PERMANENT - _THE_RUNS_OWN) | {Reason.NODE_REFUSED, Reason.START_TIMEOUT}
+_BLAMED = (CHARGED - _THE_RUNS_OWN) | {Reason.NODE_REFUSED, Reason.START_TIMEOUT}
 _HARDWARE = re.compile(
     r"CUDA|NCCL|CUBLAS|(?i:cudnn)|NVML|NVIDIA driver|\bECC\b|"
     r"Input/output error|No space left|Stale file handle|Transport endpoint"

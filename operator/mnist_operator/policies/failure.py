@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from datetime import datetime
 
-from mnist_api.reasons import PERMANENT, Reason
+from mnist_api.reasons import CHARGED, PERMANENT, Reason
 from mnist_api.worker import Report, one_line
 from mnist_operator.observed import Exit, Job, WorkerPod
 from mnist_operator.policies.cause import Cause
@@ -13,17 +13,12 @@ from mnist_operator.policies.cause import Cause
 # The most telling first. When a worker dies or is taken away, its peers stall, lose it or are interrupted.
 _PERMANENT, _TAKEN_AWAY, _OWN_FAULT, _DELETED, _STALLED, _INTERRUPTED, _PEER_LOST = range(7)
 _RANK_OF_REPORT = {
-    Reason.EXCEPTION: _OWN_FAULT,
-    Reason.KILLED: _OWN_FAULT,
-    Reason.OUT_OF_MEMORY: _OWN_FAULT,
-    Reason.GPU_OUT_OF_MEMORY: _OWN_FAULT,
-    Reason.STORAGE_FAILED: _OWN_FAULT,
-    Reason.GPU_UNAVAILABLE: _OWN_FAULT,
-    Reason.RENDEZVOUS_TIMEOUT: _OWN_FAULT,
+    **dict.fromkeys(PERMANENT, _PERMANENT),
+    **dict.fromkeys(CHARGED, _OWN_FAULT),
     Reason.STALLED: _STALLED,
     Reason.INTERRUPTED: _INTERRUPTED,
     Reason.PEER_LOST: _PEER_LOST,
-} | dict.fromkeys(PERMANENT, _PERMANENT)
+}
 _DISRUPTIONS = {
     "EvictionByEvictionAPI": "was evicted, as by a drain",
     "PreemptionByScheduler": "was preempted by a pod of higher priority",

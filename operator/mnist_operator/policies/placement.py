@@ -3,6 +3,7 @@
 import re
 from datetime import datetime, timedelta
 
+from mnist_api.pod import DOWN_TAINTS, VOLUME_ELSEWHERE, without_preemption
 from mnist_api.reasons import Reason
 from mnist_api.worker import one_line
 from mnist_operator.observed import Observed, WorkerPod
@@ -20,9 +21,7 @@ _FIXES = {
 }
 # Since 1.35 the scheduler does not name the taint.
 _TAINTED = re.compile(r"untolerated taint(?: \{([^:]*))?")
-_DOWN_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 _NO_POOLS_TAINTS = ("node.kubernetes.io/", "node-role.kubernetes.io/control-plane")
-_VOLUME_ELSEWHERE = re.compile(r"volume node affinity|PersistentVolume's node affinity|\[VolumeBinding\]")
 
 
 def obstacle(training: Training, workers: list[WorkerPod], observed: Observed, now: datetime) -> Cause | None:
@@ -37,7 +36,7 @@ def obstacle(training: Training, workers: list[WorkerPod], observed: Observed, n
         return missing
     for worker in unplaced:
         if worker.unschedulable is not None and "PersistentVolumeClaims" not in worker.unschedulable:
-            count = re.split(r" (?:no new claims|preemption:)", worker.unschedulable)[0].rstrip(". ")
+            count = without_preemption(worker.unschedulable).rstrip(". ")
             return _unschedulable(training, worker, count, observed, peers_placed=bool(nodes))
 
     if unplaced and claim and not claim.bound and now >= claim.created + CLAIM_PATIENCE:
@@ -57,7 +56,7 @@ def _unschedulable(
     training: Training, worker: WorkerPod, count: str, observed: Observed, *, peers_placed: bool
 ) -> Cause:
     claim, name, index = observed.claim, training.claim_name, worker.index
-    elsewhere, one_node = _VOLUME_ELSEWHERE.search(count), needs_one_node(training, claim)
+    elsewhere, one_node = VOLUME_ELSEWHERE.search(count), needs_one_node(training, claim)
     down = _down_nodes(worker, count, observed)
 
     if not peers_placed and (home := _down_node_of_claim(training, count, down, observed)):
@@ -95,7 +94,7 @@ def _down_node_of_claim(training: Training, count: str, down: list[str], observe
     if home in down:
         return f"node {home}"
     # Where nodes are merely full, this may be a disk that any node of its zone can attach.
-    if not _VOLUME_ELSEWHERE.search(count) or "Insufficient" in count:
+    if not VOLUME_ELSEWHERE.search(count) or "Insufficient" in count:
         return None
     if home is None:
         return listed("node", down) if down else None
@@ -116,7 +115,7 @@ def _down_nodes(worker: WorkerPod, count: str, observed: Observed) -> list[str]:
 
 
 def _names_down_taint(count: str) -> bool:
-    return any(key in _DOWN_TAINTS for key in _TAINTED.findall(count))
+    return any(key in DOWN_TAINTS for key in _TAINTED.findall(count))
 
 
 def _taint_fix(count: str, observed: Observed) -> str | None:

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from mnist_api.reasons import PERMANENT, UNCHARGED, Reason
+from mnist_api.reasons import PERMANENT, PLANNED, UNCHARGED, Reason
 from mnist_api.result import Result
 from mnist_api.resume import worst
 from mnist_api.rounds import fault_in
@@ -17,7 +17,6 @@ _OUT_OF_MEMORY = (Reason.OUT_OF_MEMORY, Reason.GPU_OUT_OF_MEMORY)
 _NO_ROOM = (Reason.START_TIMEOUT, Reason.YIELDED, Reason.NODE_REFUSED)
 _TAKEN_AWAY = (Reason.EVICTED, Reason.NODE_LOST, Reason.INTERRUPTED)
 _TAKEN_AWAY_WITHOUT_DELAY = 3
-_PLANNED = (Reason.SPEC_CHANGED, Reason.RESIZED, Reason.MOVED)
 _LASTED = timedelta(minutes=10)
 # Resuming would meet the same fault again.
 _NOT_RESUMABLE = (Reason.NON_FINITE_LOSS, Reason.CHECKPOINT_REFUSED, Reason.ACCURACY_TOO_LOW)
@@ -67,7 +66,7 @@ def restart_or_fail(
     else:
         count = "" if cause.reason in UNCHARGED else f" ({restarts} of {training.spec.recovery.max_restarts})"
         sequel = f"restarting{when}{count} from {_origin(training, status)}"
-    if cause.reason not in _PLANNED:
+    if cause.reason not in PLANNED:
         status = with_failure(status, cause, now)
     status = next_attempt(status, ended).replace(
         restarts=restarts,
@@ -81,7 +80,7 @@ def restart_or_fail(
 
 def _backoff(status: Status, reason: Reason, now: datetime) -> tuple[int, int]:
     """The restarts in a row with this one, and the seconds to wait before it."""
-    if reason in _PLANNED:
+    if reason in PLANNED:
         return status.restarts_in_a_row, 0
     if reason in _NO_ROOM:
         return status.restarts_in_a_row, _doubled(10, status.restarts_by_cause.get(reason, 0))

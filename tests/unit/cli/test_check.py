@@ -10,8 +10,7 @@ from mnist_api.check import Message
 from mnist_api.manifest import parse_spec
 from mnist_cli.pool_report import report
 from mnist_client import Check
-from mnist_client.check.assessment import assess
-from mnist_client.check.finding import Kind
+from mnist_client.check.assessment import Kind, assess
 from mnist_client.kube.connection import ClusterError
 from tests.unit.cli.samples import link, node, pod, reading, run
 

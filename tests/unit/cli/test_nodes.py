@@ -15,7 +15,7 @@ from mnist_client.kube import nodes as nodes_module
 from mnist_client.kube.connection import ClusterError, ClusterTimeoutError
 from mnist_client.kube.kubectl import Kubectl
 from mnist_client.kube.nodes import Kubelets, NodeDownError
-from mnist_client.kube.pods import Pod
+from mnist_client.kube.objects import Pod
 from tests.unit.cli.samples import node, pod, run
 from tests.unit.cli.test_check import Pool, checked
 

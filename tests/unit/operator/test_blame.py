@@ -2,7 +2,7 @@
 
 import pytest
 
-from mnist_operator.manifests.avoidance import avoiding
+from mnist_operator.manifests.scheduling import avoiding
 from tests.unit.operator.builders import RUNNING, decide, exited, training
 
 SEGFAULT = "Killed", "worker 1 (rank 1) was killed by SIGSEGV"

@@ -1,9 +1,9 @@
 """From the ranks' notes to the verdict on a resume."""
 
 import pytest
-from mnist_supervisor.folder.resume_check import ResumeCheck
 
 from mnist_api.resume import Resume
+from mnist_supervisor.folder.resume_check import ResumeCheck
 
 SETUP = {"shape": "2 ranks", "machine": "one", "rounding": 0}
 NOTE = {
