@@ -8,6 +8,7 @@ from pydantic import Field
 from mnist_api.code import Code, Requirements
 from mnist_api.model import Input, Rule
 
+NO_LAUNCHER = "so it needs no launcher: replace the launcher and its flags with python"
 _LAUNCHER = "^(.*/)?(torchrun|deepspeed)$"
 
 
@@ -28,7 +29,6 @@ class Script(Input):
         Rule(
             cel=f"size(self.command) == 0 || !self.command[0].matches('{_LAUNCHER}')",
             holds=lambda script: not re.fullmatch(_LAUNCHER, script.command[0]),
-            message="command is run once for each rank, so it needs no launcher: "
-            "replace the launcher and its flags with python",
+            message=f"command is run once for each rank, {NO_LAUNCHER}",
         ),
     )

@@ -5,13 +5,16 @@ from typing import Any
 
 import click
 
+from mnist_api.check import LinkReading
 from mnist_api.fields import parse_assignments
 from mnist_api.names import GPU_RESOURCE
+from mnist_api.worker import one_line
 from mnist_cli.options import output_option, pass_client, repeated_option, seconds
-from mnist_cli.pool_report import report
-from mnist_cli.text import say, say_json
+from mnist_cli.text import say, say_json, table
 from mnist_client import Client
+from mnist_client.check.assessment import PoolReport, device_label
 from mnist_client.check.request import CPU_LOAD, GPU_LOAD, SETTABLE, Check
+from mnist_client.messages import count
 
 _COUNT, _POSITIVE = click.IntRange(1), click.FloatRange(0, min_open=True)
 
@@ -64,3 +67,50 @@ def check(client: Client, /, *, output: str | None, **options: Any) -> int:
     else:
         say(*report(pool))
     return 0 if pool.passed else 1
+
+
+def report(pool: PoolReport) -> list[str]:
+    """The devices, the links, and last the findings."""
+    parts = [_devices(pool), _links(pool), _conclusion(pool)]
+    return [line for part in parts if part for line in ("", *part)][1:]
+
+
+def _devices(pool: PoolReport) -> list[str]:
+    kinds = {(each.kind, each.node, each.device) for each in pool.findings}
+    devices = [reading for node in pool.nodes for reading in node.devices]
+    agree, rows = "agree" if len(devices) > 1 else None, []
+    for reading in devices:
+        place = reading.node, device_label(reading)
+        slow = " SLOW" if ("Straggler", *place) in kinds else ""
+        step = f"{reading.compute_seconds * 1e3:.1f} ms{slow}"
+        weights = "DIFFER" if ("WeightsDiffer", *place) in kinds else agree
+        rows.append([*place, reading.device, reading.driver, step, weights])
+    return table(["NODE", "ID", "DEVICE", "DRIVER", "COMPUTE/STEP", "WEIGHTS"], rows)
+
+
+def _links(pool: PoolReport) -> list[str]:
+    links: dict[str, LinkReading] = {f"within {node.name}": node.within for node in pool.nodes if node.within}
+    links |= {
+        f"between {' and '.join(node.between.nodes)}": node.between for node in pool.nodes if node.between
+    }
+    if pool.all_nodes:
+        links[f"among all {len(pool.all_nodes.nodes)} nodes"] = pool.all_nodes
+    rows = []
+    for where, link in links.items():
+        latency = f"{link.latency_seconds * 1e6:,.0f} µs"
+        bandwidth = f"{link.bytes_per_second / 1e9:.3g} GB/s"
+        rows.append([where, str(link.ranks), link.transport, latency, bandwidth])
+    return table(["ALL-REDUCE", "RANKS", "TRANSPORT", "LATENCY", "BANDWIDTH"], rows)
+
+
+def _conclusion(pool: PoolReport) -> list[str]:
+    devices = [reading for node in pool.nodes for reading in node.devices]
+    kind = "GPU" if any(reading.uuid for reading in devices) else "worker"
+    checked = f"{count(len(devices), kind)} on {count(len(pool.nodes), 'node')}"
+    if pool.passed:
+        return [f"PASS: {checked}"]
+    lines = []
+    for each in pool.findings:
+        where = ", ".join(filter(None, (each.node, each.device))) or "the pool"
+        lines.append(one_line(f"{each.kind}: {where}: {each.message}"))
+    return [*lines, f"FAIL: {count(len(lines), 'finding')}; {checked if devices else 'nothing'} checked"]

@@ -9,16 +9,7 @@ from mnist_api.names import API_VERSION, KIND, UID_LABEL
 from mnist_api.reasons import BLOCKING, PLANNED, Reason
 from mnist_api.resume import DIFFERS_EVENT
 from mnist_api.status import Status
-from mnist_operator.actions import (
-    Action,
-    CreateClaim,
-    CreateSpares,
-    DeleteJob,
-    DeleteWorker,
-    HaltWorker,
-    KillWorker,
-    StartAttempt,
-)
+from mnist_operator import actions
 from mnist_operator.cache import Cache
 from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.manifests import children
@@ -94,23 +85,23 @@ class Executor:
         except ApiError as error:  # the status says the same
             logger.warning("an Event was lost: %s", error, extra={"uid": training.uid})
 
-    async def act(self, training: Training, action: Action, now: datetime) -> None:
+    async def act(self, training: Training, action: actions.Action, now: datetime) -> None:
         match action:
-            case StartAttempt():
+            case actions.StartAttempt():
                 await self._start(training, action)
-            case CreateClaim():
+            case actions.CreateClaim():
                 await self._claim(training)
-            case CreateSpares(attempt, count):
+            case actions.CreateSpares(attempt, count):
                 name = training.job_name(attempt)
                 if job := await self._cluster.get(ApiKind.JOB, training.namespace, name):
                     await self._ensure_job(training, spare_job(job, count))
-            case HaltWorker(worker):
+            case actions.HaltWorker(worker):
                 await self._halt(training, worker, now)
-            case DeleteWorker(worker):
+            case actions.DeleteWorker(worker):
                 await self._cluster.delete(ApiKind.POD, training.namespace, worker.name, worker.uid)
-            case KillWorker(worker):
+            case actions.KillWorker(worker):
                 await self._cluster.delete(ApiKind.POD, training.namespace, worker.name, worker.uid, grace=5)
-            case DeleteJob(job):
+            case actions.DeleteJob(job):
                 await self._cluster.delete(ApiKind.JOB, training.namespace, job.name, job.uid)
 
     async def _halt(self, training: Training, worker: WorkerPod, now: datetime) -> None:
@@ -123,14 +114,14 @@ class Executor:
         except ApiError as error:
             if not _is_refusal(error):
                 raise
-            await self.act(training, DeleteWorker(worker), now)  # logs and all
+            await self.act(training, actions.DeleteWorker(worker), now)  # logs and all
 
     async def _claim(self, training: Training) -> None:
         # A claim that held checkpoints is never made anew, and a restored one need not look like ours.
         if (template := training.storage.claim_template) and not training.status.saved_step:
             await self._ensure(training, ApiKind.CLAIM, children.claim(training, template))
 
-    async def _start(self, training: Training, start: StartAttempt) -> None:
+    async def _start(self, training: Training, start: actions.StartAttempt) -> None:
         await self._claim(training)
         if policy := self._settings.network_policy:
             await self._ensure(training, ApiKind.NETWORK_POLICY, children.network_policy(training, policy))

@@ -185,6 +185,9 @@ class WorkerPod:
     def lost(self, now: datetime) -> bool:
         return not self.done and (self.lost_with_node or (self.lost_at is not None and now >= self.lost_at))
 
+    def unacknowledged_for(self, patience: timedelta, now: datetime) -> bool:
+        return not self.acknowledged and self.placed_at is not None and now >= self.placed_at + patience
+
     def alive(self, now: datetime) -> bool:
         return not self.done and not self.lost(now)
 

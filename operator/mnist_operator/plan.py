@@ -168,7 +168,7 @@ def _clear_earlier_attempts(
 ) -> list[Action]:
     """Deletes their Jobs, but for that of the last failure, whose pods stay for their logs."""
     kept = {status.attempt, status.last_failure.attempt if status.last_failure else None}
-    actions = _retire(training, observed, (_attempts(observed) & kept) - {status.attempt}, now)
+    actions = cleanup.retire(training, observed, (_attempts(observed) & kept) - {status.attempt}, now)
     return actions + [DeleteJob(job) for job in observed.jobs if job.attempt not in kept and not job.deleting]
 
 
@@ -212,7 +212,7 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
     status = _read_final_report(training, rounds.count(training, status, stopped, None, now)[0], stopped, now)
     if status.finished:  # it got there while it was being stopped
         return Plan(status)
-    actions = _retire(training, observed, _attempts(observed), now)
+    actions = cleanup.retire(training, observed, _attempts(observed), now)
     stopping = any(worker.alive(now) for worker in observed.workers) or not all(
         cleanup.creates_no_more_pods(job, observed.workers_of(job.attempt)) for job in observed.jobs
     )
@@ -293,11 +293,9 @@ def _after_the_end(training: Training, observed: Observed, now: datetime) -> Pla
     expiry = None if retention is None else end + timedelta(seconds=retention)
     if expiry and now >= expiry:
         return Plan(status, [DeleteJob(job) for job in observed.jobs if not job.deleting])
-    return Plan(status, _retire(training, observed, _attempts(observed), now), wake_at=expiry, poll=holding)
-
-
-def _retire(training: Training, observed: Observed, attempts: set[int], now: datetime) -> list[Action]:
-    return cleanup.retire(observed, attempts, now, logs_stored=training.location is not None)
+    return Plan(
+        status, cleanup.retire(training, observed, _attempts(observed), now), wake_at=expiry, poll=holding
+    )
 
 
 def _attempts(observed: Observed) -> set[int]:

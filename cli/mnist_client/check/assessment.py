@@ -164,14 +164,10 @@ def _shortfalls(nodes: Sequence[NodeReport], whole: LinkReading | None, limits: 
     if limits.expect_nodes and len(nodes) < limits.expect_nodes:
         message = f"{count(len(nodes), 'node')} took part, and --expect-nodes is {limits.expect_nodes}"
         yield Finding(kind="TooFewNodes", message=message)
-    if (
-        limits.expect_gpus
-        and (gpus := sum(device.uuid is not None for device in devices)) < limits.expect_gpus
-    ):
-        yield Finding(
-            kind="TooFewGpus",
-            message=f"{count(gpus, 'GPU')} took part, and --expect-gpus is {limits.expect_gpus}",
-        )
+    gpus = sum(device.uuid is not None for device in devices)
+    if limits.expect_gpus and gpus < limits.expect_gpus:
+        message = f"{count(gpus, 'GPU')} took part, and --expect-gpus is {limits.expect_gpus}"
+        yield Finding(kind="TooFewGpus", message=message)
     if least := limits.min_bandwidth:
         if whole and (speed := whole.bytes_per_second / 1e9) < least:
             message = f"all nodes together reach {speed:.3g} GB/s, below --min-bandwidth {least:g}"

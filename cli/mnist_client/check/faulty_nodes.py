@@ -32,9 +32,7 @@ def unplaced(nodes: Sequence[str], pods: Sequence[Pod]) -> list[Finding]:
     why = next((pod.unschedulable for pod in pods if pod.unschedulable), "no reason given").rstrip(".")
     fix = "pass --toleration KEY" if "untolerated taint" in why else "free the node, or ask for less"
     message = f"no worker could be placed on it ({why}): {fix}"
-    return [
-        Finding(kind="NeverJoined", node=node, message=message) for node in nodes if placed[node] == fewest
-    ]
+    return _never_joined([node for node in nodes if placed[node] == fewest], message)
 
 
 def unstarted(pods: Sequence[Pod], seconds: float) -> list[Finding]:
@@ -55,14 +53,15 @@ def unmet(node_of: Mapping[int, str], missing: Sequence[int]) -> list[Finding]:
     absent = {node_of[worker] for worker in missing}
     fix = "check its network, cluster DNS and network policies"
     if 0 in missing or (len(others) > 1 and others <= absent):
-        return [
-            Finding(kind="NeverJoined", node=host, message=f"no other worker could reach its worker: {fix}")
-        ]
-    message = f"its worker ran, but did not reach the one on {host}: {fix}"
-    return [Finding(kind="NeverJoined", node=node, message=message) for node in sorted(absent)]
+        return _never_joined([host], f"no other worker could reach its worker: {fix}")
+    return _never_joined(sorted(absent), f"its worker ran, but did not reach the one on {host}: {fix}")
 
 
 def failed(node_of: Mapping[int, str], failure: Failure) -> list[Finding]:
     nobody = failure.worker is None or failure.reason in _NOBODYS_FAULT
     node = None if nobody else node_of.get(failure.worker or 0)
     return [Finding(kind="Failed", node=node, message=f"{failure.reason}: {failure.message}")]
+
+
+def _never_joined(nodes: Sequence[str], message: str) -> list[Finding]:
+    return [Finding(kind="NeverJoined", node=node, message=message) for node in nodes]

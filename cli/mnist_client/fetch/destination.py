@@ -6,32 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mnist_api import names
 from mnist_api.errors import MnistError
-from mnist_api.names import (
-    CHECKPOINTS_FOLDER,
-    EVENTS_FOLDER,
-    HISTORY_FOLDER,
-    LOCK_FILE,
-    LOGS_FOLDER,
-    MANIFEST_FILE,
-    MODEL_FILES,
-    REPORT_FILE,
-    RESULT_FILE,
-    WORK_FOLDER,
-)
 
 # What is left of these would mix one run with another.
 _OF_A_RUN = (
-    RESULT_FILE,
-    *MODEL_FILES,
-    MANIFEST_FILE,
-    CHECKPOINTS_FOLDER,
-    HISTORY_FOLDER,
-    LOGS_FOLDER,
-    EVENTS_FOLDER,
-    REPORT_FILE,
-    LOCK_FILE,
-    WORK_FOLDER,
+    names.RESULT_FILE,
+    *names.MODEL_FILES,
+    names.MANIFEST_FILE,
+    names.CHECKPOINTS_FOLDER,
+    names.HISTORY_FOLDER,
+    names.LOGS_FOLDER,
+    names.EVENTS_FOLDER,
+    names.REPORT_FILE,
+    names.LOCK_FILE,
+    names.WORK_FOLDER,
 )
 
 
@@ -51,8 +40,8 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
 def _require_room(target: Path, *, overwrite: bool) -> None:
     if not target.exists() or not any(target.iterdir()):
         return
-    if not (target / MANIFEST_FILE).is_file() or not any(
-        (target / name).exists() for name in (RESULT_FILE, CHECKPOINTS_FOLDER, WORK_FOLDER)
+    if not (target / names.MANIFEST_FILE).is_file() or not any(
+        (target / name).exists() for name in (names.RESULT_FILE, names.CHECKPOINTS_FOLDER, names.WORK_FOLDER)
     ):
         raise MnistError(f"{target} holds other files than a saved run: choose a new folder with --to")
     if not overwrite:
@@ -62,11 +51,11 @@ def _require_room(target: Path, *, overwrite: bool) -> None:
 def _move(aside: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     # The result goes first and comes last: where it is, the run is whole.
-    names = sorted((path.name for path in aside.iterdir()), key=lambda name: name == RESULT_FILE)
-    for old in (target / name for name in (*_OF_A_RUN, *names)):
+    fetched = sorted((path.name for path in aside.iterdir()), key=lambda name: name == names.RESULT_FILE)
+    for old in (target / name for name in (*_OF_A_RUN, *fetched)):
         if old.is_dir() and not old.is_symlink():
             shutil.rmtree(old)
         else:
             old.unlink(missing_ok=True)
-    for name in names:
+    for name in fetched:
         (aside / name).rename(target / name)

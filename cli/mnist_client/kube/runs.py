@@ -8,25 +8,16 @@ from contextlib import suppress
 from functools import cached_property
 from urllib.parse import urlencode
 
+from mnist_api import names
 from mnist_api.errors import MnistError
 from mnist_api.fields import flatten
 from mnist_api.model import Json
-from mnist_api.names import (
-    API_VERSION,
-    GROUP,
-    KIND,
-    PLURAL,
-    SPARE_LABEL,
-    SWEEP_ANNOTATION,
-    SWEEP_LABEL,
-    UID_LABEL,
-)
 from mnist_api.status import Status
 from mnist_client.kube.connection import ClusterError, Connection
 from mnist_client.kube.objects import KubeObject
 from mnist_client.messages import suggestion, warn
 
-RESOURCE = f"{PLURAL}.{GROUP}"
+RESOURCE = f"{names.PLURAL}.{names.GROUP}"
 NO_OPERATOR = (
     "the run has no status yet: check that the operator is running, and that it watches this namespace"
 )
@@ -40,12 +31,12 @@ class RunResource(KubeObject):
     def swept(self) -> Json:
         """Its values of what its sweep varies."""
         with suppress(ValueError, TypeError):
-            return dict(json.loads(self.annotations.get(SWEEP_ANNOTATION, "")))
+            return dict(json.loads(self.annotations.get(names.SWEEP_ANNOTATION, "")))
         return {}
 
     @property
     def pod_selector(self) -> str:
-        return f"{UID_LABEL}={self.uid},!{SPARE_LABEL}"
+        return f"{names.UID_LABEL}={self.uid},!{names.SPARE_LABEL}"
 
     @property
     def storage(self) -> Json:
@@ -90,7 +81,7 @@ def deletes_claim(storage: Json) -> bool:
 
 
 def manifest(metadata: Json, spec: Json) -> Json:
-    return {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}
+    return {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "spec": spec}
 
 
 def find_run(cluster: Connection, name: str) -> RunResource | None:
@@ -105,9 +96,9 @@ def get_run(cluster: Connection, name: str) -> RunResource:
 
 
 def no_such_run(
-    name: str, names: list[str], where: str = "this namespace", listing: str = "`kubectl get mnist -A`"
+    name: str, known: list[str], where: str = "this namespace", listing: str = "`kubectl get mnist -A`"
 ) -> MnistError:
-    fix = suggestion(name, names) or f"{listing} lists all"
+    fix = suggestion(name, known) or f"{listing} lists all"
     return MnistError(f"there is no run {name} in {where}: {fix}")
 
 
@@ -132,8 +123,8 @@ def changes(cluster: Connection, runs: list[RunResource], outage: float) -> Gene
     first, order = runs[0], [run.uid for run in runs]
     query = {"fieldSelector": f"metadata.name={first.name}"}
     if len(runs) > 1:
-        query = {"labelSelector": f"{SWEEP_LABEL}={first.labels[SWEEP_LABEL]}"}
-    path = f"/apis/{API_VERSION}/namespaces/{first.namespace}/{PLURAL}?{urlencode(query)}"
+        query = {"labelSelector": f"{names.SWEEP_LABEL}={first.labels[names.SWEEP_LABEL]}"}
+    path = f"/apis/{names.API_VERSION}/namespaces/{first.namespace}/{names.PLURAL}?{urlencode(query)}"
     failing_since = None
     while True:
         try:

@@ -96,11 +96,9 @@ def _make_room(spec: Json, template: Json, needed: int) -> None:
 def _holder(cluster: Connection, paths: set[str]) -> tuple[str, str] | None:
     """A run that has started with these uploads, and its claim, unless that goes with the run."""
     for run in list_runs(cluster):
-        recipe, status = run.spec.get("recipe") or {}, run.status
-        goes = deletes_claim(run.storage)
+        recipe = run.spec.get("recipe") or {}
         has = paths <= {(recipe.get("data") or {}).get("path"), str(recipe.get("pretrained"))}
-        name = status.storage and status.storage.claim_name
-        if has and status.start_time and name and not goes:
+        if has and run.status.start_time and (name := run.claim) and not deletes_claim(run.storage):
             claim = cluster.get("persistentvolumeclaim", name)
             if claim and not KubeObject(claim).deleted:
                 return run.name, name

@@ -129,9 +129,8 @@ def _apply(target: Target, spec: Json, given: Json) -> list[Dataset]:
 
 def _named(metadata: Json, name: str | None) -> Json:
     if name is None:
-        return (
-            metadata if {"name", "generateName"} & metadata.keys() else {"generateName": "mnist-"} | metadata
-        )
+        is_named = {"name", "generateName"} & metadata.keys()
+        return metadata if is_named else {"generateName": "mnist-"} | metadata
     if not is_name(name):
         raise MnistError(f"{name!r} cannot name a run: use lower-case letters, digits and -")
     if name.endswith((".yaml", ".yml", ".json", ".py")):
@@ -173,8 +172,7 @@ def _attach_code(target: Target, spec: Json, code: Project | None, *, warns: boo
 def _set_model(spec: Json, code: Project, *, warns: bool) -> None:
     recipe = spec.get("recipe") or {}
     is_for_data = "factory" in (recipe.get("data") or {})
-    assign(
-        spec, "recipe.model", model := choose_model(code.entries, recipe.get("model"), needed=not is_for_data)
-    )
+    model = choose_model(code.entries, recipe.get("model"), needed=not is_for_data)
+    assign(spec, "recipe.model", model)
     if warns and model and ":" not in model and not is_for_data:
         warn(f"the model is the built-in {model}, not one from --code: pass --model MODULE:FACTORY")

@@ -40,9 +40,8 @@ def _find(cluster: Connection, field: str, text: str, storage: Json) -> _Origin 
     if (run := find_run(cluster, name)) and uid in (None, run.uid):
         return _of_run(run, field)
     claims = [each for each in own_claims(cluster, name) if uid in (None, each.labels[UID_LABEL])]
-    if claim := only_claim(
-        [each for each in claims if storage.get("claimName") == each.name] or claims, name
-    ):
+    stated = [each for each in claims if storage.get("claimName") == each.name]
+    if claim := only_claim(stated or claims, name):
         folder = run_folder(claim.namespace, name, claim.labels[UID_LABEL])
         return _Origin(name, folder, {"claimName": claim.name})
     return None if uid or is_shared(storage) else _of_run(get_run(cluster, name), field)

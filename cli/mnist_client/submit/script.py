@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
+from mnist_api.script import NO_LAUNCHER
 from mnist_client.messages import suggestion
 from mnist_client.project.archive import Project
 
@@ -13,14 +14,11 @@ _PYTHON = re.compile(r"python[\d.]*")
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 
 
-def check_command(spec: Json, project: Project | None, *, must_bring: bool = True) -> None:
+def check_command(spec: Json, project: Project | None, *, must_bring: bool) -> None:
     """`must_bring` is false where the command runs in the user's own folder."""
     command = spec["script"]["command"]
     if _is_launcher(command):
-        raise MnistError(
-            "the command is run once for each rank, so it needs no launcher: "
-            "replace the launcher and its flags with python"
-        )
+        raise MnistError(f"the command is run once for each rank, {NO_LAUNCHER}")
     if len(command) == 1 and " " in command[0] and not (project and command[0] in project.entries):
         raise MnistError(f"no shell splits the command {command[0]!r}: leave out the quotes around it")
     if (name := _own_file(command)) is None:

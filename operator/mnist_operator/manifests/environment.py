@@ -1,20 +1,16 @@
 """The variables of a trainer container."""
 
+from mnist_api import names
 from mnist_api.model import Json
-from mnist_api.names import (
-    ASSIGNMENT_VARIABLE,
-    CPU_REQUEST_VARIABLE,
-    DISK_LIMIT_VARIABLE,
-    INDEX_ANNOTATION,
-    POD_IP_VARIABLE,
-    RENDEZVOUS_PORT,
-)
 from mnist_api.pod import STORAGE_MOUNT, field_variable, literal, s3_variables
 from mnist_api.tracking import tracking_variables
 from mnist_api.worker import Assignment
 from mnist_operator.training import Training
 
-_RESOURCE_VARIABLES = {CPU_REQUEST_VARIABLE: "requests.cpu", DISK_LIMIT_VARIABLE: "limits.ephemeral-storage"}
+_RESOURCE_VARIABLES = {
+    names.CPU_REQUEST_VARIABLE: "requests.cpu",
+    names.DISK_LIMIT_VARIABLE: "limits.ephemeral-storage",
+}
 _TRAINER_FIELDS = {
     "recipe",
     "script",
@@ -33,19 +29,19 @@ def rendezvous_variables(training: Training, attempt: int, grace_seconds: int) -
     """What the workers find each other by, and their assignment. Nothing overrides these."""
     spec = training.spec
     master = f"{training.job_name(attempt)}-0.{training.stem}"
-    index = f"metadata.annotations['{INDEX_ANNOTATION}']"
+    index = f"metadata.annotations['{names.INDEX_ANNOTATION}']"
     return [
         literal("MASTER_ADDR", master),
-        literal("MASTER_PORT", RENDEZVOUS_PORT),
+        literal("MASTER_PORT", names.RENDEZVOUS_PORT),
         field_variable("NODE_RANK", index),
         literal("WORLD_SIZE", training.size * spec.processes),
         literal("PET_MASTER_ADDR", master),
-        literal("PET_MASTER_PORT", RENDEZVOUS_PORT),
+        literal("PET_MASTER_PORT", names.RENDEZVOUS_PORT),
         literal("PET_NNODES", training.size),
         field_variable("PET_NODE_RANK", index),
         literal("PET_NPROC_PER_NODE", spec.processes),
-        field_variable(POD_IP_VARIABLE, "status.podIP"),
-        literal(ASSIGNMENT_VARIABLE, _assignment(training, attempt, grace_seconds)),
+        field_variable(names.POD_IP_VARIABLE, "status.podIP"),
+        literal(names.ASSIGNMENT_VARIABLE, _assignment(training, attempt, grace_seconds)),
     ]
 
 

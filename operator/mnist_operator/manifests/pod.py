@@ -1,20 +1,8 @@
 """The template of a trainer pod."""
 
+from mnist_api import names
 from mnist_api.merge import merge
 from mnist_api.model import Json
-from mnist_api.names import (
-    ATTEMPT_LABEL,
-    CODE_MOUNT,
-    CONTAINER,
-    HEALTH_ROUTE,
-    METRICS_PORT,
-    METRICS_PORT_NAME,
-    METRICS_ROUTE,
-    READY_ROUTE,
-    RENDEZVOUS_PORT,
-    TERMINATION_LOG,
-    UID_LABEL,
-)
 from mnist_api.pod import CONTAINER_SECURITY, STORAGE_MOUNT
 from mnist_operator.manifests.environment import other_variables, rendezvous_variables
 from mnist_operator.manifests.supervisor import with_supervisor
@@ -51,17 +39,18 @@ def pod_template(training: Training, attempt: int, *, one_node: bool) -> Json:
 
 
 def _of_trainer(**fields: object) -> Json:
-    return {"spec": {"containers": [{"name": CONTAINER, **fields}]}}
+    return {"spec": {"containers": [{"name": names.CONTAINER, **fields}]}}
 
 
 def _essentials(training: Training, attempt: int, grace_seconds: int) -> Json:
     labels = training.labels | {
-        ATTEMPT_LABEL: str(attempt),
+        names.ATTEMPT_LABEL: str(attempt),
         "app.kubernetes.io/name": "mnist-operator",
         "app.kubernetes.io/component": "trainer",
     }
     container = _of_trainer(
-        env=rendezvous_variables(training, attempt, grace_seconds), terminationMessagePath=TERMINATION_LOG
+        env=rendezvous_variables(training, attempt, grace_seconds),
+        terminationMessagePath=names.TERMINATION_LOG,
     )
     spec = {
         "restartPolicy": "Never",
@@ -83,13 +72,13 @@ def _defaults(training: Training) -> Json:
         env=other_variables(training),
         resources=resources,
         ports=[
-            {"name": METRICS_PORT_NAME, "containerPort": METRICS_PORT},
-            {"name": "rendezvous", "containerPort": RENDEZVOUS_PORT},
+            {"name": names.METRICS_PORT_NAME, "containerPort": names.METRICS_PORT},
+            {"name": "rendezvous", "containerPort": names.RENDEZVOUS_PORT},
         ],
-        readinessProbe=_probe(READY_ROUTE, periodSeconds=2, failureThreshold=5),
+        readinessProbe=_probe(names.READY_ROUTE, periodSeconds=2, failureThreshold=5),
         # Behind the trainer's own watchdog, for when that is frozen too.
         livenessProbe=_probe(
-            HEALTH_ROUTE,
+            names.HEALTH_ROUTE,
             initialDelaySeconds=30,
             periodSeconds=10,
             failureThreshold=max(3, training.spec.recovery.stall_timeout_seconds // 10 + 1),
@@ -103,10 +92,10 @@ def _defaults(training: Training) -> Json:
         "labels": {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"},
         "annotations": {
             "linkerd.io/inject": "disabled",
-            "kubectl.kubernetes.io/default-container": CONTAINER,
+            "kubectl.kubernetes.io/default-container": names.CONTAINER,
             "prometheus.io/scrape": "true",
-            "prometheus.io/port": str(METRICS_PORT),
-            "prometheus.io/path": METRICS_ROUTE,
+            "prometheus.io/port": str(names.METRICS_PORT),
+            "prometheus.io/path": names.METRICS_ROUTE,
             **({} if training.location else _DO_NOT_EVICT),
         },
     }
@@ -120,7 +109,7 @@ def _defaults(training: Training) -> Json:
 
 
 def _probe(route: str, **timing: int) -> Json:
-    return {"httpGet": {"path": route, "port": METRICS_PORT}, "timeoutSeconds": 5, **timing}
+    return {"httpGet": {"path": route, "port": names.METRICS_PORT}, "timeoutSeconds": 5, **timing}
 
 
 def _placement(training: Training, attempt: int, *, one_node: bool) -> Json:
@@ -129,7 +118,7 @@ def _placement(training: Training, attempt: int, *, one_node: bool) -> Json:
     if gpu:
         tolerations.append({"key": gpu, "operator": "Exists", "effect": "NoSchedule"})
     together = {
-        "labelSelector": {"matchLabels": {UID_LABEL: training.uid, ATTEMPT_LABEL: str(attempt)}},
+        "labelSelector": {"matchLabels": {names.UID_LABEL: training.uid, names.ATTEMPT_LABEL: str(attempt)}},
         "topologyKey": "kubernetes.io/hostname",
     }
     affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}}
@@ -152,6 +141,6 @@ def _volumes(training: Training) -> Json:
     if training.claim_name:
         volumes[STORAGE_MOUNT] = {"name": "runs", "persistentVolumeClaim": {"claimName": training.claim_name}}
     if (code := training.spec.code) and code.config_map_name:
-        volumes[CODE_MOUNT] = {"name": "code", "configMap": {"name": code.config_map_name}}
+        volumes[names.CODE_MOUNT] = {"name": "code", "configMap": {"name": code.config_map_name}}
     mounts = [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()]
     return merge(_of_trainer(volumeMounts=mounts), {"spec": {"volumes": list(volumes.values())}})

@@ -6,6 +6,7 @@ from datetime import datetime
 from mnist_api.reasons import Reason
 from mnist_operator.actions import Action, DeleteJob, DeleteWorker, HaltWorker, KillWorker
 from mnist_operator.observed import LINGER, Job, Observed, WorkerPod
+from mnist_operator.training import Training
 
 
 def stop(workers: Iterable[WorkerPod], now: datetime) -> list[Action]:
@@ -40,14 +41,13 @@ def creates_no_more_pods(job: Job, workers: list[WorkerPod]) -> bool:
     return job.failure is not None or (len(accounted) >= job.size and not job.queued)
 
 
-def retire(
-    observed: Observed, attempts: Iterable[int], now: datetime, *, logs_stored: bool = True
-) -> list[Action]:
+def retire(training: Training, observed: Observed, attempts: Iterable[int], now: datetime) -> list[Action]:
     """Stops the pods of these attempts, and then deletes those of their Jobs that could make new ones.
 
     So goes a queue's Job with a lost pod: it would never finish, and so never give its quota back.
     """
     actions: list[Action] = []
+    logs_stored = training.location is not None
     for attempt in attempts:
         job, workers = observed.job(attempt), observed.workers_of(attempt)
         actions += stop(workers, now)

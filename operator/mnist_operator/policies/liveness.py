@@ -23,7 +23,7 @@ def on_down_node(worker: WorkerPod, observed: Observed, now: datetime) -> bool:
     if worker.node is None or worker.done:
         return False
     if observed.nodes is None:  # what the pod alone shows
-        return worker.marked_down or _unacknowledged(worker, _UNACKNOWLEDGED_FOR_GOOD, now)
+        return worker.marked_down or worker.unacknowledged_for(_UNACKNOWLEDGED_FOR_GOOD, now)
     return observed.is_down(worker.node)
 
 
@@ -96,11 +96,7 @@ def silence(status: Status, observed: Observed, workers: list[WorkerPod]) -> Cau
 def not_taken_up(workers: list[WorkerPod], now: datetime) -> Cause | None:
     """A pod that was placed on a node which had just died."""
     for worker in workers:
-        if _unacknowledged(worker, _UNACKNOWLEDGED, now):
+        if worker.unacknowledged_for(_UNACKNOWLEDGED, now):
             message = f"worker {worker.index} was placed on node {worker.node}, which does not answer"
             return Cause(Reason.WORKER_SILENT, f"{message}: {_OUTLOOK}", worker.index)
     return None
-
-
-def _unacknowledged(worker: WorkerPod, patience: timedelta, now: datetime) -> bool:
-    return not worker.acknowledged and worker.placed_at is not None and now >= worker.placed_at + patience

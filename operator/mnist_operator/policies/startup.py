@@ -54,7 +54,7 @@ def give_up(
 def _stuck_worker(workers: list[WorkerPod], seconds: int, now: datetime) -> Cause | None:
     timeout = timedelta(seconds=seconds)
     for worker in workers:
-        if not worker.acknowledged and worker.placed_at and now >= worker.placed_at + timeout:
+        if worker.unacknowledged_for(timeout, now):
             message = (
                 f"node {worker.node} did not take up worker {worker.index} in {seconds} s: check its kubelet"
             )

@@ -8,7 +8,7 @@ import pytest
 
 from mnist_api.check import Message
 from mnist_api.manifest import parse_spec
-from mnist_cli.pool_report import report
+from mnist_cli.check import report
 from mnist_client import Check
 from mnist_client.check.assessment import Kind, assess
 from mnist_client.kube.connection import ClusterError

@@ -9,12 +9,14 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from datetime import datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from kubernetes.config import incluster_config
+from urllib3.exceptions import HTTPError
 
 from mnist_client import Client, MnistError
 from mnist_client.kube import connection, in_cluster
@@ -171,6 +173,15 @@ def test_request_that_hangs_is_ended_and_not_sent_again(server, ask):
     with pytest.raises(ClusterTimeoutError):
         ask(InCluster().within(1))
     assert (time.monotonic() - begun < 20, len(server.requests)) == (True, 1)
+
+
+def test_request_that_its_check_ends_fails_even_if_the_reader_sees_no_error(server):
+    with (
+        pytest.raises(ClusterTimeoutError),
+        InCluster().within(1).watch("/pod/log") as answer,
+        suppress(HTTPError),
+    ):
+        answer.read()
 
 
 def test_followed_log_comes_line_by_line_until_it_is_closed(server):

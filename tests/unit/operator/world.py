@@ -331,13 +331,7 @@ class Operator:
 
     def hear(self, kind, count):
         for change, text in self.world.log[kind][self.heard[kind] :][:count]:
-            item = json.loads(text)
-            if kind is ApiKind.NODE:
-                self.cache.nodes.put(item)
-            elif change == "put":
-                self.cache.put(kind, item)
-            else:
-                self.cache.remove(item["metadata"]["uid"])
+            self.cache.hear(kind, json.loads(text), deleted=change == "remove")
             self.heard[kind] += 1
 
     async def begin(self):
