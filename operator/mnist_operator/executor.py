@@ -6,19 +6,10 @@ from http import HTTPStatus
 
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, KIND, UID_LABEL
-from mnist_api.reasons import BLOCKING, Reason
+from mnist_api.reasons import BLOCKING, PLANNED, Reason
 from mnist_api.resume import DIFFERS_EVENT
 from mnist_api.status import Status
-from mnist_operator.actions import (
-    Action,
-    CreateClaim,
-    CreateSpares,
-    DeleteJob,
-    DeleteWorker,
-    HaltWorker,
-    KillWorker,
-    StartAttempt,
-)
+from mnist_operator import actions
 from mnist_operator.cache import Cache
 from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.manifests import children
@@ -33,15 +24,7 @@ logger = logging.getLogger(__name__)
 
 # Whatever ends an attempt is announced when it has ended. These are announced when they begin.
 _STATES = (*BLOCKING, Reason.QUEUED, Reason.TRAINING, Reason.SUSPENDED)
-_NORMAL_REASONS = (
-    Reason.QUEUED,
-    Reason.TRAINING,
-    Reason.SUSPENDED,
-    Reason.COMPLETED,
-    Reason.SPEC_CHANGED,
-    Reason.RESIZED,
-    Reason.MOVED,
-)
+_NORMAL_REASONS = (*PLANNED, Reason.QUEUED, Reason.TRAINING, Reason.SUSPENDED, Reason.COMPLETED)
 _NODE_AVOIDED = "NodeAvoided"
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
@@ -102,26 +85,23 @@ class Executor:
         except ApiError as error:  # the status says the same
             logger.warning("an Event was lost: %s", error, extra={"uid": training.uid})
 
-    async def act(self, training: Training, action: Action, now: datetime) -> None:
+    async def act(self, training: Training, action: actions.Action, now: datetime) -> None:
         match action:
-            case StartAttempt():
+            case actions.StartAttempt():
                 await self._start(training, action)
-            case CreateClaim():
+            case actions.CreateClaim():
                 await self._claim(training)
-            case CreateSpares(attempt, count):
-                if job := await self._cluster.get(
-                    ApiKind.JOB, training.namespace, training.job_name(attempt)
-                ):
-                    self._cache.put(
-                        ApiKind.JOB, await self._ensure(training, ApiKind.JOB, spare_job(job, count))
-                    )
-            case HaltWorker(worker):
+            case actions.CreateSpares(attempt, count):
+                name = training.job_name(attempt)
+                if job := await self._cluster.get(ApiKind.JOB, training.namespace, name):
+                    await self._ensure_job(training, spare_job(job, count))
+            case actions.HaltWorker(worker):
                 await self._halt(training, worker, now)
-            case DeleteWorker(worker):
+            case actions.DeleteWorker(worker):
                 await self._cluster.delete(ApiKind.POD, training.namespace, worker.name, worker.uid)
-            case KillWorker(worker):
+            case actions.KillWorker(worker):
                 await self._cluster.delete(ApiKind.POD, training.namespace, worker.name, worker.uid, grace=5)
-            case DeleteJob(job):
+            case actions.DeleteJob(job):
                 await self._cluster.delete(ApiKind.JOB, training.namespace, job.name, job.uid)
 
     async def _halt(self, training: Training, worker: WorkerPod, now: datetime) -> None:
@@ -134,16 +114,14 @@ class Executor:
         except ApiError as error:
             if not _is_refusal(error):
                 raise
-            await self._cluster.delete(
-                ApiKind.POD, training.namespace, worker.name, worker.uid
-            )  # logs and all
+            await self.act(training, actions.DeleteWorker(worker), now)  # logs and all
 
     async def _claim(self, training: Training) -> None:
         # A claim that held checkpoints is never made anew, and a restored one need not look like ours.
         if (template := training.storage.claim_template) and not training.status.saved_step:
             await self._ensure(training, ApiKind.CLAIM, children.claim(training, template))
 
-    async def _start(self, training: Training, start: StartAttempt) -> None:
+    async def _start(self, training: Training, start: actions.StartAttempt) -> None:
         await self._claim(training)
         if policy := self._settings.network_policy:
             await self._ensure(training, ApiKind.NETWORK_POLICY, children.network_policy(training, policy))
@@ -151,6 +129,9 @@ class Executor:
         job = children.job(
             training, start.attempt, one_node=start.one_node, watches_nodes=self._cache.nodes.readable
         )
+        await self._ensure_job(training, job)
+
+    async def _ensure_job(self, training: Training, job: Json) -> None:
         self._cache.put(ApiKind.JOB, await self._ensure(training, ApiKind.JOB, job))
 
     async def _ensure(self, training: Training, kind: ApiKind, wanted: Json) -> Json:

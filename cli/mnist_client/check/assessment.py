@@ -3,15 +3,41 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
+from typing import Literal
 
 from mnist_api.check import LinkReading, Reading
 from mnist_api.model import Record
-from mnist_client.check.finding import Finding, Kind
 from mnist_client.check.request import Check
 from mnist_client.messages import count
 
 # A link with less than this share of what its like reach is broken, whatever the hardware.
 _SLOW_LINK = 0.5
+
+Kind = Literal[
+    "NeverJoined",
+    "Failed",
+    "Cordoned",
+    "GpusBusy",
+    "GpusMissing",
+    "Straggler",
+    "WeightsDiffer",
+    "WrongArithmetic",
+    "SlowLink",
+    "SlowPool",
+    "TooFewNodes",
+    "TooFewGpus",
+]
+
+
+class Finding(Record):
+    """One thing that keeps a pool from passing. docs/plugin.md explains each kind."""
+
+    kind: Kind
+    node: str | None = None
+    """Absent if it is about the pool."""
+    device: str | None = None
+    """As the report's table names it."""
+    message: str
 
 
 class NodeReport(Record):
@@ -138,14 +164,10 @@ def _shortfalls(nodes: Sequence[NodeReport], whole: LinkReading | None, limits: 
     if limits.expect_nodes and len(nodes) < limits.expect_nodes:
         message = f"{count(len(nodes), 'node')} took part, and --expect-nodes is {limits.expect_nodes}"
         yield Finding(kind="TooFewNodes", message=message)
-    if (
-        limits.expect_gpus
-        and (gpus := sum(device.uuid is not None for device in devices)) < limits.expect_gpus
-    ):
-        yield Finding(
-            kind="TooFewGpus",
-            message=f"{count(gpus, 'GPU')} took part, and --expect-gpus is {limits.expect_gpus}",
-        )
+    gpus = sum(device.uuid is not None for device in devices)
+    if limits.expect_gpus and gpus < limits.expect_gpus:
+        message = f"{count(gpus, 'GPU')} took part, and --expect-gpus is {limits.expect_gpus}"
+        yield Finding(kind="TooFewGpus", message=message)
     if least := limits.min_bandwidth:
         if whole and (speed := whole.bytes_per_second / 1e9) < least:
             message = f"all nodes together reach {speed:.3g} GB/s, below --min-bandwidth {least:g}"

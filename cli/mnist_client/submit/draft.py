@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from mnist_api.errors import MnistError
 from mnist_api.fields import assign, within_spec
 from mnist_api.flags import FLAGS, apply_flags, refuse_recipe_flags
 from mnist_api.labels import checked_labels
-from mnist_api.manifest import parse_spec
+from mnist_api.manifest import is_name, parse_spec
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
@@ -130,19 +129,14 @@ def _apply(target: Target, spec: Json, given: Json) -> list[Dataset]:
 
 def _named(metadata: Json, name: str | None) -> Json:
     if name is None:
-        return (
-            metadata if {"name", "generateName"} & metadata.keys() else {"generateName": "mnist-"} | metadata
-        )
+        is_named = {"name", "generateName"} & metadata.keys()
+        return metadata if is_named else {"generateName": "mnist-"} | metadata
     if not is_name(name):
         raise MnistError(f"{name!r} cannot name a run: use lower-case letters, digits and -")
     if name.endswith((".yaml", ".yml", ".json", ".py")):
         raise MnistError(f"{name} would be the run's name: to submit that file, put -f or --code before it")
     rest = {key: value for key, value in metadata.items() if key not in ("name", "generateName")}
     return {"name": name} | rest
-
-
-def is_name(text: str) -> bool:
-    return len(text) <= 253 and bool(re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", text))
 
 
 def _of_sweep(metadata: Json, number: int, values: Json) -> Json:
@@ -178,8 +172,7 @@ def _attach_code(target: Target, spec: Json, code: Project | None, *, warns: boo
 def _set_model(spec: Json, code: Project, *, warns: bool) -> None:
     recipe = spec.get("recipe") or {}
     is_for_data = "factory" in (recipe.get("data") or {})
-    assign(
-        spec, "recipe.model", model := choose_model(code.entries, recipe.get("model"), needed=not is_for_data)
-    )
+    model = choose_model(code.entries, recipe.get("model"), needed=not is_for_data)
+    assign(spec, "recipe.model", model)
     if warns and model and ":" not in model and not is_for_data:
         warn(f"the model is the built-in {model}, not one from --code: pass --model MODULE:FACTORY")
