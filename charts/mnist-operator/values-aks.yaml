@@ -1,4 +1,4 @@
-# For GPU node pools on AKS. Never run there: see docs/gpu-pools.md.
+# For GPU node pools on AKS. See docs/gpu-pools.md.
 # The pool needs NVIDIA's device plugin, which AKS installs only on its managed GPU pools.
 defaults:
   gpu:

@@ -1,4 +1,4 @@
-# For EKS nodes with an NVIDIA AMI. Never run there: see docs/gpu-pools.md.
+# For EKS nodes with an NVIDIA AMI. See docs/gpu-pools.md.
 # AL2023 nodes need NVIDIA's device plugin, and the cluster the EFS CSI driver.
 defaults:
   gpu:

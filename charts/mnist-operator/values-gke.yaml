@@ -1,4 +1,4 @@
-# For GPU node pools on GKE Standard. Never run there: see docs/gpu-pools.md.
+# For GPU node pools on GKE Standard. See docs/gpu-pools.md.
 # The pool needs NVIDIA driver 580 or newer, and the cluster the Filestore CSI driver.
 defaults:
   gpu:

@@ -1,5 +1,5 @@
 # For OpenShift 4.11 or newer, which gives each namespace its own user and group ids and refuses others.
-# Never run there: see docs/operations.md.
+# See docs/operations.md.
 defaults:
   podSecurityContext:
     # "" removes the chart's id. So does null, but not once `kubectl apply` has dropped it from a

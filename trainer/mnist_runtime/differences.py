@@ -32,24 +32,21 @@ def tolerance(first: Json, again: Json) -> float:
 
 def find_difference(first: Json, again: Json, *, step: int, rank: int, tolerated: float) -> Difference | None:
     """The first real one, else the first that is rounding. What only one of the notes has is not compared."""
-    found: list[tuple[str, bool]] = []
+    found: list[Difference] = []
     if "batch" in first and "batch" in again and first["batch"] != again["batch"]:
         one, other = first["batch_sums"], again["batch_sums"]
         is_close = 0 < math.dist(one, other) <= min(tolerated, _OF_A_BATCH) * math.hypot(*one)
-        found.append(("the batch of", is_close))
+        found.append(Difference(step, 0, rank, "the batch of", is_close))
     for name in sorted(first.get("logged", {}).keys() & again.get("logged", {}).keys(), reverse=True):
         one, other = first["logged"][name], again["logged"][name]
         if repr(one) != repr(other):  # which takes NaN for itself
-            found.append((f"the {name} of", math.isclose(one, other, rel_tol=tolerated)))
+            is_close = math.isclose(one, other, rel_tol=tolerated)
+            found.append(Difference(step, 1, rank, f"the {name} of", is_close))
     for name in sorted(first.get("weights", {}).keys() & again.get("weights", {}).keys()):
         if distance := math.dist(first["weights"][name], again["weights"][name]):
-            found.append((f"the weights of {name[:100]} after", distance <= tolerated * first["moved"][name]))
-    orders = {"the batch": 0, "the weights": 2}
-    differences = [
-        Difference(step, orders.get(" ".join(what.split()[:2]), 1), rank, what, is_rounding)
-        for what, is_rounding in found
-    ]
-    return first_of(differences)
+            is_close = distance <= tolerated * first["moved"][name]
+            found.append(Difference(step, 2, rank, f"the weights of {name[:100]} after", is_close))
+    return first_of(found)
 
 
 def first_of(differences: list[Difference]) -> Difference | None:

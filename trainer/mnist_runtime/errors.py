@@ -39,6 +39,11 @@ def refused(what: str) -> RunError:
     )
 
 
+def cannot_save(path: str, problem: str) -> RunError:
+    message = f"steps() cannot save {path} ({problem}): leave out what torch.save refuses"
+    return RunError("InvalidConfig", message)
+
+
 def describe(error: BaseException) -> Json:
     if isinstance(error, RunError):
         return {"reason": error.reason, "message": error.message}

@@ -106,14 +106,8 @@ class _EventCopy:
         return float(self._copy.item())
 
 
-class _Captured:
+class _Captured(float):
     """Was given while a CUDA graph was captured. Nothing is computed then, so there is no number."""
-
-    def peek(self) -> float:
-        return math.nan
-
-    def wait(self) -> float:
-        return math.nan
 
 
 def as_value(name: object, value: Any) -> Value:
@@ -147,14 +141,14 @@ def resolve(value: Value) -> float:
     return value if isinstance(value, float | int) else value.wait()
 
 
-def _start_copy(torch: Any, tensor: Any) -> _InFlight:
+def _start_copy(torch: Any, tensor: Any) -> Value:
     if tensor.device.type != "cuda":
         return _EventCopy(torch, tensor)
     if not torch.cuda.is_current_stream_capturing():
         with torch.cuda.device_of(tensor):  # which need not be the current one
             if not torch.cuda.is_current_stream_capturing():
                 return _CudaCopy(torch, tensor)
-    return _Captured()
+    return _Captured(math.nan)
 
 
 class LogBuffer:

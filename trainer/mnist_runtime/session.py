@@ -50,7 +50,7 @@ class Session:
             return
         step = shared.step + self.step_in_progress
         self._log.add((step, shared.epoch, time.time(), shared.figure("learning_rate"), values))
-        if isinstance(loss := values.get("loss"), float):  # else a device has yet to deliver it
+        if type(loss := values.get("loss")) is float:  # else a device has yet to deliver it
             self.divergence.see_loss(loss, step)
             self.divergence.look()
 

@@ -39,7 +39,7 @@ class Stream(IterableDataset):
 def feed_of(loader):
     torch.seed()  # whatever the steps in between have drawn
     feed = Feed(loader, "tests")
-    feed.watch({})
+    feed.watch({}, lambda _: False)
     feed.begin_loop(has_epochs=True)
     return feed
 
@@ -89,7 +89,7 @@ def test_epoch_goes_on_exactly_without_reading_what_it_skips(make):
         resumed = feed_of(make(Noisy(), **more))
         resumed.set_epoch(1)
         READ.clear()
-        assert resumed.resume_within_epoch(saved[1], saved[0], saved[2], restore=lambda: None)
+        assert resumed.resume_within_epoch(saved[1], saved[0], saved[2], lambda: None, lambda: None)
         assert take(resumed, saved[0]) == rest
     assert torch.cat([torch.tensor(each).view(-1, 2) for each in rest])[:, 0].tolist() == READ
 

@@ -72,7 +72,7 @@ class Feed:
         """Called for each batch that is read again."""
         self.say: Callable[[str], None] = lambda _: None
 
-    def watch(self, generators: Mapping[str, Any], is_named: Callable[[Any], bool] = lambda _: False) -> None:
+    def watch(self, generators: Mapping[str, Any], is_named: Callable[[Any], bool]) -> None:
         """Makes it able to save. Any iterable may draw from the script's `generators`.
 
         `is_named` says whether the script holds an object, which may therefore outlive this loop.
@@ -153,15 +153,13 @@ class Feed:
         return self._read is not None
 
     def end_epoch(self) -> None:
-        if isinstance(self.reader, OfIndexedData):
-            self._workers_remembered |= self.reader.workers_remember
+        self._workers_remembered |= self.reader.workers_remember
         self._ahead, self._read = [], None
 
     # Saving
 
     def record(self, *, within_epoch: bool, ended: bool) -> dict[str, Any]:
         reader = self.reader
-        remember = self._workers_remembered or (isinstance(reader, OfIndexedData) and reader.workers_remember)
         # A stream's own iterator holds on to its lists, and reading again fills them as they were.
         now = self._memory(only_numbers=within_epoch and not (ended or reader.can_skip))
         return {
@@ -169,7 +167,7 @@ class Feed:
             "memories": (self._at_first, self._at_top, now),
             "numbers": reader.numbers.states if within_epoch and reader.numbers else None,
             "own": self._own_state(within_epoch=within_epoch),
-            "workers_remember": remember,
+            "workers_remember": self._workers_remembered or reader.workers_remember,
             "ended": ended,
         }
 
@@ -209,7 +207,7 @@ class Feed:
     ) -> None:
         self._load(record)
         now = record["memories"][2]
-        if self._passes and self._is_behind(ended=record.get("ended", False)):
+        if self._passes and self._is_behind(ended=record["ended"]):
             rewind()
             self._catch_up(self._whole_way(), self._passes)
             self._caught_up = len(self._passes)
@@ -241,7 +239,7 @@ class Feed:
         place: Place,
         expected: str | None,
         restore: Callable[[], None],
-        rewind: Callable[[], None] = lambda: None,
+        rewind: Callable[[], None],
     ) -> bool:
         """Whether the next batch is the `expected` one.
 

@@ -43,6 +43,8 @@ class Reader:
     follows_resize = False
     seeds_this_process = False
     """Whether reading a batch leaves the host's generators in a state that follows from the seeds."""
+    workers_remember = False
+    """Whether a worker was seen to carry something from one batch to the next."""
     replicas = 0
 
     def __init__(self, loader: Any) -> None:
@@ -128,8 +130,7 @@ class OfIndexedData(Reader):
         self._collate: Collate | None = None
 
     @property
-    def workers_remember(self) -> bool:
-        """Whether a worker was seen to carry something from one batch to the next."""
+    def workers_remember(self) -> bool:  # type: ignore[override]
         return bool(self._collate and self._collate.remembers)
 
     def forget_workers(self) -> None:
@@ -255,10 +256,9 @@ def _divide(whole: int, size: int, drop_last: bool) -> int:
 def reader_of(loader: Iterable[Any], package: str) -> Reader:
     if isinstance(loader, Sequence):
         return _OfSequence(loader)
-    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    if not isinstance(loader, DataLoader) or not is_plain or has_state(loader):
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         return Reader(loader)
-    if isinstance(loader.dataset, IterableDataset):
+    if has_state(loader) or isinstance(loader.dataset, IterableDataset):
         return Reader(loader)
     batcher: Any = loader.batch_sampler
     sampler = getattr(batcher, "sampler", None)

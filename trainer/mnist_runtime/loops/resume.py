@@ -54,23 +54,16 @@ def set_generators(states: dict[str, Any]) -> None:
 
 
 class LoopResume:
-    def __init__(
-        self, checkpoints: Checkpoints, state: ScriptState, feed: Feed, loop: int, ranks: int
-    ) -> None:
-        """`ranks` saved it."""
-        self._checkpoints, self._state, self._feed, self._loop, self._ranks = (
-            checkpoints,
-            state,
-            feed,
-            loop,
-            ranks,
-        )
+    def __init__(self, checkpoints: Checkpoints, state: ScriptState, feed: Feed, ranks: int) -> None:
+        """Of the loop that has just begun, which so many `ranks` saved."""
+        self._checkpoints, self._state, self._feed, self._ranks = checkpoints, state, feed, ranks
         self._resized, self._is_own = ranks != checkpoints.world_size, checkpoints.rank < ranks
         self._source = checkpoints.rank if self._is_own else 0
         self.record = self._open()
 
     def _open(self) -> Json:
-        self._reader = StateReader(self._checkpoints.fetch, self._loop, self._source, resized=self._resized)
+        loop = self._checkpoints.loops - 1
+        self._reader = StateReader(self._checkpoints.fetch, loop, self._source, resized=self._resized)
         return self._reader.record
 
     def position(self, fresh: Position, first_seed: int) -> Position:
@@ -84,8 +77,8 @@ class LoopResume:
             self._doubt(_UNSEEDED)
         has_states = self._is_own and record["generators"]
         left_as = Seeds(*record["as_left"]) if has_states else fresh.generators
-        place, first_step = Place(**record["place"]), record.get("first_step", 0)
-        return Position(seeds, left_as, record["step"], place, record["was_left"], first_step)
+        place = Place(**record["place"])
+        return Position(seeds, left_as, record["step"], place, record["was_left"], record["first_step"])
 
     def restore(self, *, at_top: bool = False) -> None:
         """All but the loader. `at_top` is before the script runs the top of the epoch again."""
@@ -152,10 +145,8 @@ class LoopResumeOfFormat1(LoopResume):
         from mnist_runtime.saving import format1  # slow to import
 
         header = self._checkpoints.header or {}
-        self._saved, seed = (
-            format1.SavedState(self._checkpoints.fetch, self._source),
-            header["seeds"][self._source],
-        )
+        self._saved = format1.SavedState(self._checkpoints.fetch, self._source)
+        seed = header["seeds"][self._source]
         self._has_loader = format1.LOADER in self._saved.names
         self._names = [name for name in self._saved.names if name != format1.LOADER]
         place = {name: header["place"][name] for name in vars(Place())}
@@ -166,6 +157,7 @@ class LoopResumeOfFormat1(LoopResume):
             "left": header["place"]["left"],
             "within_epoch": place["batches"] > 0,
             "was_left": False,
+            "first_step": 0,
             "buckets": self._saved.buckets,
             "seeds": (seed, seed, seed),
             "first_seed": seed,

@@ -89,7 +89,7 @@ class SupervisedLoop(Loop):
         self._state = ScriptState(
             package, own_frames(package), self._asked, feed.reader.loader, checkpoints.say
         )
-        feed.say, feed.on_batch = checkpoints.say, lambda: setattr(shared, "activity", shared.activity + 1)
+        feed.say, feed.on_batch = checkpoints.say, shared.show_work
         objects = self._state.objects
         feed.watch({} if feed.reader.can_skip else objects.of_kind(Kind.GENERATOR), objects.holds)
         _lasting_feed = feed if feed.outlives_loop else None
@@ -110,13 +110,10 @@ class SupervisedLoop(Loop):
                 )
             self._start()
             return
-        is_format_1 = header["scriptFormat"] == 1
-        kind, ranks = (
-            (resume.LoopResumeOfFormat1, len(header["seeds"]))
-            if is_format_1
-            else (resume.LoopResume, saved["ranks"])
-        )
-        self._resume = resumed = kind(checkpoints, self._state, self.feed, self._number, ranks)
+        kind, ranks = resume.LoopResume, saved.get("ranks", 0)
+        if header["scriptFormat"] == 1:
+            kind, ranks = resume.LoopResumeOfFormat1, len(header["seeds"])
+        self._resume = resumed = kind(checkpoints, self._state, self.feed, ranks)
         self.position = resumed.position(self.position, self._first_seed)
         self.position.was_left &= not self._is_over
         checkpoints.step = resumed.record["run_step"]
@@ -141,9 +138,7 @@ class SupervisedLoop(Loop):
         assert resumed
         self._resume = resumed if keep else None
         resumed.finish(is_newest=not self._is_over)
-        checkpoints.peers.gather(
-            None
-        )  # or the script's own timeout would run while a rank reads up to its place
+        checkpoints.peers.gather(None)  # or the script's timeout would run while a rank reads up to its place
         if not self._is_over:
             checkpoints.notes.begin(checkpoints.step, self._state.weights([]))
         self._start()
@@ -330,12 +325,8 @@ class SupervisedLoop(Loop):
                 record["feed"] = self.feed.record(within_epoch=self.feed.is_open, ended=ended)
             finally:  # the script's own state_dict may draw random numbers
                 resume.set_generators(record["generators"])
-            sizes = {"world_size": checkpoints.world_size, "steps_per_update": self._steps_per_update}
-            return (
-                record
-                | sizes
-                | {"run_step": checkpoints.step, "first_seed": self._first_seed, "buckets": orders}
-            )
+            record |= {"world_size": checkpoints.world_size, "steps_per_update": self._steps_per_update}
+            return record | {"run_step": checkpoints.step, "first_seed": self._first_seed, "buckets": orders}
 
         peek = (lambda: None) if ended else self.feed.peek
         if checkpoints.save(fill, peek, {"loop": self._number, "ended": ended}, snapshot=snapshot):

@@ -128,27 +128,22 @@ class StateReader:
     def __init__(self, fetch: Callable[[str], Path], loop: int, rank: int, *, resized: bool) -> None:
         """`fetch` brings one of the checkpoint's files to this machine. `rank` is whose state to take."""
         self._fetch, self._loop, self._rank, self._resized = functools.cache(fetch), loop, rank, resized
-        self._layouts: dict[int, Any] = {}
+        self._layout = functools.cache(self._read_layout)
         self.record: dict[str, Any] = self._layout(rank)["record"]
-        self.live: list[Tensor] = []
+        self.live: list[Any] = []
         """Tensors of the script, which tell its devices and its meshes."""
-
-    def has(self, name: str, rank: int | None = None) -> bool:
-        return name in self._layout(self._rank if rank is None else rank)["sections"]
 
     def load(
         self, name: str, resolve: Callable[..., Any], rank: int | None = None, lists: list[Any] | None = None
     ) -> list[Any]:
         rank = self._rank if rank is None else rank
-        meshes = list({id(mesh): mesh for each in self.live if (mesh := _mesh_of(each)) is not None}.values())
+        meshes = list(dict.fromkeys(each.device_mesh for each in self.live if pickling.is_sharded(each)))
         devices = {each.device for each in self.live}
         tensor = functools.cache(functools.partial(self._tensor, name, rank, meshes, devices))
         return pickling.loads(self._layout(rank)["sections"][name][0], resolve, tensor, lists)
 
-    def _layout(self, rank: int) -> Any:
-        if rank not in self._layouts:
-            self._layouts[rank] = pickle.loads(self._fetch(_layout_file(self._loop, rank)).read_bytes())
-        return self._layouts[rank]
+    def _read_layout(self, rank: int) -> Any:
+        return pickle.loads(self._fetch(_layout_file(self._loop, rank)).read_bytes())
 
     def _tensor(self, name: str, rank: int, meshes: list[Any], devices: set[torch.device], at: int) -> Tensor:
         entry = _Entry(*self._layout(rank)["sections"][name][1][at])
@@ -192,10 +187,6 @@ def _layout_file(loop: int, rank: int) -> str:
 
 def _tensors_file(loop: int, rank: int) -> str:
     return f"loop-{loop}.tensors-{rank}"
-
-
-def _mesh_of(tensor: Tensor) -> Any:
-    return getattr(tensor, "device_mesh", None)
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mnist_runtime.digests import digest
-from mnist_runtime.errors import RunError
+from mnist_runtime.errors import cannot_save
 from mnist_runtime.saving import generators, pickling
 from mnist_runtime.saving.variables import Scope
 from mnist_runtime.saving.walk import SCALARS, WITH_STATE_DICT, Found, Kind, attributes, kind_of, walk
@@ -223,9 +223,7 @@ class Objects:
 
     def _require_picklable(self, path: str, value: Any) -> None:
         if problem := pickling.obstacle(value, lambda each: None if each is value else self.refer(each)):
-            raise RunError(
-                "InvalidConfig", f"steps() cannot save {path} ({problem}): leave out what torch.save refuses"
-            )
+            raise cannot_save(path, problem)
 
     def refer(self, value: object) -> tuple[str, int | None] | None:
         """Where the next start finds an object that was there when the loop began."""
@@ -256,11 +254,8 @@ class Objects:
             elif node:
                 contents[id(node)] = content
         for path, node in self.nodes.items():
-            kind, content, left_out = (
-                node.found.kind,
-                contents.get(id(node)),
-                changes.left_out.get(path, set()),
-            )
+            kind, content = node.found.kind, contents.get(id(node))
+            left_out = changes.left_out.get(path, set())
             if not node.watched or left_out is None or node.found.in_stateful != in_stateful:
                 continue
             if in_stateful and content is None:

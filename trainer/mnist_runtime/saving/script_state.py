@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mnist_runtime.errors import RunError, refused
+from mnist_runtime.errors import cannot_save, refused
 from mnist_runtime.saving import deepspeed_engine, names, pickling, stateful
 from mnist_runtime.saving.files import StateReader, StateWriter
 from mnist_runtime.saving.plain import Changes, Objects
@@ -35,10 +35,7 @@ class ScriptState:
         self.objects.changes()  # so that what cannot be saved is refused now
         for path, value in self.objects.of_kind(Kind.STATEFUL).items():
             if problem := pickling.obstacle(value.state_dict(), self._refer):
-                raise RunError(
-                    "InvalidConfig",
-                    f"steps() cannot save {path} ({problem}): leave out what torch.save refuses",
-                )
+                raise cannot_save(path, problem)
         names.add_names(self.objects, frames)
         self.kept = self._choose()
         """The modules, the optimizers, and whatever else has a state_dict, by their paths."""
@@ -80,11 +77,8 @@ class ScriptState:
 
     @property
     def wrappers(self) -> list[Any]:
-        return [
-            each
-            for each in self.objects.of_kind(Kind.MODULE).values()
-            if isinstance(each, DistributedDataParallel)
-        ]
+        modules = self.objects.of_kind(Kind.MODULE).values()
+        return [each for each in modules if isinstance(each, DistributedDataParallel)]
 
     def _choose(self) -> dict[str, Any]:
         """Without what is a part of something else that is kept."""
@@ -223,9 +217,8 @@ class ScriptState:
             raise ValueError(f"{path} refers to something that is gone")
         if resized and isinstance(value, Optimizer) and stateful.is_partitioned(value):
             for rank in range(reader.record["world_size"]):
-                loaded[0]["state"]["state"] |= reader.load(path, self.objects.resolve, rank)[0]["state"][
-                    "state"
-                ]
+                theirs = reader.load(path, self.objects.resolve, rank)[0]
+                loaded[0]["state"]["state"] |= theirs["state"]["state"]
         return loaded[0]
 
     def _live_tensors(self) -> list[Tensor]:

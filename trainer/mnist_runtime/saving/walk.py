@@ -170,9 +170,8 @@ def _without_state_dict(optimizer: Any, found: dict[str, Any]) -> dict[str, Any]
     inner = [each for each in found.values() if issubclass(type(each), Optimizer)]
     has_own = inner and type(optimizer).state_dict is not Optimizer.state_dict
     owners = inner if has_own else [optimizer, *inner]
-    saved = {id(getattr(each, name, None)) for each in owners for name in ("state", "param_groups")} - {
-        id(None)
-    }
+    held = (getattr(each, name, None) for each in owners for name in ("state", "param_groups"))
+    saved = {id(each) for each in held if each is not None}
     return {
         name: each
         for name, each in found.items()
