@@ -45,7 +45,11 @@ class Bench:
         folder, mnist = self.folder / f"mnist-{times}", self._mnist
         if not folder.exists():
             folder.mkdir()
-            arrays = mnist.train_images, mnist.train_labels, mnist.test_images, mnist.test_labels
+            arrays = [
+                each
+                for split in (mnist.train, mnist.test)
+                for each in (split.images[:, 0], split.labels.astype(np.uint8))
+            ]
             for file, array in zip(FILES, arrays, strict=True):
                 resized = np.resize(array, (round(len(array) * times), *array.shape[1:]))
                 (folder / file.name).write_bytes(IdxFile(file.name, resized.shape, "").encode(resized))

@@ -39,9 +39,9 @@ def test_own_model_learns_fashion_and_is_fetched_to_predict_a_png(namespace, tmp
     # The trainer extra. A path in a .pth file does not bring that folder's own, which name the checkout.
     Path(site, "trainer.pth").write_text(sysconfig.get_path("purelib"))
     data = load_mnist(None, "fashion-mnist")
-    Image.fromarray(data.test_images[0]).save(home / "boot.png")
+    Image.fromarray(data.test.images[0, 0]).save(home / "boot.png")
     predicted = subprocess.run(
         [programs / "mnist-train", "predict", "fashion", "boot.png"], cwd=home, capture_output=True, text=True
     )
-    wanted = data.class_names[data.test_labels[0]]
+    wanted = data.class_names[data.test.labels[0]]
     assert predicted.stdout.startswith(f"boot.png: {wanted} ("), predicted.stderr

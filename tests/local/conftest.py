@@ -3,6 +3,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,13 @@ from tests.soak.forked import preload
 @pytest.fixture(scope="session")
 def real_mnist():
     directory = os.environ.get("MNIST_DATA_DIR")
-    return load_mnist(Path(directory) if directory else None)
+    data = load_mnist(Path(directory) if directory else None)
+    return SimpleNamespace(  # as in its four files
+        train_images=data.train.images[:, 0],
+        train_labels=data.train.labels.astype("uint8"),
+        test_images=data.test.images[:, 0],
+        test_labels=data.test.labels.astype("uint8"),
+    )
 
 
 @pytest.fixture(scope="module")

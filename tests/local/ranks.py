@@ -22,13 +22,13 @@ from mnist_store import Checkpoint
 from mnist_trainer.config import read_config
 from mnist_trainer.data.dataset import Split
 from mnist_trainer.data.load import load_data
-from mnist_trainer.engines.engine import to_bytes
 from mnist_trainer.flags import parse_flags
+from mnist_trainer.models.weights import to_bytes
 from mnist_trainer.recipe.resolve import resolve
 from mnist_trainer.training.group import Group
 from mnist_trainer.training.loop import train
 from mnist_trainer.training.resume import ResumePlan
-from mnist_trainer.training.run import prepare
+from mnist_trainer.training.run import RecipeRun
 
 IMAGES = 131
 TEST_IMAGES = 2  # fewer than the ranks
@@ -44,7 +44,7 @@ def run_case(folder, name, case, data, *, rank, world_size):
     shared, device = SharedRankState.blank(), torch.device("cpu")
     group = Group(rank=rank, world_size=world_size, device=device, shared=shared)
     config = dataclasses.replace(read_config(parse_flags([])), spec=spec)
-    run = prepare(config, plan, data, group=group, channel=SimpleNamespace(tell=lambda *_, **__: None))
+    run = RecipeRun(config, plan, data, group=group, channel=SimpleNamespace(tell=lambda *_, **__: None))
     assert train(run)
     state = run.engine.export()
     if rank == 0:

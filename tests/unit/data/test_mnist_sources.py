@@ -82,8 +82,9 @@ def server() -> Iterator[Server]:
 
 def assert_loads(directory: Path | None) -> None:
     data = load_mnist(directory)
-    loaded = [data.train_images, data.train_labels, data.test_images, data.test_labels]
-    for array, expected in zip(loaded, ARRAYS, strict=True):
+    loaded = [data.train.images, data.train.labels, data.test.images, data.test.labels]
+    for array, stored in zip(loaded, ARRAYS, strict=True):
+        expected = stored.astype(np.int64) if stored.ndim == 1 else stored[:, None]
         np.testing.assert_array_equal(array, expected, strict=True)
         assert array.flags.writeable, "torch.from_numpy warns otherwise"
 

@@ -43,5 +43,5 @@ def test_data_too_large_for_the_device_stays_on_the_host(monkeypatch):
     order = SampleOrder(images=16, batch_size=8, epochs=1, max_steps=None, seed=0)
     streamed = batches.Batches(data, order, device=meta, rank=0, world_size=1, accumulation=1)
     assert streamed._tensors["train"][0].is_cpu
-    for batch, count in ((streamed.train(0)[0], 8), (next(streamed.test()), 16)):
+    for batch, count in ((streamed.train(0)[0], 8), (next(streamed.each_once("test")), 16)):
         assert (batch.images.device, batch.labels.device, len(batch.images)) == (meta, meta, count)

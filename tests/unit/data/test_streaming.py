@@ -68,7 +68,7 @@ def test_a_step_has_the_same_pictures_whichever_rank_or_start_takes_it(tmp_path)
         steps = []
         for step in range(4):
             steps.append(images_of(whole.train(step)))
-            assert torch.cat([each.positions for each in whole.test()]).tolist() == list(range(6))
+            assert torch.cat([each.positions for each in whole.each_once("test")]).tolist() == list(range(6))
     parts = []
     for rank in range(3):
         with batches(data, rank=rank, world_size=3, accumulation=2) as own:
@@ -101,7 +101,7 @@ def test_picture_that_is_found_unreadable_in_training_is_listed_with_all_others(
         contextlib.nullcontext() if skip else pytest.raises(TrainingError, match="2 pict"),
     ):
         assert len(images_of(made.train(0) + made.train(1))) == 38
-        assert torch.cat([each.positions for each in made.test()]).tolist() == [1, 2, 3, 4, 5]
+        assert torch.cat([each.positions for each in made.each_once("test")]).tolist() == [1, 2, 3, 4, 5]
     assert all(name in caplog.text for name in names)
 
 
@@ -130,5 +130,5 @@ def test_factorys_random_transform_is_drawn_anew_in_each_epoch_and_again_alike(m
     with batches(data, augmentation=None) as one, batches(data, augmentation=None) as other:
         epochs = [images_of(one.train(step)) for step in (0, 1)]
         assert torch.equal(images_of(other.train(1)), epochs[1])
-        np.testing.assert_array_equal(images_of(list(one.test())), images)
+        np.testing.assert_array_equal(images_of(list(one.each_once("test"))), images)
     assert len({image.numpy().tobytes() for image in torch.cat(epochs)}) == 40

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from mnist_api.failure import TrainingError
+from mnist_trainer.results.card import Card
 from mnist_trainer.results.image_stats import ImageStats, measure_stats
 from mnist_trainer.results.preprocess import fit_picture
 
@@ -23,7 +24,10 @@ LOOK = measure_stats(TRAINED[None].repeat(5, 0))
 
 def fit(tmp_path, image, look=LOOK, name="a.png", **options):
     image.save(tmp_path / name)
-    return fit_picture(tmp_path / name, SHAPE, look, **options)
+    card = Card(
+        model="fast", input_shape=SHAPE, class_names=("a", "b"), look=look, data={}, data_fingerprint=""
+    )
+    return fit_picture(tmp_path / name, card, **options)
 
 
 def photograph():

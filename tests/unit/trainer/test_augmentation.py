@@ -48,7 +48,7 @@ def test_every_image_epoch_and_seed_has_its_own_warp():
 
 
 def test_test_images_are_not_warped():
-    assert np.array_equal(next(batches().test()).images[:, 0], IMAGES)
+    assert np.array_equal(next(batches().each_once("test")).images[:, 0], IMAGES)
 
 
 def test_no_limits_leave_an_image_of_any_shape_as_it_is():

@@ -53,7 +53,7 @@ def train(recipe, *, captured, extra=None):
     scale = LossScale(settings.loss_scaling, CPU, None) if settings.precision == "fp16" else None
     stopwatch = Stopwatch(CPU, SharedRankState.blank())
     engine = DdpEngine(classifier, settings, saved={}, loss_scale=scale, stopwatch=stopwatch)
-    steps = CapturedSteps(engine, classifier, batches, stopwatch=stopwatch, count=int, capture=trace)
+    steps = CapturedSteps(engine, batches, count=int, capture=trace)
     losses = []
     for step in range(STEPS):
         rate = 0.01 / (1 + step)

@@ -18,7 +18,7 @@ from mnist_trainer.models.pretrained import download_weights, load_backbone, rea
 from mnist_trainer.recipe.resolve import check, resolve
 from mnist_trainer.recipe.schedules import learning_rate
 from mnist_trainer.recipe.settings import Warmup
-from mnist_trainer.results.scores import macro_f1
+from mnist_trainer.results.scores import confuse, macro_f1
 from mnist_trainer.training.best import ChosenEpoch
 from mnist_trainer.training.counters import TrainCounters
 from tests.own_data import bars, data_set
@@ -164,9 +164,8 @@ def test_balanced_loss_is_the_mean_over_the_classes():
 
 
 def test_macro_f1_is_that_of_scikit_learns_example():
-    assert macro_f1(np.array([0, 1, 2, 0, 1, 2, 1]), np.array([0, 2, 1, 0, 0, 1, -1])) == pytest.approx(
-        0.8 / 3
-    )
+    confusion = confuse(np.array([0, 1, 2, 0, 1, 2, 1]), np.array([0, 2, 1, 0, 0, 1, -1]))
+    assert macro_f1(confusion) == pytest.approx(0.8 / 3)
 
 
 def test_best_epoch_is_chosen_by_validation_alone():

@@ -50,7 +50,7 @@ def test_every_sample_is_seen_once_per_epoch_in_the_same_step(images, batch_size
 @given(integers(1, 2100), integers(1, 7))
 def test_every_test_image_is_scored_once(images, world):
     order = SampleOrder(images=2, batch_size=2, epochs=1, max_steps=None, seed=0)
-    group = [list(rank.test()) for rank in ranks(order, world=world, test_images=images)]
+    group = [list(rank.each_once("test")) for rank in ranks(order, world=world, test_images=images)]
     assert len(set(map(len, group))) == 1
     assert np.allclose(weights([batch for each in group for batch in each], images), 1 / images)
 

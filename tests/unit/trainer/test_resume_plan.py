@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,12 +19,16 @@ from mnist_supervisor.folder.opening import Opening
 from mnist_supervisor.folder.publisher import Publisher
 from mnist_supervisor.programs.forked import forked_program
 from mnist_supervisor.requests import RankRequests
-from mnist_trainer.engines.engine import TrainingState, to_bytes
+from mnist_trainer.engines.engine import TrainingState
+from mnist_trainer.models.networks import Fast
+from mnist_trainer.models.weights import to_bytes
 from mnist_trainer.recipe.defaults import model_defaults
 from mnist_trainer.training.checkpoints import STATE_FORMAT, decode_state, require_finite
 from mnist_trainer.training.resume import plan_start
+from tests.own_data import data_set
 from tests.unit.trainer.configs import pod_config
 
+DATA = replace(data_set(*[np.zeros((2, 28, 28), np.uint8), np.arange(2)] * 2), fingerprint="ours")
 SETTINGS = model_defaults("fast").to_json()
 
 
@@ -50,7 +55,7 @@ def opened(config):
     requests = RankRequests(setup, None, None)
     try:
         with tempfile.TemporaryDirectory() as staged:
-            return plan_start(config, "ours", lambda _, **fields: requests._on_open(None, fields))
+            return plan_start(config, DATA, lambda _, **fields: requests._on_open(None, fields))
     finally:
         while not publisher.idle:
             time.sleep(0.01)
@@ -124,10 +129,10 @@ def test_only_finite_state_may_be_saved():
     ("overwrite", "words"), [(False, "no unfinished run has left"), (True, "would delete")]
 )
 def test_users_model_is_not_lost_to_a_run_in_its_folder(tmp_path, overwrite, words):
-    (tmp_path / "model.pt").write_bytes(b"mine")
+    (tmp_path / "model.pt").write_bytes(mine := to_bytes(Fast().state_dict()))
     config = replace(
         pod_config(folder=tmp_path, recipe={"initFrom": str(tmp_path)}), mode="local", overwrite=overwrite
     )
     with pytest.raises(TrainingError, match=words):
         opened(config)
-    assert (tmp_path / "model.pt").read_bytes() == b"mine"
+    assert (tmp_path / "model.pt").read_bytes() == mine

@@ -1,6 +1,6 @@
 """A rank's batches. `Batches` cuts them from tensors, which are on the device if they fit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -51,8 +51,10 @@ class Batches:
         test_batch_size: int | None = None,
         augmentation: Augmentation | None = None,
         balanced: bool = False,
+        heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
-        self._data, self._order, self._device = data, order, device
+        """`heartbeat` is called in long work without a batch."""
+        self._data, self._order, self._device, self._heartbeat = data, order, device, heartbeat
         self._rank, self._world_size, self._accumulation = rank, world_size, accumulation
         channels, height, width = data.input_shape
         most = _TEST_BATCH_ON_CPU if device.type == "cpu" else _TEST_BATCH_ON_GPU
@@ -99,12 +101,13 @@ class Batches:
         """Of this rank's passes, in all steps but an epoch's last."""
         return {max(2, len(part)) for part in self._passes(0)}
 
-    def test(self) -> Iterator[Batch]:
-        """This rank's test images, in as many batches on every rank. Fillers have weight 0."""
-        return self._each_once("test")
-
-    def validation(self) -> Iterator[Batch] | None:
-        return self._each_once("validation") if self._data.validation else None
+    def each_once(self, role: str) -> Iterator[Batch]:
+        """This rank's images of a split to score, in as many batches on every rank. Fillers have weight 0."""
+        images, labels = self._tensors[role]
+        for part in self._parts_to_score(self._data.splits[role]):
+            rows = slice(part.start, part.stop) if part else slice(0, 1)
+            weight, positions = 1 / len(labels) if part else 0, torch.arange(rows.start, rows.stop)
+            yield Batch(self._send(images[rows]), self._send(labels[rows]), weight, positions=positions)
 
     def _open(self) -> None:
         # Bytes, converted batch by batch: a quarter of the memory, and on the CPU shared by forked ranks.
@@ -116,13 +119,6 @@ class Batches:
             )
             for role, split in self._data.splits.items()
         }
-
-    def _each_once(self, role: str) -> Iterator[Batch]:
-        images, labels = self._tensors[role]
-        for part in self._parts_to_score(self._data.splits[role]):
-            rows = slice(part.start, part.stop) if part else slice(0, 1)
-            weight, positions = 1 / len(labels) if part else 0, torch.arange(rows.start, rows.stop)
-            yield Batch(self._send(images[rows]), self._send(labels[rows]), weight, positions=positions)
 
     def _parts_to_score(self, split: Split) -> list[range]:
         whole = range(len(split))

@@ -1,6 +1,5 @@
 """Reads the torch Datasets of a user's factory into arrays, and random training images again each time."""
 
-import inspect
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sized
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.utils.data import IterableDataset
 
+from mnist_api.reasons import Reason
 from mnist_api.recipe import Data
 from mnist_runtime.seeds import seed_host
 from mnist_trainer.data.dataset import Labelled, Limit, Parts, invalid_data
@@ -22,7 +22,7 @@ from mnist_trainer.data.picture import is_grey, refusing_unreadable, to_array
 from mnist_trainer.data.pixels import Pixels, as_decoded, to_images
 from mnist_trainer.data.progress import with_progress
 from mnist_trainer.data.streaming.pictures import ArraySource, Pictures
-from mnist_trainer.user_code import import_factory, naming_missing_packages
+from mnist_trainer.user_code import call_factory, import_factory, naming_missing_packages
 
 log = logging.getLogger(__name__)
 _TRIES = 64
@@ -31,20 +31,16 @@ _TRIES = 64
 def read_factory(options: Data) -> tuple[Parts, list[str] | None]:
     """With the names of the classes, if the training set has them as `classes`, as torchvision's do."""
     assert options.factory
-    factory, keywords = import_factory(options.factory, "recipe.data.factory"), options.factory_args or {}
-    try:
-        inspect.signature(factory).bind(**keywords)
-    except TypeError as error:
-        raise invalid_data(
-            f"{options.factory} cannot be called ({error}): correct its signature or recipe.data.factoryArgs"
-        ) from None
+    field = "recipe.data.factory"
+    import_factory(options.factory, field)  # before the seeding, as its module may seed or draw too
     # Every worker and every start must get the same images, from random_split and random transforms too.
     seed_host(0)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # the ranks are forked from this process, and a thread pool would hang them
     try:
+        returned = call_factory(options.factory, field, options.factory_args or {}, Reason.INVALID_DATA)
         with naming_missing_packages(options.factory):
-            sets, limit = _by_role(factory(**keywords), options.factory), Limit(options)
+            sets, limit = _by_role(returned, options.factory), Limit(options)
             parts = {
                 role: _read(each, options, limit, f"the {role} set of {options.factory}")
                 for role, each in sets.items()

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from mnist_api.recipe import Data
 from mnist_api.urls import without_secrets
 from mnist_store import resolve
-from mnist_trainer.data.dataset import DataSet, Needs, Parts, Split, describe_shape, invalid_data
+from mnist_trainer.data.dataset import DataSet, Needs, Parts, describe_shape, invalid_data
 from mnist_trainer.data.download import download
 from mnist_trainer.data.idx import FILES
 from mnist_trainer.data.labels import summarise
@@ -93,14 +91,7 @@ def _named(options: Data, directory: Path | None) -> DataSet:
         _refuse_other_images(directory)
     name = options.name or "mnist"
     # For the others `directory` is only read: in a pod it is a part of the image, which may lack them.
-    known = load_mnist(directory, name, fill=name == "mnist")
-    return DataSet(
-        train=Split(known.train_images[:, None], known.train_labels.astype(np.int64)),
-        test=Split(known.test_images[:, None], known.test_labels.astype(np.int64)),
-        class_names=known.class_names,
-        fingerprint=known.fingerprint,
-        source=options,
-    )
+    return replace(load_mnist(directory, name, fill=name == "mnist"), source=options)
 
 
 def read_parts(options: Data, bases: Sequence[str], needs: Needs) -> tuple[Parts, list[str] | None]:

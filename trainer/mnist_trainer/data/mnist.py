@@ -17,10 +17,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from mnist_api.failure import TrainingError
 from mnist_api.names import DATA_DIR_VARIABLE
+from mnist_api.recipe import Data
 from mnist_store import StorageError, open_folder
-from mnist_trainer.data.dataset import invalid_data
+from mnist_trainer.data.dataset import DataSet, Split, invalid_data
 from mnist_trainer.data.download import UnavailableError, cache_folder, from_mirror
 from mnist_trainer.data.idx import FILES, Bytes, IdxError, IdxFile, four_files
 
@@ -93,18 +96,7 @@ VARIANTS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Mnist:
-    train_images: Bytes
-    train_labels: Bytes
-    test_images: Bytes
-    test_labels: Bytes
-    class_names: tuple[str, ...]
-    fingerprint: str
-    """A digest of the content, whatever its source or compression."""
-
-
-def load_mnist(directory: Path | None, name: str = "mnist", *, fill: bool = True) -> Mnist:
+def load_mnist(directory: Path | None, name: str = "mnist", *, fill: bool = True) -> DataSet:
     """Loads from `directory`, whose files are never replaced, or from the cache, which mends itself.
 
     What is missing goes into `directory` with `fill`, and else into the cache if that can be written.
@@ -130,9 +122,13 @@ def load_mnist(directory: Path | None, name: str = "mnist", *, fill: bool = True
                     f"at a folder that holds its four IDX files, or at a writable one {_OTHER_DATA}"
                 ) from None
             arrays |= _fetch(name, copies, missing)  # and the next start fetches it again
-    train_images, train_labels, test_images, test_labels = (arrays[file] for file in variant.files)
-    fingerprint = hashlib.sha256("".join(file.sha256 for file in variant.files).encode()).hexdigest()
-    return Mnist(train_images, train_labels, test_images, test_labels, variant.class_names, fingerprint)
+    train, test = (
+        Split(arrays[images][:, None], arrays[labels].astype(np.int64))
+        for images, labels in (variant.files[:2], variant.files[2:])
+    )
+    digest = hashlib.sha256("".join(file.sha256 for file in variant.files).encode()).hexdigest()
+    source = Data.model_validate({"name": name})
+    return DataSet(train=train, test=test, class_names=variant.class_names, fingerprint=digest, source=source)
 
 
 def find_file(folder: Path, file: IdxFile) -> Path | None:

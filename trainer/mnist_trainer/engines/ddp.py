@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mnist_api.failure import invalid_config
 from mnist_trainer.data.batches import Batch
-from mnist_trainer.engines import flat_gradients, shared_memory
 from mnist_trainer.engines.collectives import copy_from_rank_0, same_on_all_ranks
 from mnist_trainer.engines.engine import OptimizerState, TrainingState, cpu_copies, cpu_copy
+from mnist_trainer.engines.flat_gradients import FlatGradients, fits_one_exchange
 from mnist_trainer.engines.loss_scale import LossScale
 from mnist_trainer.engines.optimizer import FusedOptimizer
 from mnist_trainer.engines.stopwatch import Stopwatch
@@ -31,18 +31,17 @@ class DdpEngine:
         self,
         classifier: Classifier,
         settings: Settings,
-        *,
         saved: OptimizerState,
         loss_scale: LossScale | None,
         stopwatch: Stopwatch,
     ) -> None:
-        self._classifier, self._settings = classifier, settings
-        self._loss_scale, self._stopwatch = loss_scale, stopwatch
+        self.classifier, self._settings = classifier, settings
+        self._loss_scale, self.stopwatch = loss_scale, stopwatch
         trainable = classifier.trainable()
         self._parameters = list(trainable.values())
-        self._optimizer = FusedOptimizer(trainable, settings.optimizer, saved, classifier.head())
+        self.optimizer = FusedOptimizer(trainable, settings.optimizer, saved, classifier.head())
         self._ddp: DistributedDataParallel | None = None
-        self._flat: flat_gradients.FlatGradients | None = None
+        self._flat: FlatGradients | None = None
 
     @property
     def has_hooks(self) -> bool:
@@ -51,28 +50,22 @@ class DdpEngine:
     @property
     def tensors(self) -> list[Tensor]:
         """All that a step changes in place, but for the model's buffers."""
-        moments = [each for state in self._optimizer.state.values() for each in state.values()]
+        moments = [each for state in self.optimizer.state.values() for each in state.values()]
         return [*self._parameters, *moments, *([self._loss_scale.state] if self._loss_scale else [])]
 
     def distribute(self, batch: Batch, *, all_parameters_used: bool, share_memory: bool = False) -> None:
         """With `share_memory` all ranks are on this machine, and die together."""
-        device = batch.images.device
-
-        def connect(size: int) -> flat_gradients.Exchange:
-            shared = shared_memory.connect(size) if share_memory and device.type == "cpu" else None
-            return shared or flat_gradients.AllReduce(size, device)
-
-        with self._stopwatch.waiting():
-            self._require_one_model(device)
-        if not flat_gradients.fits_one_exchange(self._parameters):
+        with self.stopwatch.waiting():
+            self._require_one_model(batch.images.device)
+        if not fits_one_exchange(self._parameters):
             self._wrap(batch, all_parameters_used=all_parameters_used)
             return
-        with self._stopwatch.waiting():
-            copy_from_rank_0(self._classifier.parameters())  # a factory may not have used our seed
-            self._flat = flat_gradients.FlatGradients(self._parameters, connect, self._stopwatch)
+        with self.stopwatch.waiting():
+            copy_from_rank_0(self.classifier.parameters())  # a factory may not have used our seed
+            self._flat = FlatGradients(self._parameters, self.stopwatch, share_memory=share_memory)
 
     def _require_one_model(self, device: torch.device) -> None:
-        layers = [(each.shape, each.stride(), each.requires_grad) for each in self._classifier.parameters()]
+        layers = [(each.shape, each.stride(), each.requires_grad) for each in self.classifier.parameters()]
         if not same_on_all_ranks(repr(layers), device):
             raise invalid_config(
                 "the model is not the same on every rank: make its factory give the same layers each time"
@@ -84,25 +77,22 @@ class DdpEngine:
         buffers_stay: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         may_skip = is_users(self._settings.model)  # layers at random, which no rehearsal would show
         self._ddp = DistributedDataParallel(
-            self._classifier,
+            self.classifier,
             # Unless told a size, DDP sends a small bucket early, which on a CPU competes with backward.
             bucket_cap_mb=_BUCKET_MEGABYTES if batch.images.is_cpu else None,
             gradient_as_bucket_view=True,
-            find_unused_parameters=not self._classifier.reenters and (may_skip or not all_parameters_used),
+            find_unused_parameters=not self.classifier.reenters and (may_skip or not all_parameters_used),
             **buffers_stay,
         )
         self._ddp.register_comm_hook(None, self._sum_bucket)
         # DDP reorders its buckets after its first pass, and with them its sums. Were that pass a real
         # step, a resumed run would round differently from an undisturbed one.
-        with without_trace(self._classifier):
+        with without_trace(self.classifier):
             self._backward(batch, last=True)
 
     def train_step(self, batches: list[Batch], learning_rate: float) -> Tensor:
-        self.set_rate(learning_rate)
+        self.optimizer.set_rate(learning_rate)
         return self.step(batches)
-
-    def set_rate(self, learning_rate: float) -> None:
-        self._optimizer.set_rate(learning_rate)
 
     def step(self, batches: list[Batch]) -> Tensor:
         """It takes nothing from the host and never waits for the device, so it can be captured."""
@@ -118,37 +108,34 @@ class DdpEngine:
             self._loss_scale.update(overflow)
         if limit := self._settings.optimizer.gradient_clipping:
             nn.utils.clip_grad_norm_(self._parameters, limit)
-        self._optimizer.step(skip=overflow)
+        self.optimizer.step(skip=overflow)
         for parameter in self._parameters:
             parameter.grad = None
         return loss
 
     def predict(self, images: Tensor) -> Tensor:
-        logits: Tensor = self._classifier(images)
+        logits: Tensor = self.classifier(images)
         return logits
 
     def export(self) -> TrainingState:
         return TrainingState(
-            weights=cpu_copies(self._classifier.network.state_dict()),
-            optimizer={
-                name: {key: cpu_copy(value) for key, value in state.items()}
-                for name, state in self._optimizer.state.items()
-            },
+            weights=cpu_copies(self.classifier.network.state_dict()),
+            optimizer={name: cpu_copies(state) for name, state in self.optimizer.state.items()},
             loss_scale=cpu_copy(self._loss_scale.state) if self._loss_scale else None,
         )
 
     def _backward(self, batch: Batch, *, last: bool) -> Tensor:
         with self._ddp.no_sync() if self._ddp and not last else nullcontext():
-            logits = (self._ddp or self._classifier)(batch.images)
+            logits = (self._ddp or self.classifier)(batch.images)
             loss = weighted_loss(logits, batch, self._settings.label_smoothing)
             (loss * self._loss_scale.scale if self._loss_scale else loss).backward()
-        self._stopwatch.end_wait()
+        self.stopwatch.end_wait()
         return loss.detach()
 
     def _sum_bucket(self, state: None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         """A sum where DDP would average, because the loss is already weighted."""
         if bucket.is_last():  # from here to the end of backward, this rank has nothing left to compute
-            self._stopwatch.begin_wait()
+            self.stopwatch.begin_wait()
         work: Any = dist.all_reduce(bucket.buffer(), async_op=True)
         summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
         return summed

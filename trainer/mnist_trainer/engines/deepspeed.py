@@ -33,17 +33,17 @@ class DeepSpeedEngine:
         self,
         classifier: Classifier,
         resolution: Resolution,
-        *,
-        world_size: int,
         saved: OptimizerState,
         loss_scale: LossScale | None,
         stopwatch: Stopwatch,
+        *,
         images: Tensor,
         shard_to: torch.device | None,
     ) -> None:
         """`images` are some that the model can be tried on. With `shard_to` both are still on the host."""
         self._classifier, self._settings = classifier, resolution.settings
-        self._stage, self._world_size, self._loss_scale = resolution.zero_stage or 0, world_size, loss_scale
+        self._stage, self._loss_scale = resolution.zero_stage or 0, loss_scale
+        self._world_size = world_size = torch.distributed.get_world_size()
         trainable = classifier.trainable()
         self._parameters = list(trainable.values())
         groups = rate_groups(trainable, self._settings.optimizer, classifier.head())

@@ -1,6 +1,5 @@
 """What the loop needs from an engine."""
 
-import io
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor
 from mnist_api.failure import invalid_config
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.models.own_state import OwnState
+from mnist_trainer.models.weights import from_bytes, to_bytes
 
 OptimizerState = dict[str, dict[str, Tensor]]
 """For each parameter's name, its state under torch.optim's names."""
@@ -41,16 +41,6 @@ class Engine(Protocol):
 
     def export(self) -> TrainingState:
         """Every rank must call it."""
-
-
-def to_bytes(tensors: object) -> bytes:
-    torch.save(tensors, stream := io.BytesIO())
-    return stream.getvalue()
-
-
-def from_bytes(content: bytes) -> Any:
-    """Onto the CPU, and without running code."""
-    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:

@@ -4,28 +4,21 @@ DDP would send a small model's in one bucket too, so nothing is lost by not over
 no state, so a CUDA graph can hold it, and a model may skip layers or run them twice.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mnist_trainer.engines import shared_memory
 from mnist_trainer.engines.stopwatch import Stopwatch
 
 MOST_BYTES = 25 << 20  # one bucket of DDP's
 
 
-class Exchange(Protocol):
-    inputs: Sequence[Tensor]
-    """They take this rank's values in turn."""
-    total: Tensor
-
-    def add_up(self, turn: int) -> None:
-        """Puts the sum of all ranks' `inputs[turn]` into `total`."""
-
-
 class AllReduce:
+    """`inputs` take this rank's values in turn, and `add_up` puts all ranks' sum of one into `total`."""
+
     def __init__(self, size: int, device: torch.device) -> None:
         self.total = torch.zeros(size, device=device)
         self.inputs: Sequence[Tensor] = (self.total,)
@@ -40,14 +33,13 @@ def fits_one_exchange(parameters: Sequence[Tensor]) -> bool:
 
 
 class FlatGradients:
-    def __init__(
-        self, parameters: list[Tensor], connect: Callable[[int], Exchange], stopwatch: Stopwatch
-    ) -> None:
-        """`connect` takes the number of values."""
+    def __init__(self, parameters: list[Tensor], stopwatch: Stopwatch, *, share_memory: bool) -> None:
         self._parameters, self._stopwatch, self._turn = parameters, stopwatch, 0
         # After the gradients comes a count for each parameter, of the ranks that have none for it.
         self._size = sum(each.numel() for each in parameters)
-        self._exchange = connect(self._size + len(parameters))
+        size, device = self._size + len(parameters), parameters[0].device
+        shared = shared_memory.connect(size) if share_memory and device.type == "cpu" else None
+        self._exchange = shared or AllReduce(size, device)
         self._inputs = [(self._views(each), each[self._size :]) for each in self._exchange.inputs]
         self._totals = self._views(self._exchange.total)
 

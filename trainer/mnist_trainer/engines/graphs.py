@@ -16,9 +16,7 @@ from torch import Tensor
 from mnist_api.worker import one_line
 from mnist_trainer.data.batches import Batches
 from mnist_trainer.engines.ddp import DdpEngine
-from mnist_trainer.engines.stopwatch import Stopwatch
 from mnist_trainer.models import own_state
-from mnist_trainer.models.classifier import Classifier
 
 log = logging.getLogger(__name__)
 VARIABLE = "MNIST_CUDA_GRAPH"
@@ -69,23 +67,21 @@ class CapturedSteps:
     def __init__(
         self,
         engine: DdpEngine,
-        classifier: Classifier,
         batches: Batches,
         *,
-        stopwatch: Stopwatch,
         count: Callable[[bool], int],
         capture: Capture = capture_on_gpu,
     ) -> None:
         """`count` tells on how many ranks something holds."""
-        self._engine, self._classifier, self._batches = engine, classifier, batches
-        self._stopwatch, self._count, self._capture = stopwatch, count, capture
+        self._engine, self._classifier, self._batches = engine, engine.classifier, batches
+        self._stopwatch, self._count, self._capture = engine.stopwatch, count, capture
         self._has_peers = count(True) > 1
         self._graphs: dict[int, _Graph] = {}
         self.obstacle: str | None = None
         """Why the steps are eager, once they are."""
 
     def train_step(self, step: int, learning_rate: float, reseed: Callable[[], None]) -> Tensor:
-        self._engine.set_rate(learning_rate)
+        self._engine.optimizer.set_rate(learning_rate)
         graph = self._graphs.get(self._batches.size(step))
         if graph and not graph.checks_left:
             reseed()

@@ -1,21 +1,21 @@
 """Builds the recipe's model, from our networks or from the user's factory."""
 
 import functools
-import inspect
 
 import torch
 from torch import Tensor, nn
 
 from mnist_api.failure import invalid_config
+from mnist_api.reasons import Reason
 from mnist_trainer.data.batches import Batch
-from mnist_trainer.data.dataset import describe_shape
+from mnist_trainer.data.dataset import DataSet, describe_shape
 from mnist_trainer.models.classifier import Classifier, weighted_loss
 from mnist_trainer.models.networks import BuiltIn, Cnn, ConvNet, Fast, LeNet
 from mnist_trainer.models.own_state import without_trace
 from mnist_trainer.models.published import build_timm, build_torchvision, published_input
 from mnist_trainer.recipe.kinds import LARGEST_BUILT_IN_SIDE, is_published, is_timm
 from mnist_trainer.recipe.settings import Settings
-from mnist_trainer.user_code import import_factory, naming_missing_packages
+from mnist_trainer.user_code import call_factory
 
 _STANDARDISED = (0.1307, 0.3081)
 _UNIT_RANGE = (0.0, 1.0)
@@ -42,6 +42,20 @@ def build_classifier(
     build = build_timm if is_timm(model) else build_torchvision
     network = build(model, settings.model_args, input_shape=input_shape, classes=classes)
     return wrap(network, channels_last=True)
+
+
+def build_for_training(settings: Settings, data: DataSet, precision: str) -> Classifier:
+    classifier = build_classifier(
+        settings, input_shape=data.input_shape, classes=len(data.class_names), precision=precision
+    )
+    if (settings.pretrained or settings.optimizer.backbone_factor != 1) and not classifier.head():
+        raise invalid_config(
+            f"{settings.model} has no Linear or Conv layer with num_classes outputs as its head: "
+            "give it a method get_classifier() that returns its last layer"
+        )
+    if settings.optimizer.backbone_learning_rate == 0:
+        classifier.freeze_backbone()
+    return classifier
 
 
 def _build_own(
@@ -103,17 +117,8 @@ def _check_output(logits: object, expected: tuple[int, int]) -> None:
 
 
 def _call_factory(settings: Settings, input_shape: tuple[int, ...], classes: int) -> nn.Module:
-    factory = import_factory(settings.model, "recipe.model")
     keywords = {"num_classes": classes, "input_shape": input_shape, **settings.model_args}
-    try:
-        inspect.signature(factory).bind(**keywords)
-    except TypeError as error:
-        raise invalid_config(
-            f"{settings.model} cannot be called with {', '.join(keywords)} ({error}): "
-            "correct its signature or recipe.modelArgs"
-        ) from None
-    with naming_missing_packages(settings.model):
-        network = factory(**keywords)
+    network = call_factory(settings.model, "recipe.model", keywords, Reason.INVALID_CONFIG)
     if not isinstance(network, nn.Module):
         raise invalid_config(
             f"{settings.model} returned a {type(network).__name__}: it must return an nn.Module"

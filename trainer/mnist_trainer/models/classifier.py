@@ -27,7 +27,7 @@ class Classifier(nn.Module):
         std: float | Sequence[float] = 1,
     ) -> None:
         super().__init__()
-        self.network, self.classes = network, classes
+        self.network, self.classes, self.precision = network, classes, precision
         self.channels_last = channels_last
         self.reenters = False
         """Whether its backward starts others, as checkpoint(use_reentrant=True) does. Set by a rehearsal."""

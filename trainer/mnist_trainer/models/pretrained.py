@@ -1,11 +1,9 @@
 """The weights that fine-tuning starts from: fetched by rank 0, and put into every rank's model."""
 
-import io
 import logging
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mnist_api.failure import TrainingError, invalid_config
@@ -15,6 +13,7 @@ from mnist_store.location import read_file
 from mnist_trainer.data.labels import summarise
 from mnist_trainer.models.classifier import Classifier
 from mnist_trainer.models.published import build_timm, download_torchvision
+from mnist_trainer.models.weights import from_bytes
 from mnist_trainer.recipe.kinds import is_timm
 from mnist_trainer.recipe.settings import Settings
 
@@ -59,10 +58,8 @@ def read_weights(location: str) -> Weights:
     if (content := read_file(location)) is None:
         raise invalid_config(f"there is no {location}: correct recipe.pretrained")
     try:
-        if content[8:9] == b"{":  # after the length of its header
-            found: Any = safetensors.torch.load(content)
-        else:
-            found = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        is_safetensors = content[8:9] == b"{"  # after the length of its header
+        found: Any = safetensors.torch.load(content) if is_safetensors else from_bytes(content)
         while wrapper := next((key for key in _WRAPPERS if isinstance(found.get(key), Mapping)), None):
             found = found[wrapper]
         return {str(key): value for key, value in found.items() if isinstance(value, Tensor)}

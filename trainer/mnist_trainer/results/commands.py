@@ -22,7 +22,7 @@ from mnist_trainer.results import samples
 from mnist_trainer.results.saved import SavedRun, load_classifier, log_probabilities, open_saved
 from mnist_trainer.results.scores import Scores, percent, score
 from mnist_trainer.results.stored_scores import illustrated, read_scores
-from mnist_trainer.user_code import MissingCodeError
+from mnist_trainer.user_code import for_saved_run
 
 _RUNNERS_UP = 2
 _EXPORTS = ("onnx", "safetensors")
@@ -78,12 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _local_message(error: TrainingError) -> str:
-    return (error.locally() if isinstance(error, MissingCodeError) else error).message
-
-
 def _complain(error: TrainingError) -> int:
-    print(f"error: {_local_message(error)}", file=sys.stderr)
+    print(f"error: {for_saved_run(error.message)}", file=sys.stderr)
     return exit_code(error.reason)
 
 
@@ -142,12 +138,9 @@ def _predict(run: SavedRun, flags: argparse.Namespace) -> int:
     from mnist_trainer.results.preprocess import fit_picture
 
     card, classifier, code = run.card, None, 0
-    white = card.data.pixel_max if card.streamed or (card.data.pixel_max or 0) > 255 else None
     for path in (path for given in flags.images for path in _pictures(given)):
         try:
-            fitted = fit_picture(
-                path, card.input_shape, card.look, as_is=flags.as_is, framing=card.framing, white=white
-            )
+            fitted = fit_picture(path, card, as_is=flags.as_is)
         except TrainingError as error:
             code = _complain(error)
             continue
@@ -209,7 +202,7 @@ def _report(run: SavedRun, flags: argparse.Namespace) -> int:
         if flags.on or flags.dataset or flags.split:
             raise
         # The curves of a fetched run are worth having even where its data is not.
-        split, unscored = None, _local_message(error)
+        split, unscored = None, for_saved_run(error.message)
         print(f"warning: the report has no confusion matrix, as {unscored}", file=sys.stderr)
     if split is not None:
         scores = _score(run, split)

@@ -12,9 +12,10 @@ from PIL import Image
 from mnist_trainer.data.dataset import invalid_data
 from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.picture import flatten, open_picture, to_array
-from mnist_trainer.data.streaming.crops import Framing, centre_box
+from mnist_trainer.data.streaming.crops import centre_box
 from mnist_trainer.data.streaming.encoded import crop_picture
 from mnist_trainer.data.streaming.pictures import scale
+from mnist_trainer.results.card import Card
 from mnist_trainer.results.image_stats import (
     Grey,
     ImageStats,
@@ -37,17 +38,9 @@ class Fitted:
     """What was done to it, for the user to see."""
 
 
-def fit_picture(
-    path: Path,
-    shape: tuple[int, ...],
-    look: ImageStats,
-    *,
-    as_is: bool = False,
-    framing: Framing | None = None,
-    white: float | None = None,
-) -> Fitted:
-    """`framing` is that of a run that cropped its pictures, and `white` its recipe.data.pixelMax."""
-    channels, height, width = shape
+def fit_picture(path: Path, card: Card, *, as_is: bool = False) -> Fitted:
+    (channels, height, width), look, framing = card.input_shape, card.look, card.framing
+    white = card.data.pixel_max if card.streamed or (card.data.pixel_max or 0) > 255 else None
     if channels not in (1, 3):
         raise invalid_data(f"the model takes {channels} channels, which no picture has: use evaluate --on")
     with open_picture(path) as opened:
@@ -61,7 +54,7 @@ def fit_picture(
     if as_is or look.polarity == "none":
         steps = [] if picture.size == (width, height) else ["scaled"]
         return Fitted(to_array(picture, channels=channels, size=(height, width)), steps)
-    return _fit_subject(picture, shape, look, path)
+    return _fit_subject(picture, card.input_shape, look, path)
 
 
 def _fit_subject(picture: Image.Image, shape: tuple[int, ...], look: ImageStats, path: Path) -> Fitted:

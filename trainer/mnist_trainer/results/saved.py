@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import io
 import logging
 import math
 import shutil
@@ -109,17 +108,11 @@ def load_classifier(run: SavedRun) -> "Classifier":
     import torch  # only now, so that a mistake in the arguments is answered at once
 
     from mnist_trainer.models.build import build_classifier
-    from mnist_trainer.models.weights import load_weights
+    from mnist_trainer.models.weights import load_weights, read_state_dict
     from mnist_trainer.recipe.defaults import model_defaults
 
     card, where = run.card, f"{run.folder.location}/{MODEL_FILE}"
-    try:
-        content = io.BytesIO(storage.read_model(run.folder) or b"")
-        weights = dict(torch.load(content, map_location="cpu", weights_only=True))
-    except Exception:  # what torch raises depends on where the bytes go wrong
-        raise invalid_config(
-            f"{where} is missing, damaged or not a plain state_dict: copy it again"
-        ) from None
+    weights = read_state_dict(storage.read_model(run.folder), where, "copy it again")
     settings = model_defaults(card.model).replace(model_args=card.model_args)
     classifier = build_classifier(
         settings, input_shape=card.input_shape, classes=len(card.class_names), precision="fp32"

@@ -56,7 +56,7 @@ class Scores:
 
     @property
     def macro_f1(self) -> float:
-        return _macro_f1(self.confusion)
+        return macro_f1(self.confusion)
 
     @property
     def classes(self) -> list[ClassScore]:
@@ -99,11 +99,7 @@ def find_mistakes(truths: Classes, answers: Classes, confidence: NDArray[np.floa
     ]
 
 
-def macro_f1(truths: Classes, answers: Classes) -> float:
-    return _macro_f1(confuse(truths, answers))
-
-
-def _macro_f1(confusion: Confusion) -> float:
+def macro_f1(confusion: Confusion) -> float:
     """Over the classes that occur as a label or as an answer, as in scikit-learn."""
     given, answered = _totals(confusion)
     counts = sorted((given + answered).items())

@@ -14,7 +14,8 @@ from mnist_api.failure import TrainingError
 from mnist_api.model import Json
 from mnist_api.reasons import Reason
 from mnist_runtime.channel import PAYLOAD_FILE, RankChannel
-from mnist_trainer.engines.engine import TrainingState, from_bytes
+from mnist_trainer.engines.engine import TrainingState
+from mnist_trainer.models.weights import from_bytes
 from mnist_trainer.recipe.settings import Settings
 from mnist_trainer.training.counters import TrainCounters
 

@@ -7,10 +7,8 @@ from typing import Any
 from mnist_api.failure import invalid_config
 from mnist_api.names import CARD_FILE, MODEL_CODE_FILE, MODEL_FILE, SCORES_FILE
 from mnist_api.result import Result
-from mnist_runtime.channel import RankChannel
 from mnist_runtime.notes import SHARE_OF_GRACE
-from mnist_trainer.config import TrainerConfig
-from mnist_trainer.engines.engine import to_bytes
+from mnist_trainer.models.weights import to_bytes
 from mnist_trainer.recipe.kinds import is_users
 from mnist_trainer.training.checkpoints import require_finite, weights_digest
 from mnist_trainer.training.device import device_name
@@ -20,7 +18,7 @@ from mnist_trainer.training.run import RecipeRun
 log = logging.getLogger(__name__)
 
 
-def finish(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> None:
+def finish(run: RecipeRun) -> None:
     """Rank 0 hands over the result and the model."""
     run.group.shared.enter("Saving")
     state, counters = run.engine.export(), run.recorder.counters
@@ -30,32 +28,32 @@ def finish(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> None:
     weights = run.chosen.weights or state.weights
     if counters.step < run.order.total_steps:
         log.info(f"stopping early, as no epoch after epoch {run.chosen.number} had a better validation score")
-    result = _result(config, run, weights)
+    result = _result(run, weights)
     staged = None
     if run.checkpointer:
         run.checkpointer.wait()
         staged = run.checkpointer.stage_files(
             {MODEL_FILE: to_bytes(weights), **_beside_the_model(run, result)}
         )
-    channel.ask("publish", result=result.to_json(), folder=staged and str(staged))
-    if config.model_file:
+    run.channel.ask("publish", result=result.to_json(), folder=staged and str(staged))
+    if run.config.model_file:
         try:
-            config.model_file.write_bytes(to_bytes(weights))
+            run.config.model_file.write_bytes(to_bytes(weights))
         except OSError as error:
             raise invalid_config(
-                f"--save-model cannot write {config.model_file} ({error.strerror}): "
-                f"copy model.pt from {config.folder} instead"
+                f"--save-model cannot write {run.config.model_file} ({error.strerror}): "
+                f"copy model.pt from {run.config.folder} instead"
             ) from None
 
 
-def _result(config: TrainerConfig, run: RecipeRun, weights: dict[str, Any]) -> Result:
+def _result(run: RecipeRun, weights: dict[str, Any]) -> Result:
     counters, chosen = run.recorder.counters, run.chosen.counters
     samples = run.order.samples_seen(counters.step)
     return Result(
         model=run.settings.model,
-        engine=config.spec.engine,
+        engine=run.config.spec.engine,
         zero_stage=run.resolution.zero_stage,
-        precision=run.precision,
+        precision=run.classifier.precision,
         device=run.group.device.type,
         device_name=device_name(run.group.device),
         world_size=run.group.world_size,
@@ -90,14 +88,14 @@ def _beside_the_model(run: RecipeRun, result: Result) -> dict[str, bytes]:
     return files
 
 
-def interrupt(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> None:
+def interrupt(run: RecipeRun) -> None:
     """Saves. The supervisor bounds the wait for the storage."""
     save(run)
     if run.checkpointer:
         run.checkpointer.wait()
     run.group.shared.enter("Stopping")
-    if config.folder:
+    if run.config.folder:
         with contextlib.suppress(RuntimeError):  # a peer may be gone by now, and the save stands
-            note_next_step(run, config.grace_seconds * SHARE_OF_GRACE)
+            note_next_step(run, run.config.grace_seconds * SHARE_OF_GRACE)
     if run.group.rank == 0:
-        channel.ask("publish")
+        run.channel.ask("publish")

@@ -12,7 +12,7 @@ from mnist_trainer.data.batches import Batch
 from mnist_trainer.data.dataset import Split, invalid_data
 from mnist_trainer.engines.engine import Engine
 from mnist_trainer.models.classifier import Classifier
-from mnist_trainer.results.scores import macro_f1
+from mnist_trainer.results.scores import confuse, macro_f1
 from mnist_trainer.training.device import full_precision
 from mnist_trainer.training.group import Group
 
@@ -64,6 +64,5 @@ def evaluate(
     if not images:
         raise invalid_data("none of the pictures to score the model on can be read: mend them")
     answers = group.sum_on_host(answers) - torch.tensor([1, 0])
-    return Evaluation(
-        loss / images, correct / images, macro_f1(split.labels, answers[:, 0].long().numpy()), answers
-    )
+    confusion = confuse(split.labels, answers[:, 0].long().numpy())
+    return Evaluation(loss / images, correct / images, macro_f1(confusion), answers)

@@ -142,15 +142,16 @@ def _evaluate_if_due(run: RecipeRun) -> bool:
 
 
 def _evaluate(run: RecipeRun) -> bool:
-    score = functools.partial(evaluate, run.engine, run.classifier, run.group)
-    split = run.data.validation
-    validated = score(run.batches.validation() or (), split) if split else None
-    if split and not validated:
-        return False
-    if not (tested := score(run.batches.test(), run.data.test)):
-        return False
-    run.recorder.record_evaluation(tested, validated)
-    if run.chosen.consider(tested.answers) and (run.group.rank == 0 or run.resolution.zero_stage):
+    scores = {}
+    for role in ("validation", "test") if run.data.validation else ("test",):
+        found = evaluate(
+            run.engine, run.classifier, run.group, run.batches.each_once(role), run.data.splits[role]
+        )
+        if found is None:
+            return False
+        scores[role] = found
+    run.recorder.record_evaluation(**scores)
+    if run.chosen.consider(scores["test"].answers) and (run.group.rank == 0 or run.resolution.zero_stage):
         weights = run.engine.export().weights
         run.chosen.weights = weights if run.group.rank == 0 else None
     return True

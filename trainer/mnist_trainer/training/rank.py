@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import functools
 import gc
 import logging
 import os
@@ -16,7 +15,6 @@ import torch
 
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
-from mnist_runtime.channel import RankChannel
 from mnist_runtime.session import Session
 from mnist_supervisor import host
 from mnist_trainer.config import TrainerConfig
@@ -30,7 +28,7 @@ from mnist_trainer.training.device import device_name, gpu_uuid, open_device
 from mnist_trainer.training.group import Group
 from mnist_trainer.training.loop import train
 from mnist_trainer.training.resume import ResumePlan, plan_start
-from mnist_trainer.training.run import RecipeRun, fetch_pretrained, prepare, try_model
+from mnist_trainer.training.run import RecipeRun
 
 log = logging.getLogger(__name__)
 _HISTORY_SECONDS = 2
@@ -46,7 +44,7 @@ def run_rank(config: TrainerConfig, data: DataSet, channel: Path, rank: int, loc
     try:
         group = _connect(config, data, session, rank, local_rank)
         run = _start(config, data, session, group)  # held to the end, with its connections to the peers
-        _train(config, run, session.channel)
+        _train(run)
     except BaseException as error:
         _say(session, "raised", pid=os.getpid(), error=describe_failure(fault_of_step(error) or error))
         threading.Event().wait()  # in here, where the traceback keeps the connections to the peers open
@@ -84,27 +82,24 @@ def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group)
             f"{config.describe(group.rank)} has read other data than rank 0: "
             "give every worker the same files, or make the factory repeatable"
         )
-    vet = functools.partial(try_model, data=data)
-    fetch = functools.partial(fetch_pretrained, data=data, config=config)
-    ask = session.channel.ask
-    plan = group.share(plan_start(config, data.fingerprint, ask, vet, fetch) if group.rank == 0 else None)
+    plan = group.share(plan_start(config, data, session.channel.ask) if group.rank == 0 else None)
     session.channel.tell("ready", folder=plan.folder, gpu=gpu_uuid(group.device))
-    run = prepare(config, plan, data, group=group, channel=session.channel)
+    run = RecipeRun(config, plan, data, group=group, channel=session.channel)
     if group.rank == (config.ranks[0] if config.mode == "pod" else 0):
         _announce(config, plan, run)
     return run
 
 
-def _train(config: TrainerConfig, run: RecipeRun, channel: RankChannel) -> None:
+def _train(run: RecipeRun) -> None:
     run.group.count(True)  # the watch for stalls begins when the slowest rank is ready
     try:
-        (ending.finish if train(run) else ending.interrupt)(config, run, channel)
+        (ending.finish if train(run) else ending.interrupt)(run)
     except TrainingError as error:
         # Rank 0 has met it too and has the curve that led to it, and the first to speak ends the run.
-        if error.reason == Reason.NON_FINITE_LOSS and run.group.rank and config.folder:
+        if error.reason == Reason.NON_FINITE_LOSS and run.group.rank and run.config.folder:
             time.sleep(_HISTORY_SECONDS)
         raise
-    if config.mode == "launcher":
+    if run.config.mode == "launcher":
         with contextlib.suppress(RuntimeError):  # a launcher may end all ranks as soon as one has exited
             run.group.count(True)
 
@@ -114,7 +109,7 @@ def _announce(config: TrainerConfig, plan: ResumePlan, run: RecipeRun) -> None:
     engine = "DDP" if stage is None else f"DeepSpeed ZeRO {stage}"
     log.info(
         f"training {settings.model} for {run.order.total_steps} steps of {settings.global_batch_size} images"
-        f"{f' in {passes} passes' if passes > 1 else ''}, with {engine}, in {run.precision}, "
+        f"{f' in {passes} passes' if passes > 1 else ''}, with {engine}, in {run.classifier.precision}, "
         f"on {config.world_size} process{'es' if config.world_size > 1 else ''}"
     )
     if isinstance(run.data.train.images, Pictures):

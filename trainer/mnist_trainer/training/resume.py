@@ -1,4 +1,4 @@
-"""How the classifier begins: afresh, from other weights, or from a checkpoint. Rank 0 only."""
+"""How the classifier begins: afresh, from other weights, or from a checkpoint. Rank 0 decides."""
 
 import logging
 from collections.abc import Callable
@@ -15,6 +15,13 @@ from mnist_api.reasons import Reason
 from mnist_store import Checkpoint
 from mnist_store.folder import read
 from mnist_trainer.config import TrainerConfig
+from mnist_trainer.data.dataset import DataSet
+from mnist_trainer.data.load import find_location
+from mnist_trainer.models.build import build_for_training
+from mnist_trainer.models.classifier import Classifier
+from mnist_trainer.models.inputs import fit_to_model
+from mnist_trainer.models.pretrained import download_weights, load_backbone, read_weights
+from mnist_trainer.models.weights import from_bytes, load_weights, read_state_dict, to_bytes
 from mnist_trainer.recipe.kinds import is_torchvision
 from mnist_trainer.recipe.resolve import Resolution, resolve
 from mnist_trainer.recipe.settings import Settings
@@ -34,24 +41,26 @@ class ResumePlan:
     first_weights: bytes | None = None
     pretrained_weights: bytes | None = None
 
+    def load_first_weights(self, classifier: Classifier) -> None:
+        if self.first_weights is not None:
+            source = "recipe.initFrom's model.pt"
+            weights = read_state_dict(self.first_weights, source, "name the folder of a finished run")
+            load_weights(classifier.network, weights, Reason.INVALID_CONFIG, source)
+        elif self.pretrained_weights is not None:
+            stated = self.resolution.settings.pretrained
+            source = stated if isinstance(stated, str) else "the published file"
+            load_backbone(classifier, from_bytes(self.pretrained_weights), source)
 
-def plan_start(
-    config: TrainerConfig,
-    fingerprint: str,
-    ask: Callable[..., Json],
-    vet: Callable[[ResumePlan], None] | None = None,
-    fetch: Callable[[Settings], bytes] | None = None,
-) -> ResumePlan:
-    """`ask` reaches the supervisor. `vet` gets to refuse a plan before an earlier run is deleted for it.
 
-    `fetch` gets the pretrained weights.
-    """
+def plan_start(config: TrainerConfig, data: DataSet, ask: Callable[..., Json]) -> ResumePlan:
+    """`ask` reaches the supervisor."""
     found = ask("open")
     while not found["accepted"]:  # twice, if an earlier start has saved meanwhile
-        plan = _plan(config, found, fingerprint, fetch)
-        if found["overwrite"] and vet:
-            vet(plan)
-        found = ask("open", spec=_spec(config, plan.resolution), source=plan.resolution.settings.init_from)
+        plan = _plan(config, found, data)
+        settings = plan.resolution.settings
+        if found["overwrite"]:  # no earlier run is deleted for a model that cannot be built or loaded
+            plan.load_first_weights(build_for_training(settings, fit_to_model(data, settings), "fp32"))
+        found = ask("open", spec=_spec(config, plan.resolution), source=settings.init_from)
     if plan.checkpoint is None:
         return plan
     payload = (file := Path(found["payload"])).read_bytes()
@@ -59,11 +68,9 @@ def plan_start(
     return replace(plan, checkpoint=replace(plan.checkpoint, payload=payload))
 
 
-def _plan(
-    config: TrainerConfig, found: Json, fingerprint: str, fetch: Callable[[Settings], bytes] | None
-) -> ResumePlan:
+def _plan(config: TrainerConfig, found: Json, data: DataSet) -> ResumePlan:
     checkpoint = Checkpoint(**found["checkpoint"], payload=b"") if found["checkpoint"] else None
-    saved = _saved_settings(checkpoint, fingerprint) if checkpoint else None
+    saved = _saved_settings(checkpoint, data.fingerprint) if checkpoint else None
     resolution = resolve(config.spec, world_size=config.world_size, saved=saved, restart=found["restart"])
     plan = ResumePlan(
         resolution=resolution,
@@ -75,9 +82,19 @@ def _plan(
     if checkpoint is None and settings.init_from:
         location = storage.resolve(config.storage_root, settings.init_from)
         return replace(plan, first_weights=_borrow_weights(location, settings, config))
-    if checkpoint is None and settings.pretrained and fetch:
-        return replace(plan, pretrained_weights=fetch(settings))
+    if checkpoint is None and settings.pretrained:
+        return replace(plan, pretrained_weights=_fetch_pretrained(settings, data, config))
     return plan
+
+
+def _fetch_pretrained(settings: Settings, data: DataSet, config: TrainerConfig) -> bytes:
+    if not isinstance(settings.pretrained, str):
+        return to_bytes(download_weights(settings, fit_to_model(data, settings).input_shape))
+    try:
+        location = find_location(settings.pretrained, config.code_folders, "recipe.pretrained")
+    except TrainingError:
+        location = find_location(settings.pretrained, config.data_folders, "recipe.pretrained")
+    return to_bytes(read_weights(location))
 
 
 def _borrow_weights(location: str, settings: Settings, config: TrainerConfig) -> bytes:

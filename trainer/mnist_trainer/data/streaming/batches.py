@@ -1,8 +1,8 @@
 """A rank's batches of pictures that are decoded as they are needed."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, cast
+from collections.abc import Generator, Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,12 +15,10 @@ from mnist_trainer.data.streaming.pictures import Pictures
 
 
 class StreamedBatches(Batches):
-    def __init__(self, *arguments: Any, heartbeat: Callable[[], None] = lambda: None, **options: Any) -> None:
-        """Every split of the data holds Pictures. `heartbeat` is called in long work without a batch."""
-        self._heartbeat = heartbeat
-        self._stream: Generator[Decoded] | None = None
-        self._last: tuple[int, list[Batch]] | None = None
-        super().__init__(*arguments, **options)
+    """Every split of its data holds Pictures."""
+
+    _stream: Generator[Decoded] | None = None
+    _last: tuple[int, list[Batch]] | None = None
 
     def train(self, step: int) -> list[Batch]:
         if self._last and self._last[0] == step:  # as after a rehearsal
@@ -65,7 +63,7 @@ class StreamedBatches(Batches):
                 positions = shuffle[part.start : part.stop] if part else shuffle[:2]
                 yield Request(self._pictures["train"], positions, draw if part else None)
 
-    def _each_once(self, role: str) -> Iterator[Batch]:
+    def each_once(self, role: str) -> Iterator[Batch]:
         split = self._data.splits[role]
         parts, labels = self._parts_to_score(split), torch.from_numpy(split.labels)
         for decoded in self._decoders.stream(Request(self._pictures[role], np.array(each)) for each in parts):
