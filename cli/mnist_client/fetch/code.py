@@ -2,14 +2,16 @@
 
 import base64
 import io
-import tarfile
-import zlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
-from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_ENTRIES, ARCHIVE_KEY, UNPACKED_BYTES, Code
+from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_KEY, Code
+from mnist_api.code_archive import members
 from mnist_api.errors import MnistError
 from mnist_api.export import ARCHIVES_MODULE
+from mnist_api.failure import TrainingError
 from mnist_api.manifest import read_manifest
 from mnist_api.names import MANIFEST_FILE
 from mnist_client.fetch.archive import is_safe
@@ -26,32 +28,20 @@ def add_code(cluster: Connection | None, store: StoreCommands, folder: Path) -> 
             for name, content in _files(cluster, store, code):
                 if is_safe(name) and name.partition("/")[0] not in taken:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / name).write_bytes(content)
-    except MnistError as error:
+                    with (folder / name).open("wb") as file:
+                        shutil.copyfileobj(content, file)
+    except (MnistError, TrainingError) as error:
         warn(f"if the model has code of its own, copy it into the folder: {error}")
 
 
-def _files(cluster: Connection | None, store: StoreCommands, code: Code) -> Iterator[tuple[str, bytes]]:
+def _files(cluster: Connection | None, store: StoreCommands, code: Code) -> Iterator[tuple[str, IO[bytes]]]:
     if code.path:
         with store.stream(ARCHIVES_MODULE, "get", "--", code.path) as stream:
             archive = stream.read(ARCHIVE_BYTES + 1)
-        yield from _unpacked(archive)
     elif not cluster or (config_map := cluster.get("configmap", str(code.config_map_name))) is None:
         raise MnistError(f"ConfigMap {code.config_map_name} is gone")
     elif packed := config_map.get("binaryData", {}).get(ARCHIVE_KEY):
-        yield from _unpacked(base64.b64decode(packed))
+        archive = base64.b64decode(packed)
     else:
-        yield from ((name, text.encode()) for name, text in config_map.get("data", {}).items())
-
-
-def _unpacked(packed: bytes) -> Iterator[tuple[str, bytes]]:
-    size = 0
-    try:
-        with tarfile.open(fileobj=io.BytesIO(packed), mode="r|gz") as archive:
-            for number, member in enumerate(archive):
-                if (size := size + member.size) > UNPACKED_BYTES or number >= ARCHIVE_ENTRIES:
-                    raise MnistError("its archive is larger than a project may be")
-                if member.isreg() and (content := archive.extractfile(member)):
-                    yield member.name.removeprefix("./"), content.read()
-    except (tarfile.TarError, zlib.error, EOFError):
-        raise MnistError("its archive is damaged") from None
+        return ((name, io.BytesIO(text.encode())) for name, text in config_map.get("data", {}).items())
+    return ((str(name), content) for name, _, content in members(archive) if content)

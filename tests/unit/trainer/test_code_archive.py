@@ -4,6 +4,7 @@ import tarfile
 
 import pytest
 
+from mnist_api import code_archive
 from mnist_api.failure import TrainingError
 from mnist_supervisor.project import code
 from tests.archives import archive, entry
@@ -39,7 +40,7 @@ def test_layout_and_the_executable_bit_are_kept(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_archive_is_refused_before_anything_is_written(tmp_path, monkeypatch, packed, words):
-    monkeypatch.setattr(code, "ARCHIVE_ENTRIES", 5)
+    monkeypatch.setattr(code_archive, "ARCHIVE_ENTRIES", 5)
     with pytest.raises(TrainingError, match=words) as refusal:
         code.unpack(packed, tmp_path / "in")
     assert (refusal.value.reason, list(tmp_path.iterdir())) == ("InvalidConfig", [])

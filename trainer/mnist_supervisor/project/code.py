@@ -1,24 +1,17 @@
 """Finds the user's code, and unpacks it without trusting it."""
 
-import gzip
-import io
 import os
 import shutil
-import tarfile
-import zlib
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import mnist_store as storage
-from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_ENTRIES, ARCHIVE_KEY, UNPACKED_BYTES
+from mnist_api.code import ARCHIVE_BYTES, ARCHIVE_KEY
+from mnist_api.code_archive import SMALLER, members
 from mnist_api.failure import invalid_config
 from mnist_api.names import CODE_DIR_VARIABLE, CODE_MOUNT
 from mnist_store.folder import retry
 from mnist_store.location import read_file
 from mnist_supervisor.config import WorkerConfig
-
-_LONGEST_READ = 1 << 20
-_SMALLER = "leave data and results out of the project, or build them into an image"
 
 
 def mount() -> Path:
@@ -56,16 +49,16 @@ def unpack_code(config: WorkerConfig, target: Path) -> set[str]:
 
 def unpack(archive: bytes, target: Path) -> set[str]:
     """All is checked before anything is written. Only files and folders are made, so no link leads out."""
-    names = {str(name) for name, member, _ in _members(archive) if member.isfile()}
-    for name, member, tar in _members(archive):
+    names = {str(name) for name, _, content in members(archive) if content}
+    for name, mode, content in members(archive):
         path = target / name
         try:
-            (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
-            if content := tar.extractfile(member):
+            (path.parent if content else path).mkdir(parents=True, exist_ok=True)
+            if content:
                 path.unlink(missing_ok=True)
-                path.touch(0o777 if member.mode & 0o100 else 0o666, exist_ok=False)
+                path.touch(0o777 if mode & 0o100 else 0o666, exist_ok=False)
                 with path.open("wb") as file:
-                    shutil.copyfileobj(content, file, _LONGEST_READ)
+                    shutil.copyfileobj(content, file)
         except (FileExistsError, NotADirectoryError, IsADirectoryError):
             raise invalid_config(
                 f"the code archive has {name} as a file and as a folder: pack it again"
@@ -75,43 +68,6 @@ def unpack(archive: bytes, target: Path) -> set[str]:
                 f"cannot unpack {name} into {target} ({error.strerror}): check the room and the rights there"
             ) from None
     return names
-
-
-class _Bounded(gzip.GzipFile):
-    """tarfile reads a long name or an extended header whole, however long it claims to be."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= _LONGEST_READ or self.tell() > 2 * UNPACKED_BYTES:
-            raise tarfile.ReadError("a header is too long")
-        return super().read(size)
-
-
-def _members(archive: bytes) -> Iterator[tuple[PurePosixPath, tarfile.TarInfo, tarfile.TarFile]]:
-    size = 0
-    try:
-        with _Bounded(fileobj=io.BytesIO(archive)) as plain, tarfile.TarFile(fileobj=plain) as tar:
-            for count, member in enumerate(tar, 1):
-                name, size = PurePosixPath(member.name), size + member.size
-                if name.is_absolute() or ".." in name.parts or "\0" in member.name:
-                    raise invalid_config(
-                        f"the code archive has a path outside itself ({member.name[:200]!r}): "
-                        "pack it from inside the project's folder"
-                    )
-                if not (member.isfile() or member.isdir()) or member.size < 0:
-                    raise invalid_config(
-                        f"the code archive holds a link or a device ({member.name[:200]!r}): "
-                        "pack the file itself, as tar --dereference --hard-dereference does"
-                    )
-                if size > UNPACKED_BYTES or count > ARCHIVE_ENTRIES:
-                    raise invalid_config(
-                        f"the code archive holds more than {UNPACKED_BYTES >> 30} GiB or "
-                        f"{ARCHIVE_ENTRIES:,} files: {_SMALLER}"
-                    )
-                yield name, member, tar
-            while plain.read(_LONGEST_READ):  # to gzip's checksum
-                pass
-    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, RecursionError) as error:
-        raise invalid_config(f"the code is not a whole .tar.gz ({error}): pack it again") from None
 
 
 def _location(config: WorkerConfig, path: str) -> str:
@@ -126,7 +82,7 @@ def _location(config: WorkerConfig, path: str) -> str:
 
 
 def _read_archive(location: str) -> bytes:
-    too_large = invalid_config(f"{location} is over {ARCHIVE_BYTES >> 20} MiB: {_SMALLER}")
+    too_large = invalid_config(f"{location} is over {ARCHIVE_BYTES >> 20} MiB: {SMALLER}")
     if "://" not in location and Path(location).is_dir():
         raise invalid_config(f"code.path: {location} is a folder: pack it as a .tar.gz")
     if "://" not in location and Path(location).is_file() and Path(location).stat().st_size > ARCHIVE_BYTES:
