@@ -56,7 +56,7 @@ def tell_exception(error: BaseException) -> None:
     with contextlib.suppress(KeyError, OSError):
         link = connect(Path(os.environ[CHANNEL_VARIABLE]))
         link.socket.settimeout(_ANSWER_SECONDS)
-        link.send("raised", asks=True, pid=os.getpid(), error=describe(error))
+        link.send("raised", asks=True, pid=os.getpid(), exits=True, error=describe(error))
         link.receive()
         link.close()
 

@@ -14,7 +14,7 @@ AWAITED_BYTES = 96
 
 _COUNTS = ("pid", "stage_index", "step", "first_step", "total_steps", "epoch", "total_epochs", "samples")
 _SIGNS = ("heartbeat", "activity", "collectives", "waiting")
-_REQUESTS = ("stop_requested", "handles_stop", "self_reporting", "saves_begun", "saves_ended")
+_REQUESTS = ("stop_requested", "handles_stop", "saves_begun", "saves_ended")
 _TOTALS = ("compute_seconds", "save_seconds")
 _FIGURES = (
     "first_step_time",
@@ -31,6 +31,7 @@ class SharedRankState(ctypes.Structure):
     """Every number is one aligned word, so it needs no lock. A figure is NaN until it is known.
 
     | field | meaning |
+    | stage_index | -1 until it names a stage, and until then it counts as Starting |
     | first_step | The step at `first_step_time` |
     | heartbeat | Counts up while the process is scheduled at all |
     | activity | Counts up with work that is no step, such as an evaluation |
@@ -38,7 +39,6 @@ class SharedRankState(ctypes.Structure):
     | waiting | Set while it waits for its peers |
     | awaited | The call in which it does, where its stack shows one. It counts only once it stays the same |
     | handles_stop | Set while it looks at `stop_requested`, and so needs no signal |
-    | self_reporting | It reports every stage and its own end, and then waits to be killed |
     | saves_begun, saves_ended | Checkpoints that it began to stage, and that the supervisor took over |
     """
 
@@ -52,7 +52,7 @@ class SharedRankState(ctypes.Structure):
 
     @classmethod
     def blank(cls) -> "SharedRankState":
-        return cls(**dict.fromkeys(_FIGURES, math.nan))
+        return cls(stage_index=-1, **dict.fromkeys(_FIGURES, math.nan))
 
     @classmethod
     def create(cls, path: Path) -> "SharedRankState":
@@ -66,7 +66,7 @@ class SharedRankState(ctypes.Structure):
 
     @property
     def stage(self) -> RankStage:
-        return STAGES[int(self.stage_index)]
+        return STAGES[max(0, int(self.stage_index))]
 
     def enter(self, stage: RankStage) -> None:
         self.stage_index = STAGES.index(stage)

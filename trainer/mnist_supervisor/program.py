@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mnist_api.model import Json
+from mnist_api.worker import Progress
 from mnist_supervisor.folder.format import FolderFormat
 from mnist_supervisor.ranks.fork_server import Preload
+from mnist_supervisor.serve.console import Console
 
 if TYPE_CHECKING:
     from mnist_supervisor.setup import Setup
@@ -18,5 +20,8 @@ class Program:
     """Runs in a thread of the supervisor before each round's ranks, and gives the fork server's order."""
     preload: Preload
     folder_format: FolderFormat
-    counts_images: bool
-    """The supervisor then prints the progress in them. Otherwise it prints none, and shows steps/s."""
+    is_clean_exit: Callable[[int, bool], bool]
+    """Gets a rank's exit code, and whether the run is being stopped."""
+    print_progress: Callable[[Console, Progress], None] = lambda *_: None
+    omitted_figures: tuple[str, ...] = ()
+    """Fields of `Progress` that the worker does not report."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
+from mnist_api.reasons import Reason
 from mnist_api.result import Result
 from mnist_api.worker import Report
 from mnist_runtime.channel import PAYLOAD_FILE
@@ -138,8 +139,7 @@ class RankRequests:
 
     def _on_staged(self, slot: RankSlot, message: Json) -> None:
         assert self._folder.saves
-        if not slot.shared.self_reporting:
-            message["header"]["totals"] = self._folder.totals()
+        message["header"]["totals"] = self._folder.totals()
         self._folder.saves.take(slot.rank, slot.shared, message)
 
     # Ending
@@ -155,9 +155,11 @@ class RankRequests:
     def _on_raised(self, slot: RankSlot, message: Json) -> None:
         failure = explain_described(message["error"], self._config.describe(slot.rank), self._config)
         self._ranks.raised[slot.rank] = failure
+        if (exits := message.get("exits")) and failure.reason != Reason.PEER_LOST:
+            self._ranks.exiting.add(slot.rank)
         # A helper's exception counts only if the command then fails, and during a stop any exit is right.
         is_the_rank = message["pid"] in (slot.shared.pid, self._ranks.pids.get(slot.rank))
-        if is_the_rank and (slot.shared.self_reporting or not self._setup.state.stopping):
+        if is_the_rank and not (exits and self._setup.state.stopping):
             self._inbox.put(Ended(failure))
 
     def _on_leaving(self, slot: RankSlot, _: Json) -> None:

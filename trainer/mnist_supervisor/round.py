@@ -44,7 +44,7 @@ class Round:
         self._setup = setup = Setup(config, parts, program.folder_format, self._inbox, self._post)
         self._ranks, self.folder, self._publisher = setup.ranks, setup.folder, setup.folder.publisher
         self.state = setup.state
-        self.state.shows_step_rate = not program.counts_images
+        self.state.omitted_figures = program.omitted_figures
         self.failed_round: FailedRound | None = None
         """Set at the end, if all workers are to begin another round."""
         storing = max(config.grace_seconds, config.spec.recovery.stall_timeout_seconds)
@@ -163,8 +163,7 @@ class Round:
         config, who, last_line = self._config, f"worker {self._config.worker}", ""
         if rank is not None:
             slot, who = self._ranks.slots[rank], config.describe(rank)
-            may_exit = not code or self.state.stopping or slot.shared.stage == "Stopping"
-            if may_exit and not slot.shared.self_reporting:
+            if self._program.is_clean_exit(code, self.state.stopping or slot.shared.stage == "Stopping"):
                 self._rank_ended(rank)
                 return
             if failure := self._ranks.raised.get(rank):
@@ -205,9 +204,8 @@ class Round:
             self._cause.overdue = f"saved step {saved.step}"  # the ranks only take a step that is not kept
         self._look_for_stall(self._peers)
         self._follow_ranks()
-        speaks = self._program.counts_images and (config.mode == "pod" or 0 in config.ranks)
-        if speaks and state.shared[0].stage == "Training":
-            self._console.show(state.progress())
+        if (config.mode == "pod" or 0 in config.ranks) and state.shared[0].stage == "Training":
+            self._program.print_progress(self._console, state.progress())
 
     def _look_for_stall(self, peers: RendezvousServer | RendezvousClient) -> None:
         state = self.state

@@ -28,14 +28,14 @@ class SignsOfLife:
     def sample(self, pid: int | None, *, started: bool) -> RankSample:
         """`pid` is its command's once `started`, before that the fork server's, and None during the setup."""
         shared, stage, now = self._shared, self._shared.stage, time.monotonic()
-        is_leaving = False
+        is_leaving, names_stage = False, shared.stage_index >= 0
         if shared.heartbeat and host.is_alive(shared.pid):
             is_leaving = shared.pid in self.leaving and now - self.leaving[shared.pid] < _EXIT_SECONDS
             # A rank has no heartbeat while a long call holds the interpreter's lock.
             self._lives += is_leaving or host.process_state(shared.pid) in ("running", "disk-sleep")
         else:  # it has not opened its channel yet, or its command goes on with something else
             self._lives += pid is None or host.process_state(pid) not in ("stopped", "tracing-stop")
-            stage = "Starting"
+            stage, names_stage = "Starting", False
         self._works += pid is None or is_leaving or self._has_worked(pid, stage, now)
         return RankSample(
             rank=self._rank,
@@ -46,7 +46,7 @@ class SignsOfLife:
             activity=shared.activity + self._works,
             collectives=shared.collectives,
             awaited=shared.awaited.decode(errors="replace"),
-            opaque=started and stage == "Starting" and not shared.self_reporting,
+            opaque=started and not names_stage,
         )
 
     def _has_worked(self, pid: int, stage: Stage, now: float) -> bool:

@@ -31,7 +31,7 @@ def command_program(command: list[str]) -> Program:
             kept_in="its files are in",
             not_kept="nothing is kept",
         ),
-        counts_images=False,
+        is_clean_exit=lambda code, stopping: code == 0 or stopping,
     )
 
 

@@ -18,6 +18,7 @@ from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.folder.format import FolderFormat
 from mnist_supervisor.program import Program
 from mnist_supervisor.ranks.fork_server import RankSlot, StartRanks, print_to
+from mnist_supervisor.serve.console import Console
 
 if TYPE_CHECKING:  # the fork server need not wait for its import
     from mnist_supervisor.setup import Setup
@@ -40,7 +41,9 @@ def forked_program(config: WorkerConfig, load: LoadRank) -> Program:
             kept_in="the model is in",
             not_kept="the model is not kept",
         ),
-        counts_images=True,
+        is_clean_exit=lambda *_: False,  # a rank says that it is done, and waits to be killed
+        print_progress=Console.show,
+        omitted_figures=("steps_per_second",),  # so that its speed is shown in images
     )
 
 
@@ -76,7 +79,8 @@ def _preload(config: WorkerConfig, load: LoadRank, scratch: Path, order: Json) -
 
 
 def _fork(config: WorkerConfig, slot: RankSlot, main: RankMain) -> int:
-    slot.shared.self_reporting = slot.shared.handles_stop = True
+    slot.shared.enter("Starting")
+    slot.shared.handles_stop = True
     gc.freeze()  # so that no collection ever copies the pages that the ranks share
     sys.stdout.flush()
     if pid := os.fork():

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mnist_api.model import Json
-from mnist_api.reasons import Reason
 from mnist_api.worker import Report
 from mnist_runtime.channel import SOCKET_FILE, STACKS_FILE, STACKS_SIGNAL, STATE_FILE
 from mnist_runtime.link import Link
@@ -46,6 +45,8 @@ class RankGroup:
         self.pids: dict[int, int] = {}
         """Of the processes that were started. A command's rank may be a child of that one."""
         self.raised: dict[int, Report] = {}
+        self.exiting: set[int] = set()
+        """The ranks that have raised an error of their own, and are about to exit."""
         self.ended: set[int] = set()
         """The ranks that have come to their end without a failure."""
         self.open_files: OpenFiles | None = None
@@ -147,17 +148,13 @@ class RankGroup:
     def let_exit(self, *, terminate: bool) -> None:
         """Gives the ranks that have raised, and then with `terminate` the others, a moment to exit."""
 
-        def is_exiting(slot: RankSlot) -> bool:
-            failure = self.raised.get(slot.rank)
-            return bool(failure and failure.reason != Reason.PEER_LOST and not slot.shared.self_reporting)
-
         def signalled_are_gone() -> bool:
             self.look_at_open_files()  # a handler may close one, or open one
             return self._are_all_gone or not any(
                 is_alive(self.pids[rank]) or self._lives_on(rank) for rank in self._signalled
             )
 
-        wait_until(lambda: not any(map(is_exiting, self.live)), _EXIT_SECONDS)
+        wait_until(lambda: self.exiting <= self._exit_codes.keys(), _EXIT_SECONDS)
         if terminate:
             self.terminate()
             wait_until(signalled_are_gone, _HANDLER_SECONDS)

@@ -43,7 +43,7 @@ class WorkerState:
     config: WorkerConfig
     shared: list[SharedRankState]
     logged: LoggedValues
-    shows_step_rate: bool = True
+    omitted_figures: tuple[str, ...] = ()
     met: bool = False
     ending: bool = False
     stopping: bool = False
@@ -106,9 +106,9 @@ class WorkerState:
             eta_seconds=max(0, shared.total_steps - shared.step) / steps
             if steps and shared.total_steps
             else None,
-            steps_per_second=steps if self.shows_step_rate else None,
+            steps_per_second=steps,
             metrics=finite or None,
-        )
+        ).replace(**dict.fromkeys(self.omitted_figures))
 
     def heartbeat(self) -> Heartbeat:
         first_step = self.shared[0].figure("first_step_time")
