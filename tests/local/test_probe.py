@@ -6,6 +6,9 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
+import pytest
+
 from mnist_api.check import NODE_VARIABLE, PROBE_MODULE, Message
 from mnist_api.manifest import parse_spec
 from mnist_api.names import ASSIGNMENT_VARIABLE
@@ -16,27 +19,50 @@ from mnist_trainer.probe.hardware import transports_in
 from tests.programs import free_ports
 
 
-def test_every_link_is_timed_and_a_device_that_miscounts_is_named_although_the_weights_agree(tmp_path):
-    recipe = {"model": "faults:Faulty", "modelArgs": {"pace": 0, "miscounting": 3}}
-    spec = parse_spec({"recipe": recipe, "workers": 3, "processesPerWorker": 2})
-    orders = Assignment(namespace="n", name="c", uid="u", attempt=0, spec=spec, folder="f", grace_seconds=5)
-    shared = os.environ | {
-        ASSIGNMENT_VARIABLE: orders.model_dump_json(by_alias=True),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(*free_ports("127.0.0.1", 1)),
-        "MNIST_CODE_DIR": str(Path(__file__).parents[1] / "cluster/code"),
-    }
-    command = [sys.executable, "-m", PROBE_MODULE, "--seconds=0.1", "--batch-size=64", "--metrics-port=0"]
+@pytest.fixture
+def start(tmp_path):
+    """Starts the worker of node a, b or c."""
+    (port,) = free_ports("127.0.0.1", 1)
+
+    def start(node, *, workers, processes=1, seconds=0.1, **faults):
+        recipe = {"model": "faults:Faulty", "modelArgs": faults, "code": {"configMapName": "faults"}}
+        spec = parse_spec({"recipe": recipe, "workers": workers, "processesPerWorker": processes})
+        orders = Assignment(
+            namespace="n", name="c", uid="u", attempt=0, spec=spec, folder="f", grace_seconds=5
+        )
+        environment = os.environ | {
+            ASSIGNMENT_VARIABLE: orders.model_dump_json(by_alias=True),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "MNIST_CODE_DIR": str(Path(__file__).parents[1] / "cluster/code"),
+            "NODE_RANK": str("abc".index(node)),
+            NODE_VARIABLE: node,
+        }
+        flags = [f"--seconds={seconds}", "--batch-size=64", "--metrics-port=0", f"--report={tmp_path / node}"]
+        worker = subprocess.Popen(
+            [sys.executable, "-m", PROBE_MODULE, *flags], env=environment, stdout=subprocess.PIPE, text=True
+        )
+        running.enter_context(worker)
+        running.callback(worker.terminate)
+        return worker
+
     with ExitStack() as running:
-        workers = []
-        for index, node in enumerate("abc"):
-            environment = shared | {"NODE_RANK": str(index), NODE_VARIABLE: node}
-            worker = subprocess.Popen(
-                [*command, f"--report={tmp_path / node}"], env=environment, stdout=subprocess.PIPE, text=True
-            )
-            workers.append(running.enter_context(worker))
-            running.callback(worker.terminate)
-        logs = [worker.communicate(timeout=240)[0] for worker in workers]
+        yield start
+
+
+def await_missing(worker, missing):
+    assert any(Message(missing_workers=missing) in Message.all_in(line) for line in worker.stdout)
+
+
+def reports(tmp_path, *workers):
+    for worker in workers:
+        worker.communicate(timeout=240)
+    return [Report.model_validate_json((tmp_path / node).read_text()) for node in "abc"[: len(workers)]]
+
+
+def test_every_link_is_timed_and_a_device_that_miscounts_is_named_although_the_weights_agree(tmp_path, start):
+    workers = [start(node, workers=3, processes=2, pace=0, miscounting=3) for node in "abc"]
+    logs = [worker.communicate(timeout=240)[0] for worker in workers]
     assert [worker.returncode for worker in workers] == [0, 0, 0], logs
     assert Report.model_validate_json((tmp_path / "a").read_text()).result.accuracy > 0.3
 
@@ -47,6 +73,31 @@ def test_every_link_is_timed_and_a_device_that_miscounts_is_named_although_the_w
     findings = assess([readings], [], Check(max_slowdown=1.3)).findings
     wrong = [(each.kind, each.node) for each in findings if each.kind not in ("Straggler", "SlowLink")]
     assert wrong == [("WrongArithmetic", "b")]  # six ranks on a few cores are not equally fast
+
+
+def test_late_worker_is_named_until_it_comes_and_a_stop_ends_all(tmp_path, start):
+    first = start("a", workers=2, seconds=600)
+    await_missing(first, [1])
+    second = start("b", workers=2, seconds=600)
+    await_missing(first, [])
+    second.terminate()
+    assert [each.reason for each in reports(tmp_path, first, second)] == ["Interrupted", "Interrupted"]
+
+
+def test_worker_whose_rank_hangs_before_the_meeting_is_named(start):
+    first, *_ = [start(node, workers=2, hanging=1) for node in "ab"]
+    assert any("worker 1 has joined" in line for line in first.stdout)
+    await_missing(first, [1])
+
+
+def test_crash_is_reported_by_its_own_worker_alone(tmp_path, start):
+    workers = [start(node, workers=2, seconds=600) for node in "ab"]
+    await_missing(workers[0], [])
+    (rank,) = (
+        each for each in psutil.Process(workers[1].pid).children(True) if each.name() == "mnist-rank-1"
+    )
+    rank.kill()
+    assert [each.reason for each in reports(tmp_path, *workers)] == ["PeerLost", "Killed"]
 
 
 def test_transports_are_read_from_nccls_log():

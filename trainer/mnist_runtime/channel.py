@@ -3,6 +3,7 @@
 Messages are handled in the order in which they were sent. Ranks never write to the run's storage.
 
 | message | the rank |
+| missing | asks which workers have not come yet |
 | loop | asks, before it trains, for the other workers' address, when to save, and the checkpoint to resume |
 | open | asks what the run's folder holds, and then accepts that, if it must check that first |
 | fetch, restored | asks for a file of that checkpoint, and no longer needs those files |
@@ -10,6 +11,7 @@ Messages are handled in the order in which they were sent. Ranks never write to 
 | staging, staged | asks for a folder for its part of a checkpoint or a snapshot, and has filled it |
 | logged, history, noted | has numbers of its own, whole rows of the history, or notes for checking a resume |
 | publish | waits until all that it has handed over is stored, with the result if it has one |
+| may_abort | names the error that its death by SIGABRT would stand for |
 | raised, leaving, done | has failed, has begun to exit, or has ended and waits to be killed |
 """
 

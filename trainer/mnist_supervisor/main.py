@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 if TYPE_CHECKING:
     from mnist_supervisor.config import WorkerConfig
-    from mnist_supervisor.probe import LoadProbe
     from mnist_supervisor.programs.forked import LoadRank
     from mnist_supervisor.serve.console import Console
     from mnist_supervisor.worker import Supervisor
@@ -41,13 +40,6 @@ class Invocation:
         from mnist_supervisor.worker import Supervisor
 
         return Supervisor(config, self.console, forked_program(config, load))
-
-
-def run_probe(config: "WorkerConfig", report_file: Path, load: "LoadProbe") -> NoReturn:
-    """Runs a worker of `kubectl mnist check`."""
-    from mnist_supervisor.probe import supervise
-
-    supervise(config, report_file, load)
 
 
 def run_worker(make: Callable[[Invocation], Supervised]) -> NoReturn:

@@ -9,7 +9,7 @@ from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
 from mnist_api.reasons import Reason
 from mnist_api.result import Result
-from mnist_api.worker import Report
+from mnist_api.worker import Report, one_line
 from mnist_runtime.channel import PAYLOAD_FILE
 from mnist_runtime.link import Link
 from mnist_runtime.logged import COLUMNS
@@ -49,6 +49,9 @@ class RankRequests:
             signs.asked = None
 
     # Beginning
+
+    def _on_missing(self, *_: object) -> Json:
+        return {"workers": self._setup.state.missing_workers}
 
     def _on_loop(self, slot: RankSlot, _: Json) -> Json:
         config, meeting = self._config, self._setup.meeting.result()
@@ -154,6 +157,7 @@ class RankRequests:
 
     def _on_raised(self, slot: RankSlot, message: Json) -> None:
         failure = explain_described(message["error"], self._config.describe(slot.rank), self._config)
+        failure = failure.replace(message=one_line(failure.message + message.get("detail", "")))
         self._ranks.raised[slot.rank] = failure
         if (exits := message.get("exits")) and failure.reason != Reason.PEER_LOST:
             self._ranks.exiting.add(slot.rank)
@@ -161,6 +165,9 @@ class RankRequests:
         is_the_rank = message["pid"] in (slot.shared.pid, self._ranks.pids.get(slot.rank))
         if is_the_rank and not (exits and self._setup.state.stopping):
             self._inbox.put(Ended(failure))
+
+    def _on_may_abort(self, slot: RankSlot, message: Json) -> None:
+        self._ranks.if_aborted[slot.rank] = message["error"]
 
     def _on_leaving(self, slot: RankSlot, _: Json) -> None:
         self._ranks.signs[slot.rank].leaving[slot.shared.pid] = time.monotonic()

@@ -19,7 +19,7 @@ from mnist_supervisor import events, host
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import wait_until
 from mnist_supervisor.folder.opening import AlreadyFinishedError
-from mnist_supervisor.health.explanations import explain, explain_death, report
+from mnist_supervisor.health.explanations import explain, explain_death, explain_described, report
 from mnist_supervisor.health.failure_cause import FailureClassifier, RoundOutcome
 from mnist_supervisor.health.restart_policy import failed_round
 from mnist_supervisor.health.watchdog import Watchdog
@@ -168,6 +168,9 @@ class Round:
                 return
             if failure := self._ranks.raised.get(rank):
                 self._report(failure)
+                return
+            if code == -signal.SIGABRT and (error := self._ranks.if_aborted.get(rank)):
+                self._report(explain_described(error, who, config))
                 return
             last_line = self._console.last_line(slot.output) if code > 0 else ""
         oom_killed = host.oom_kills() > self._oom_kills

@@ -139,24 +139,14 @@ class Supervisor:
         return rounds if rounds.count else None
 
     def _serve(self, port: int) -> None:
-        from mnist_supervisor.serve.http_server import Routes, serve
+        from mnist_supervisor.serve.http_server import serve
 
-        routes = Routes(
-            heartbeat=self._heartbeat,
-            is_ready=lambda: self._round.state.met or self._round.state.config.round > 0,
-            is_alive=lambda: self._round.state.watchdog_alive,
-            metrics=self._metrics,
-        )
         # Under a launcher each rank has a supervisor, and they share a machine.
         port = port and port + self._config.first_local_rank
-        log.info("serving metrics on port %d", serve(routes, port, everywhere=self._config.mode == "pod"))
+        port = serve(lambda: self._round.state, self._heartbeat, port, everywhere=self._config.mode == "pod")
+        log.info("serving metrics on port %d", port)
 
     def _heartbeat(self) -> Heartbeat:
         return self._round.state.heartbeat().replace(
             rounds=self._earlier_rounds, tracking=self._tracker and self._tracker.state
         )
-
-    def _metrics(self) -> bytes:
-        from mnist_supervisor.serve.metrics import render  # not needed to start
-
-        return render(self._round.state)

@@ -45,6 +45,8 @@ class RankGroup:
         self.pids: dict[int, int] = {}
         """Of the processes that were started. A command's rank may be a child of that one."""
         self.raised: dict[int, Report] = {}
+        self.if_aborted: dict[int, Json] = {}
+        """The error that a rank's death by SIGABRT stands for, where it has named one."""
         self.exiting: set[int] = set()
         """The ranks that have raised an error of their own, and are about to exit."""
         self.ended: set[int] = set()

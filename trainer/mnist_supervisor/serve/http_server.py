@@ -3,7 +3,6 @@
 import socketserver
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -11,24 +10,19 @@ from typing import Any
 from mnist_api import names
 from mnist_api.worker import Heartbeat
 from mnist_supervisor.peers.listener import listen
+from mnist_supervisor.serve.state import WorkerState
 
 _TEXT = "text/plain; charset=utf-8"
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Routes:
-    heartbeat: Callable[[], Heartbeat]
-    is_ready: Callable[[], bool]
-    is_alive: Callable[[], bool] = lambda: True
-    metrics: Callable[[], bytes] = lambda: b""
-
-
-def serve(routes: Routes, port: int, *, everywhere: bool) -> int:
-    """Returns the port, which the system chooses if `port` is 0."""
+def serve(
+    state: Callable[[], WorkerState], heartbeat: Callable[[], Heartbeat], port: int, *, everywhere: bool
+) -> int:
+    """`state` gives that of the current round. Returns the port, which the system chooses if `port` is 0."""
     server = _Server(("", port), _Handler, bind_and_activate=False)
     server.socket.close()
-    server.socket, server.routes = listen(port, everywhere=everywhere), routes
+    server.socket, server.state, server.heartbeat = listen(port, everywhere=everywhere), state, heartbeat
     threading.Thread(target=server.serve_forever, name="http", daemon=True).start()
     return int(server.socket.getsockname()[1])
 
@@ -37,7 +31,8 @@ class _Server(socketserver.ThreadingTCPServer):
     """Not http.server's, which looks its own name up in DNS."""
 
     daemon_threads = True
-    routes: Routes
+    state: Callable[[], WorkerState]
+    heartbeat: Callable[[], Heartbeat]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -45,7 +40,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        status, content_type, body = self._answer(self.path.partition("?")[0], self.server.routes)
+        status, content_type, body = self._answer(self.path.partition("?")[0], self.server.state())
         try:
             self.send_response(status)
             self.send_header("Content-Type", content_type)
@@ -55,17 +50,18 @@ class _Handler(BaseHTTPRequestHandler):
         except ConnectionError:  # a probe that has given up
             self.close_connection = True
 
-    @staticmethod
-    def _answer(route: str, routes: Routes) -> tuple[HTTPStatus, str, bytes]:
+    def _answer(self, route: str, state: WorkerState) -> tuple[HTTPStatus, str, bytes]:
         match route:
             case names.METRICS_ROUTE:
-                return HTTPStatus.OK, _METRICS, routes.metrics()
+                from mnist_supervisor.serve.metrics import render  # not needed to start
+
+                return HTTPStatus.OK, _METRICS, render(state)
             case names.PROGRESS_ROUTE:
-                body = routes.heartbeat().model_dump_json(by_alias=True, exclude_none=True)
+                body = self.server.heartbeat().model_dump_json(by_alias=True, exclude_none=True)
                 return HTTPStatus.OK, "application/json", body.encode()
-            case names.HEALTH_ROUTE if not routes.is_alive():
+            case names.HEALTH_ROUTE if not state.watchdog_alive:
                 return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"the watchdog has stopped\n"
-            case names.READY_ROUTE if not routes.is_ready():
+            case names.READY_ROUTE if not (state.met or state.config.round):
                 return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, b"waiting for the other workers\n"
             case names.HEALTH_ROUTE | names.READY_ROUTE:
                 return HTTPStatus.OK, _TEXT, b"ok\n"

@@ -3,7 +3,6 @@
 An engine overlaps the two, and every rank's step then takes as long as the slowest one's.
 """
 
-import math
 import time
 from statistics import fmean
 
@@ -14,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from mnist_api.recipe import DEFAULT_MODEL
-from mnist_api.result import Result
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.batches import Batch
 from mnist_trainer.data.dataset import DataSet
@@ -25,7 +23,7 @@ from mnist_trainer.models.build import build_classifier, rehearse
 from mnist_trainer.probe.hardware import Hardware
 from mnist_trainer.recipe.defaults import model_defaults, optimizer_defaults
 from mnist_trainer.training.checkpoints import weights_digest
-from mnist_trainer.training.device import device_name, has_bf16, seed_generators
+from mnist_trainer.training.device import has_bf16, seed_generators
 
 _WARM_UP_STEPS = 3
 _LEAST_STEPS = _WARM_UP_STEPS + 5
@@ -39,20 +37,15 @@ class Load:
         self._data, self._hardware, self._device = data, hardware, hardware.device
         self._rank, self._world_size, self._batch_size = rank, config.world_size, batch_size
         recipe = config.spec.recipe
-        self._settings = model_defaults(recipe.model or DEFAULT_MODEL).replace(
-            model_args=recipe.model_args or {}
-        )
-        self._precision = "bf16" if hardware.on_gpu and has_bf16(self._device) else "fp32"
+        settings = model_defaults(recipe.model or DEFAULT_MODEL).replace(model_args=recipe.model_args or {})
+        precision = "bf16" if hardware.on_gpu and has_bf16(self._device) else "fp32"
         if recipe.precision and recipe.precision != "auto":
-            self._precision = recipe.precision
+            precision = recipe.precision
         self._images = torch.from_numpy(data.train.images).to(self._device)
         self._labels = torch.from_numpy(data.train.labels).to(self._device)
         seed_generators(0, self._device)
         self._model = build_classifier(
-            self._settings,
-            input_shape=data.input_shape,
-            classes=len(data.class_names),
-            precision=self._precision,
+            settings, input_shape=data.input_shape, classes=len(data.class_names), precision=precision
         )
         self._model.to(self._device)
         rehearse(self._model, self._batch(0))
@@ -60,12 +53,13 @@ class Load:
         self._first_state: dict[str, Tensor] = {}
         self._pass_seconds: list[float] = []
         self.non_finite_step: int | None = None
+        self.steps, self.accuracy = 0, 0.0
 
     @property
     def compute_seconds(self) -> float:
         return fmean(self._pass_seconds[_WARM_UP_STEPS:])
 
-    def train(self, seconds: float) -> Result:
+    def train(self, seconds: float) -> None:
         """Every rank must call it."""
         group = self._hardware.group(list(range(self._world_size)))
         with self._hardware.limited():
@@ -96,44 +90,25 @@ class Load:
             for gradient, mean in zip(gradients, means, strict=True):
                 gradient.copy_(mean.view(gradient.shape))
             optimizer.step(_OPTIMIZER.learning_rate)
-            mean_loss, over = rest[0].item(), bool(rest[1])
-        return self._result(len(times), time.perf_counter() - begun, mean_loss)
+            over = bool(rest[1])
+        self.steps, self.accuracy = len(times), self._evaluate()
 
     @torch.no_grad()
-    def _result(self, steps: int, seconds: float, loss: float) -> Result:
-        """What the operator wants of any run."""
-        test, sums = self._data.test, torch.zeros(2, dtype=torch.float64)
+    def _evaluate(self) -> float:
+        """The accuracy, of which each rank scores a share."""
+        test, correct = self._data.test, torch.zeros(1, dtype=torch.int64)
         own = share(range(len(test)), self._rank, self._world_size)
         self._model.eval()
         for start in own[:: self._batch_size]:
             rows = slice(start, min(start + self._batch_size, own.stop))
             logits = self._model(torch.from_numpy(np.asarray(test.images)[rows]).to(self._device)).cpu()
-            labels = torch.from_numpy(test.labels[rows])
-            sums += torch.stack(
-                [cross_entropy(logits, labels, reduction="sum"), (logits.argmax(1) == labels).sum()]
-            )
-        dist.all_reduce(sums)
-        test_loss, accuracy = (sums / len(test)).tolist()
-        samples = steps * self._batch_size * self._world_size
-        return Result(
-            model=self._settings.model,
-            engine="probe",
-            precision=self._precision,
-            device=self._device.type,
-            device_name=device_name(self._device),
-            world_size=self._world_size,
-            epochs=math.ceil(samples / len(self._labels)),
-            steps=steps,
-            samples_seen=samples,
-            resumed_from_step=0,
-            # JSON has no NaN, and the readings that name its source must still get through.
-            train_loss=loss if math.isfinite(loss) else -1,
-            test_loss=test_loss if math.isfinite(test_loss) else -1,
-            accuracy=accuracy,
-            train_seconds=seconds,
-            samples_per_second=samples / seconds,
-            weights_sha256=_digest(self._parameters),  # not the buffers, which are each rank's own
-        )
+            correct += (logits.argmax(1) == torch.from_numpy(test.labels[rows])).sum()
+        dist.all_reduce(correct)
+        return correct.item() / len(test)
+
+    def own_weights(self) -> str:
+        """A digest of the parameters. Not of the buffers, which are each rank's own."""
+        return _digest(self._parameters)
 
     def own_gradients(self) -> str | None:
         """Of the first weights and the first batch, which are the same everywhere. It undoes the training."""

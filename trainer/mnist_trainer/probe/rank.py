@@ -1,10 +1,9 @@
 """The life of one rank of a check."""
 
+import gc
 import os
-import signal
 import threading
-from multiprocessing.connection import Connection
-from multiprocessing.synchronize import Event
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from mnist_api.check import NODE_VARIABLE, Message, Reading
 from mnist_api.model import Json
 from mnist_api.reasons import Reason
+from mnist_runtime.channel import RankChannel
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.dataset import DataSet
 from mnist_trainer.models.faults import describe_failure
@@ -25,39 +25,46 @@ _T = TypeVar("_T")
 
 
 def run_rank(
-    config: TrainerConfig,
-    data: DataSet,
-    rank: int,
-    met: Event,
-    supervisor: Connection,
-    *,
-    seconds: float,
-    batch_size: int,
+    config: TrainerConfig, data: DataSet, seconds: float, batch_size: int, folder: Path, rank: int, local: int
 ) -> None:
     """Never returns. A rank stays until it is killed, so that its own failure is heard before its echoes."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    local_rank, hardware = rank - config.ranks[0], None
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank))
-    stuck = f"{config.describe(rank)} gave up on connecting to its peers: check the network"
+
+    def fail(error: Json, detail: str = "") -> None:
+        channel.tell("raised", pid=os.getpid(), error=error, detail=detail)
+
+    def look_for_stop() -> None:
+        if channel.shared.stop_requested:  # there is nothing to save
+            fail({"reason": Reason.INTERRUPTED, "message": "did so"})
+
+    def gave_up(what: str) -> Json:
+        message = f"{config.describe(rank)} gave up on {what}: check the network"
+        return {"reason": Reason.PEER_LOST, "message": message}
+
+    gc.enable()
+    channel, hardware = RankChannel(folder, look_for_stop), None
     try:
-        device = open_device(config, local_rank)
-        hardware = Hardware(device, lambda: supervisor.send({"reason": Reason.PEER_LOST, "message": stuck}))
+        hardware = Hardware(open_device(config, local), lambda: fail(gave_up("connecting to its peers")))
+        if hardware.on_gpu:  # NCCL's watchdog aborts the ranks that wait, not the one that they wait for
+            channel.tell("may_abort", error=gave_up("an all-reduce"))
         load = Load(config, data, hardware, rank=rank, batch_size=batch_size)
-        meet(config, rank)
-        met.set()
-        supervisor.send(_measure(config, rank, hardware, load, seconds))
+        meet(config, channel, rank)
+        channel.shared.enter("Training")
+        _measure(config, rank, hardware, load, seconds)
+        # The supervisor makes the run's result of these.
+        channel.shared.step, channel.shared.accuracy = load.steps, load.accuracy
+        channel.shared.compute_seconds = load.steps * load.compute_seconds
+        channel.tell("done")
     except BaseException as error:
         warning = hardware and hardware.last_warning()
-        supervisor.send(describe_failure(error) | {"detail": f"; NCCL says: {warning}" if warning else ""})
+        fail(describe_failure(error), f"; NCCL says: {warning}" if warning else "")
         threading.Event().wait()  # in here, where the traceback keeps the connections to the peers open
     threading.Event().wait()
 
 
-def _measure(config: TrainerConfig, rank: int, hardware: Hardware, load: Load, seconds: float) -> Json:
+def _measure(config: TrainerConfig, rank: int, hardware: Hardware, load: Load, seconds: float) -> None:
     node = os.environ[NODE_VARIABLE]
     links = measure_links(hardware, _of_all(node))
-    result = load.train(seconds)
-    assert result.weights_sha256
+    load.train(seconds)
     reading = Reading(
         node=node,
         worker=config.worker,
@@ -65,9 +72,9 @@ def _measure(config: TrainerConfig, rank: int, hardware: Hardware, load: Load, s
         device=hardware.name,
         uuid=hardware.uuid,
         driver=hardware.driver,
-        steps=result.steps,
+        steps=load.steps,
         compute_seconds=load.compute_seconds,
-        weights=result.weights_sha256,
+        weights=load.own_weights(),
         gradients=load.own_gradients(),  # last, while the device is hot
         non_finite_step=load.non_finite_step,
         links=links,
@@ -77,11 +84,6 @@ def _measure(config: TrainerConfig, rank: int, hardware: Hardware, load: Load, s
         for each in readings:
             print(Message(reading=each).line(), flush=True)
     dist.barrier()  # or a worker that is done would hang up on one that is not
-    return {
-        "reason": Reason.COMPLETED,
-        "message": f"measured {len(readings)} devices",
-        "result": None if rank else result,
-    }
 
 
 def _of_all(own: _T) -> list[_T]:

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store, TCPStore
+from torch._C._distributed_c10d import Store
 
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
@@ -58,7 +58,7 @@ class Group:
             host.prefer_interface(meeting["own_address"])
             # Kept here, because torch holds only the C++ half of a store that is written in Python.
             self._rendezvous = RendezvousStore(tuple(meeting["server"]), meeting["token"])
-            store = self._native_store(meeting["server"][0]) if on_gpu else self._rendezvous
+            store = self._rendezvous.native(self.rank, NO_TIMEOUT) if on_gpu else self._rendezvous
         try:
             with self.stopwatch.waiting():
                 dist.init_process_group(
@@ -114,14 +114,3 @@ class Group:
         if tensors and self.world_size > 1:
             with self.stopwatch.waiting():
                 copy_from_rank_0(tensors)
-
-    def _native_store(self, server_host: str) -> Store:
-        """NCCL polls its store from threads of its own, which should not have to run Python.
-
-        The port is a fresh one, and only the ranks of this start are told it.
-        """
-        if self.rank == 0:
-            store = TCPStore(server_host, 0, is_master=True, timeout=NO_TIMEOUT, wait_for_workers=False)
-            self._rendezvous.set("port", str(store.port))
-            return store
-        return TCPStore(server_host, int(self._rendezvous.get("port")), timeout=NO_TIMEOUT)
