@@ -3,20 +3,18 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from mnist_api.worker import Report
 from mnist_store import SaverState
 
 
-@dataclass(frozen=True)
-class Signalled:
+class Signalled(NamedTuple):
     number: int
 
 
-@dataclass(frozen=True)
-class Met:
+class Met(NamedTuple):
     """All workers have come."""
 
     server: tuple[str, int]
@@ -24,45 +22,38 @@ class Met:
     own_address: str
 
 
-@dataclass(frozen=True)
-class PeerStopping:
+class PeerStopping(NamedTuple):
     worker: int
 
 
-@dataclass(frozen=True)
-class PeerEnded:
+class PeerEnded(NamedTuple):
     worker: int
     report: Report
 
 
-@dataclass(frozen=True)
-class PeerGone:
+class PeerGone(NamedTuple):
     """Its connection closed without a report."""
 
     worker: int
 
 
-@dataclass(frozen=True)
-class Saved:
+class Saved(NamedTuple):
     state: SaverState
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(NamedTuple):
     """A rank, or a thread of this supervisor, has a reason for the round to end."""
 
     report: Report
 
 
-@dataclass(frozen=True)
-class RankDone:
+class RankDone(NamedTuple):
     """It has nothing more to do, and waits to be killed."""
 
     rank: int
 
 
-@dataclass(frozen=True)
-class ProcessDied:
+class ProcessDied(NamedTuple):
     rank: int | None
     """None for the process that forks the ranks."""
     code: int

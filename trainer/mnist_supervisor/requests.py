@@ -64,7 +64,7 @@ class RankRequests:
         return {
             "rank": slot.rank,
             "world_size": config.world_size,
-            "meeting": vars(meeting) | {"own_address": self._setup.own_address()},
+            "meeting": meeting._asdict() | {"own_address": self._setup.own_address()},
             "keeps": keeps,
             "grace_seconds": config.grace_seconds,
             "every_steps": keeps * policy.every_steps,

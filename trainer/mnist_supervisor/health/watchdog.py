@@ -1,7 +1,6 @@
 """Decides whether a run has stalled, and who stopped. It only compares samples, so it has no I/O."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from mnist_api.worker import Stage
@@ -34,8 +33,7 @@ class RankSample(NamedTuple):
     """Its command has taken no step, or has gone on to something else, and does not say what it does."""
 
 
-@dataclass(frozen=True)
-class Stall:
+class Stall(NamedTuple):
     message: str
     culprit: int | None
 

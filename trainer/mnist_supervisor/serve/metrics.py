@@ -13,6 +13,8 @@ from mnist_runtime.state import STEP_SECONDS_BUCKETS, SharedRankState
 from mnist_supervisor.serve.state import WorkerState
 
 _Values = dict[TrainerMetric, float | None]
+_FAMILIES = {"counter": CounterMetricFamily, "gauge": GaugeMetricFamily, "histogram": HistogramMetricFamily}
+_BOUNDS = [*(str(float(bound)) for bound in STEP_SECONDS_BUCKETS), "+Inf"]
 _FIELDS = {
     TrainerMetric.STEP: "step",
     TrainerMetric.PLANNED_STEPS: "total_steps",
@@ -41,30 +43,20 @@ class _WorkerCollector(Collector):
         state, config = self._state, self._state.config
         every = zip(config.ranks, state.shared, strict=True)
         ranks = {rank: shared for rank, shared in every if state.knows_step(rank)}
-        labels = {rank: [config.namespace, config.name, str(rank)] for rank in ranks}
         values = {rank: _values(state, rank, shared) for rank, shared in ranks.items()}
         for metric in TrainerMetric:
-            name, text, names = metric.value.name, metric.value.help, metric.value.labels
-            if metric is TrainerMetric.STEP_DURATION:
-                histogram = HistogramMetricFamily(name, text, labels=names)
-                bounds = [*(str(float(bound)) for bound in STEP_SECONDS_BUCKETS), "+Inf"]
-                for rank, shared in ranks.items():
-                    buckets = list(zip(bounds, accumulate(shared.step_buckets), strict=True))
-                    histogram.add_metric(labels[rank], buckets, shared.step_seconds)
-                yield histogram
-                continue
-            if metric is TrainerMetric.LOGGED:
-                logged = GaugeMetricFamily(name, text, labels=names)
-                for rank in ranks:
+            about = metric.value
+            family = _FAMILIES[about.kind](about.name, about.help, labels=about.labels)
+            for rank, shared in ranks.items():
+                labels = [config.namespace, config.name, str(rank)]
+                if isinstance(family, HistogramMetricFamily):
+                    buckets = list(zip(_BOUNDS, accumulate(shared.step_buckets), strict=True))
+                    family.add_metric(labels, buckets, shared.step_seconds)
+                elif metric is TrainerMetric.LOGGED:
                     for key, number in state.logged.by_rank.get(rank, {}).items():
-                        logged.add_metric([*labels[rank], key], number)
-                yield logged
-                continue
-            kind = CounterMetricFamily if metric.value.kind == "counter" else GaugeMetricFamily
-            family = kind(name, text, labels=names)
-            for rank in ranks:
-                if (value := values[rank].get(metric)) is not None:
-                    family.add_metric(labels[rank], value)
+                        family.add_metric([*labels, key], number)
+                elif (value := values[rank].get(metric)) is not None:
+                    family.add_metric(labels, value)
             yield family
 
 
