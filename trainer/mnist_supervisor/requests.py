@@ -7,8 +7,9 @@ from pathlib import Path
 
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
+from mnist_api.reasons import Reason
 from mnist_api.result import Result
-from mnist_api.worker import Report
+from mnist_api.worker import Report, one_line
 from mnist_runtime.channel import PAYLOAD_FILE
 from mnist_runtime.link import Link
 from mnist_runtime.logged import COLUMNS
@@ -49,6 +50,9 @@ class RankRequests:
 
     # Beginning
 
+    def _on_missing(self, *_: object) -> Json:
+        return {"workers": self._setup.state.missing_workers}
+
     def _on_loop(self, slot: RankSlot, _: Json) -> Json:
         config, meeting = self._config, self._setup.meeting.result()
         keeps, policy, saved = bool(self._folder.saves), config.spec.checkpoint, self._folder.checkpoint
@@ -60,7 +64,7 @@ class RankRequests:
         return {
             "rank": slot.rank,
             "world_size": config.world_size,
-            "meeting": vars(meeting) | {"own_address": self._setup.own_address()},
+            "meeting": meeting._asdict() | {"own_address": self._setup.own_address()},
             "keeps": keeps,
             "grace_seconds": config.grace_seconds,
             "every_steps": keeps * policy.every_steps,
@@ -138,8 +142,7 @@ class RankRequests:
 
     def _on_staged(self, slot: RankSlot, message: Json) -> None:
         assert self._folder.saves
-        if not slot.shared.self_reporting:
-            message["header"]["totals"] = self._folder.totals()
+        message["header"]["totals"] = self._folder.totals()
         self._folder.saves.take(slot.rank, slot.shared, message)
 
     # Ending
@@ -154,11 +157,17 @@ class RankRequests:
 
     def _on_raised(self, slot: RankSlot, message: Json) -> None:
         failure = explain_described(message["error"], self._config.describe(slot.rank), self._config)
+        failure = failure.replace(message=one_line(failure.message + message.get("detail", "")))
         self._ranks.raised[slot.rank] = failure
+        if (exits := message.get("exits")) and failure.reason != Reason.PEER_LOST:
+            self._ranks.exiting.add(slot.rank)
         # A helper's exception counts only if the command then fails, and during a stop any exit is right.
         is_the_rank = message["pid"] in (slot.shared.pid, self._ranks.pids.get(slot.rank))
-        if is_the_rank and (slot.shared.self_reporting or not self._setup.state.stopping):
+        if is_the_rank and not (exits and self._setup.state.stopping):
             self._inbox.put(Ended(failure))
+
+    def _on_may_abort(self, slot: RankSlot, message: Json) -> None:
+        self._ranks.if_aborted[slot.rank] = message["error"]
 
     def _on_leaving(self, slot: RankSlot, _: Json) -> None:
         self._ranks.signs[slot.rank].leaving[slot.shared.pid] = time.monotonic()
