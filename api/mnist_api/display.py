@@ -6,29 +6,12 @@ from mnist_api.worker import Progress
 
 
 def display(status: Status, workers: int) -> Display:
-    if status.result:
-        figures = _of_result(status.result)
-    else:
-        figures = _of_progress(status.progress) if status.progress else Display()
-    return figures.replace(ready=f"{status.ready_workers}/{workers}")
-
-
-def _of_result(result: Result) -> Display:
-    return Display(
-        epoch=_part(result.epochs, result.epochs) if result.epochs else None,
-        step=str(result.steps) if result.steps else None,
-        steps_per_second=_rate(result.steps / result.train_seconds if result.train_seconds > 0 else None),
-        loss=_shown("{:.3g}", result.train_loss),
-        accuracy=_shown("{:.2%}", result.accuracy),
-        throughput=_shown("{:,.0f}/s", result.samples_per_second),
-    )
-
-
-def _of_progress(progress: Progress) -> Display:
+    progress = _at_the_end(status.result) if status.result else status.progress or Progress()
     rate, eta = progress.steps_per_second, progress.eta_seconds
     if rate is None and eta and eta >= 1:  # a recipe's trainer gives only the time left
         rate = (progress.total_steps - progress.step) / eta
     return Display(
+        ready=f"{status.ready_workers}/{workers}",
         epoch=_part(progress.epoch, progress.total_epochs),
         step=_part(progress.step, progress.total_steps),
         steps_per_second=_rate(rate),
@@ -36,6 +19,18 @@ def _of_progress(progress: Progress) -> Display:
         accuracy=_shown("{:.2%}", progress.accuracy),
         eta=None if eta is None else _duration(eta),
         throughput=_shown("{:,.0f}/s", progress.samples_per_second),
+    )
+
+
+def _at_the_end(result: Result) -> Progress:
+    return Progress().replace(
+        epoch=result.epochs or 0,
+        total_epochs=result.epochs or 0,
+        step=result.steps,
+        steps_per_second=result.steps / result.train_seconds if result.train_seconds > 0 else None,
+        loss=result.train_loss,
+        accuracy=result.accuracy,
+        samples_per_second=result.samples_per_second,
     )
 
 

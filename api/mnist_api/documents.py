@@ -7,8 +7,9 @@ import math
 import re
 import unicodedata
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
@@ -22,10 +23,6 @@ _TAG = "tag:yaml.org,2002:"
 _MOST_BYTES = 3 << 19  # all that a cluster stores of one object
 _MOST_VALUES = 200_000
 _PASTED = "[\u00a0\u200b\u3000\u2018\u2019\u201c\u201d\uff0c\uff1a]"
-
-
-class _PastedKeyError(Exception):
-    pass
 
 
 class DocumentError(Exception):
@@ -91,10 +88,6 @@ _Constructor.add_constructor(f"{_TAG}int", _Constructor.number_or_text)
 _Constructor.add_constructor(f"{_TAG}float", _Constructor.number_or_text)
 
 
-def read_documents(path: Path) -> list[Any]:
-    return parse_documents(_read_text(path))
-
-
 def parse_documents(text: str) -> list[Any]:
     try:
         if text.lstrip().startswith("{") and (stream := _load_json_stream(text)):
@@ -129,7 +122,7 @@ def read_config(path: Path) -> dict[str, Any]:
     """
     import hjson
 
-    text = _read_text(path)
+    text = read_text(path)
     if not text.strip():
         raise DocumentError("is empty: write DeepSpeed's JSON in it, or {} for the defaults")
     try:
@@ -137,13 +130,10 @@ def read_config(path: Path) -> dict[str, Any]:
             found = [document for document in parse_documents(text) if document is not None]
             config = found[0] if len(found) == 1 else found
         else:
-            config = _as_json(hjson.loads(text, object_pairs_hook=_each_key_once))
+            config = _as_json(hjson.loads(text, object_pairs_hook=lambda pairs: _each_key_once(pairs, text)))
     except hjson.HjsonDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise _syntax_error("JSON", text, error.lineno - 1, problem[0].lower() + problem[1:]) from None
-    except _PastedKeyError as error:
-        line = text.count("\n", 0, max(0, text.find(str(error))))
-        raise _syntax_error("JSON", text, line, f"retype the key {str(error)!r} in ASCII") from None
     except IndexError:  # hjson reads past the end
         raise DocumentError("not valid JSON: it ends inside a comment or a text: close that") from None
     except (ValueError, OverflowError, RecursionError) as error:
@@ -153,9 +143,9 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _read_text(path: Path) -> str:
+def read_text(file: Path | BinaryIO) -> str:
     try:
-        with path.open("rb") as stream:
+        with file.open("rb") if isinstance(file, Path) else nullcontext(file) as stream:
             content = stream.read(_MOST_BYTES + 1)
     except OSError as error:
         raise DocumentError(f"cannot be read: {error.strerror}") from None
@@ -211,13 +201,14 @@ def _load_each(text: str) -> list[Any]:
     return documents
 
 
-def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _each_key_once(pairs: list[tuple[str, Any]], text: str) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
             raise DocumentError(f"has the key {key!r} twice: keep one")
         if re.search(_PASTED, key):  # Hjson takes them for a part of the key
-            raise _PastedKeyError(key)
+            line = text.count("\n", 0, max(0, text.find(key)))
+            raise _syntax_error("JSON", text, line, f"retype the key {key!r} in ASCII")
         mapping[key] = value
     return mapping
 

@@ -3,12 +3,12 @@
 import difflib
 import re
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, BinaryIO, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from mnist_api.documents import DocumentError, parse_documents, read_documents
+from mnist_api.documents import DocumentError, parse_documents, read_text
 from mnist_api.errors import MnistError
 from mnist_api.model import Json, Record
 from mnist_api.names import API_VERSION, KIND
@@ -36,16 +36,16 @@ class Manifest(Record):
         return {key: str(value) for key, value in stated.items()} if isinstance(stated, dict) else {}
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(file: Path | BinaryIO, *, called: str | None = None) -> Manifest:
     """The one MnistTraining in a YAML or JSON file, which may hold other resources too."""
     try:
-        resource = _only_training(read_documents(path))
+        resource = _only_training(parse_documents(read_text(file)))
         metadata, spec = _metadata(resource), resource.get("spec")
         return Manifest(
             name=metadata.get("name"), metadata=metadata, spec=parse_spec({} if spec is None else spec)
         )
     except (DocumentError, ManifestError) as error:
-        raise ManifestError(one_line(f"{path}: {error}")) from None
+        raise ManifestError(one_line(f"{called or file}: {error}")) from None
 
 
 def find_recipe(text: str) -> Json | None:
@@ -73,16 +73,9 @@ def is_name(text: str) -> bool:
     return len(text) <= 253 and bool(_NAME.fullmatch(text))
 
 
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(_DEEPEST):
-        nested = [
-            each.values() if isinstance(each, dict) else each
-            for each in level
-            if isinstance(each, dict | list)
-        ]
-        level = [child for children in nested for child in children]
-    return bool(level)
+def _too_deep(value: Any, levels: int = _DEEPEST) -> bool:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return levels == 0 or any(_too_deep(child, levels - 1) for child in children)
 
 
 def _only_training(documents: list[Any]) -> Json:

@@ -2,11 +2,10 @@
 
 import copy
 import sys
-import tempfile
 from pathlib import Path
 
 from mnist_api.errors import MnistError
-from mnist_api.manifest import ManifestError, read_manifest
+from mnist_api.manifest import read_manifest
 from mnist_api.model import Json
 from mnist_api.names import SWEEP_ANNOTATION, SWEEP_LABEL
 from mnist_client.kube.runs import RunResource, code_of
@@ -18,14 +17,8 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 def from_file(path: Path) -> tuple[Json, Json]:
     """The metadata, and the spec with only what the file states."""
-    if str(path) == "-":
-        with tempfile.TemporaryDirectory() as folder:
-            (copied := Path(folder, "manifest")).write_bytes(sys.stdin.buffer.read())
-            try:
-                return from_file(copied)
-            except ManifestError as error:
-                raise ManifestError(str(error).replace(str(copied), "standard input")) from None
-    found = read_manifest(path)
+    is_piped = str(path) == "-"
+    found = read_manifest(sys.stdin.buffer, called="standard input") if is_piped else read_manifest(path)
     metadata = {key: found.metadata[key] for key in _OWN_METADATA if found.metadata.get(key)}
     if isinstance(annotations := metadata.get("annotations"), dict):
         annotations.pop(_LAST_APPLIED, None)
