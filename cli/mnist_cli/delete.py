@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from mnist_cli.options import complete_runs, output_option, pass_client, stated_storage, storage_options
+from mnist_api.model import Json
+from mnist_cli.options import complete_runs, output_option, pass_client, storage_options
 from mnist_cli.text import say, say_json, table
 from mnist_client import Client, Deletion, MnistError
 from mnist_client.messages import count, tell
@@ -40,10 +41,9 @@ def delete(client: Client, /, *, names: tuple[str, ...], selector: str, files: b
 @storage_options("Also look for uploads in")
 @_asking
 @pass_client
-def prune(client: Client, /, **options: Any) -> int:
+def prune(client: Client, /, *, storage: Json | None, **asking: Any) -> int:
     """Delete the claims, uploads and ConfigMaps that no run uses."""
-    storage = stated_storage(options)
-    return _carry_out(client.unused(storage), **options)
+    return _carry_out(client.unused(storage), **asking)
 
 
 def _carry_out(deletion: Deletion, *, yes: bool, dry_run: bool, output: str | None) -> int:

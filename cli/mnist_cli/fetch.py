@@ -5,14 +5,7 @@ from typing import Any
 
 import click
 
-from mnist_cli.options import (
-    complete_runs,
-    output_option,
-    pass_client,
-    seconds,
-    stated_storage,
-    storage_options,
-)
+from mnist_cli.options import complete_runs, output_option, pass_client, seconds, storage_options
 from mnist_cli.text import say, say_json
 from mnist_client import Client
 
@@ -37,8 +30,8 @@ def fetch(client: Client, /, *, name: str, to: Path | None, output: str | None, 
 
     It also works once the pods or the run itself are gone.
     """
-    storage, target = stated_storage(options), to or Path(name)
-    files = client.fetch(name, target, storage=storage, **options)
+    target = to or Path(name)
+    files = client.fetch(name, target, **options)
     if output:
         say_json({"folder": str(target), "files": files})
     else:

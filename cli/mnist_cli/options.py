@@ -14,16 +14,13 @@ from mnist_client.kube.kubectl import Kubectl
 from mnist_client.kube.runs import RESOURCE
 
 _NAMES = "--output=jsonpath={.items[*].metadata.name}"
-_LISTINGS = {
-    "namespace": ("get", "namespaces", _NAMES),
-    "context": ("config", "get-contexts", "--output=name"),
-}
 _UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _NUMBER = r"\d+(?:\.\d+)?"
-_F = TypeVar("_F", bound=Callable[..., Any])
+_Command = Callable[..., Any]
+_F = TypeVar("_F", bound=_Command)
 
 
-def pass_client(command: Callable[..., Any]) -> Callable[..., Any]:
+def pass_client(command: _Command) -> _Command:
     """Adds kubectl's flags, and passes the command a client that is aimed by them."""
 
     @functools.wraps(command)
@@ -35,45 +32,41 @@ def pass_client(command: Callable[..., Any]) -> Callable[..., Any]:
     return cluster_options(with_client)
 
 
-def storage_options(purpose: str) -> Callable[[_F], _F]:
-    """`stated_storage` reads them."""
+def storage_options(purpose: str) -> Callable[[_Command], _Command]:
+    """Adds --claim and the --s3 flags, and passes the command the `storage` that they name."""
 
-    def decorate(command: _F) -> _F:
-        for names, metavar, text in (
-            (["--s3-secret", "secret"], "NAME", "Its storage.s3.secretName."),
-            (["--s3-region", "region"], "NAME", "Its storage.s3.region."),
-            (["--s3-endpoint", "endpoint"], "URL", "Its storage.s3.endpoint."),
-            (["--s3", "url"], "URL", f"{purpose}: a storage.s3.url."),
-            (["--claim"], "NAME", f"{purpose}: a claim."),
-        ):
-            command = click.option(*names, metavar=metavar, help=text)(command)
-        return command
+    def decorate(command: _Command) -> _Command:
+        @click.option("--claim", metavar="NAME", help=f"{purpose}: a claim.")
+        @click.option("--s3", "url", metavar="URL", help=f"{purpose}: a storage.s3.url.")
+        @click.option("--s3-endpoint", "endpoint", metavar="URL", help="Its storage.s3.endpoint.")
+        @click.option("--s3-region", "region", metavar="NAME", help="Its storage.s3.region.")
+        @click.option("--s3-secret", "secretName", metavar="NAME", help="Its storage.s3.secretName.")
+        @functools.wraps(command)
+        def with_storage(*, claim: str | None, **options: Any) -> Any:
+            s3 = {name: options.pop(name) for name in ("url", "endpoint", "region", "secretName")}
+            if claim and any(s3.values()):
+                raise click.UsageError("Give --claim or --s3, not both.")
+            if any(s3.values()) and not s3["url"]:
+                raise click.UsageError("The --s3-… flags need --s3 URL.")
+            storage = {"claimName": claim} if claim else {"s3": s3} if s3["url"] else None
+            return command(storage=storage, **options)
+
+        return with_storage
 
     return decorate
 
 
-def stated_storage(options: Json) -> Json | None:
-    """Takes them out of `options`."""
-    claim, secret = options.pop("claim"), options.pop("secret")
-    s3 = {name: options.pop(name) for name in ("url", "endpoint", "region")} | {"secretName": secret}
-    if claim and any(s3.values()):
-        raise click.UsageError("Give --claim or --s3, not both.")
-    if any(s3.values()) and not s3["url"]:
-        raise click.UsageError("The --s3-… flags need --s3 URL.")
-    return {"claimName": claim} if claim else {"s3": s3} if s3["url"] else None
-
-
 def cluster_options(command: _F) -> _F:
-    for names, metavar, text in (
-        (["--as"], "USER", "The user to impersonate."),
-        (["--kubeconfig"], "FILE", "The kubeconfig file."),
-        (["--context"], "NAME", "The kubeconfig's context."),
-        (["-n", "--namespace"], "NAME", "The namespace."),
+    option = functools.partial(click.option, expose_value=False, callback=_remember)
+    contexts = _listed_by("config", "get-contexts", "--output=name")
+    namespaces = _listed_by("get", "namespaces", _NAMES)
+    for add in (
+        option("--as", metavar="USER", help="The user to impersonate."),
+        option("--kubeconfig", metavar="FILE", help="The kubeconfig file."),
+        option("--context", metavar="NAME", help="The kubeconfig's context.", shell_complete=contexts),
+        option("-n", "--namespace", metavar="NAME", help="The namespace.", shell_complete=namespaces),
     ):
-        option = click.option(
-            *names, metavar=metavar, help=text, expose_value=False, callback=_remember, shell_complete=_values
-        )
-        command = option(command)
+        command = add(command)
     return command
 
 
@@ -100,24 +93,23 @@ def output_option(*formats: str) -> Callable[[_F], _F]:
     return click.option("-o", "--output", type=click.Choice(formats), help="The output format.")
 
 
-def complete_runs(context: click.Context, _: click.Parameter, start: str) -> list[str]:
-    return _complete(context, start, "get", RESOURCE, _NAMES)
-
-
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
     if value is not None:
         # -n=team, which kubectl reads as -n team
         context.ensure_object(dict)[str(option.name)] = value.removeprefix("=")
 
 
-def _values(context: click.Context, option: click.Parameter, start: str) -> list[str]:
-    command = _LISTINGS.get(str(option.name))
-    return _complete(context, start, *command) if command else []
+def _listed_by(*command: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    """Completes a word from what this command of kubectl prints."""
+
+    def complete(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+        kubectl = Kubectl(context.ensure_object(dict) | {"request-timeout": "3s"})
+        try:
+            return [name for name in kubectl.run(*command).split() if name.startswith(start)]
+        except MnistError:
+            return []
+
+    return complete
 
 
-def _complete(context: click.Context, start: str, *command: str) -> list[str]:
-    kubectl = Kubectl(context.ensure_object(dict) | {"request-timeout": "3s"})
-    try:
-        return [name for name in kubectl.run(*command).split() if name.startswith(start)]
-    except MnistError:
-        return []
+complete_runs = _listed_by("get", RESOURCE, _NAMES)

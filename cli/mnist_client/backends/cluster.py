@@ -3,10 +3,9 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Generator
-from dataclasses import replace
-from functools import partial
-from typing import Self
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
@@ -26,6 +25,9 @@ from mnist_client.submit.dataset import Dataset
 from mnist_client.submit.draft import Draft
 from mnist_client.submit.start import preview, start
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
 
 def connect(flags: dict[str, str]) -> Connection:
     """Through kubectl, except in a pod that has none and has a service account."""
@@ -38,31 +40,32 @@ def connect(flags: dict[str, str]) -> Connection:
     return Kubectl(flags)
 
 
+def _method(function: Callable[Concatenate[Connection, _P], _R]) -> Callable[Concatenate[Any, _P], _R]:
+    """Passes the backend's connection first. Unlike `partial`, it keeps the signature for mypy."""
+    return lambda self, /, *arguments, **keywords: function(self.cluster, *arguments, **keywords)
+
+
+@dataclass
 class ClusterBackend:
     """A `Backend`, most of whose methods are the functions that take a connection."""
 
+    cluster: Connection
+
     needs_code = True
-
-    def __init__(self, cluster: Connection) -> None:
-        self._cluster = cluster
-        self.find = partial(find_run, cluster)
-        self.get = partial(get_run, cluster)
-        self.select = partial(list_runs, cluster)
-        self.start = partial(start, cluster)
-        self.preview = partial(preview, cluster)
-        self.edit = partial(edit_run, cluster)
-        self.ask_storage = partial(ask_about, cluster)
-        self.lines = partial(pod_lines, cluster)
-        self.fetch = partial(fetch_from_cluster, cluster)
-        self.deletion = partial(plan_deletion, cluster)
-        self.unused = partial(find_unused, cluster)
-        self.check = partial(check_pool, cluster)
-        self.hint = cluster.hint
-
-    def changes(
-        self, runs: list[RunResource], outage: float, check: Callable[[], None]
-    ) -> Generator[list[RunResource]]:
-        return changes(self._cluster.checking(check), runs, outage)
+    find = _method(find_run)
+    get = _method(get_run)
+    select = _method(list_runs)
+    changes = _method(changes)
+    start = _method(start)
+    preview = _method(preview)
+    edit = _method(edit_run)
+    ask_storage = _method(ask_about)
+    lines = _method(pod_lines)
+    fetch = _method(fetch_from_cluster)
+    deletion = _method(plan_deletion)
+    unused = _method(find_unused)
+    check = _method(check_pool)
+    hint = _method(Connection.hint)
 
     def locate_files(self, flags: Json) -> list[Dataset]:
         uploads = []
@@ -73,15 +76,15 @@ class ClusterBackend:
         return uploads
 
     def for_draft(self, draft: Draft) -> Self:
-        flags, stated = self._cluster.flags, draft.resources[0]["metadata"].get("namespace")
+        flags, stated = self.cluster.flags, draft.resources[0]["metadata"].get("namespace")
         if stated and flags.get("namespace", stated) != stated:
             raise MnistError(
                 f"the manifest's namespace is {stated}, but -n says {flags['namespace']}: remove one"
             )
-        return type(self)(replace(self._cluster, flags=flags | {"namespace": stated})) if stated else self
+        return type(self)(replace(self.cluster, flags=flags | {"namespace": stated})) if stated else self
 
     def track(self, run: RunResource, status: str) -> str:
         tracker = json.dumps(run.spec["tracking"]["mlflow"])
         flags = f"--mlflow={tracker}", f"--uid={run.uid}", f"--namespace={run.namespace}"
-        with storage_pod(self._cluster, access_to(run, tracks=True)) as store:
+        with storage_pod(self.cluster, access_to(run, tracks=True)) as store:
             return store.run(TRACKING_MODULE, *flags, f"--status={status}", "--", run.folder)

@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import cached_property
 from urllib.parse import urlencode
@@ -114,7 +114,9 @@ def edit_run(cluster: Connection, run: RunResource, changes: Json) -> RunResourc
     return RunResource(cluster.patch(RESOURCE, run.name, {"spec": changes}))
 
 
-def changes(cluster: Connection, runs: list[RunResource], outage: float) -> Generator[list[RunResource]]:
+def changes(
+    cluster: Connection, runs: list[RunResource], outage: float, check: Callable[[], None]
+) -> Generator[list[RunResource]]:
     """Yields what is left of one run or of a sweep's runs, now and after every change.
 
     It bears with a cluster that is away for `outage` seconds.
@@ -128,7 +130,7 @@ def changes(cluster: Connection, runs: list[RunResource], outage: float) -> Gene
     failing_since = None
     while True:
         try:
-            for known in _list_and_watch(cluster, path):
+            for known in _list_and_watch(cluster.checking(check), path):
                 failing_since = None
                 yield (runs := [known[uid] for uid in order if uid in known])
         except ClusterError as error:
