@@ -34,13 +34,8 @@ class HaltWorker:
 @dataclass(frozen=True)
 class DeleteWorker:
     worker: WorkerPod
-
-
-@dataclass(frozen=True)
-class KillWorker:
-    """A deletion with a grace period of five seconds."""
-
-    worker: WorkerPod
+    grace: int | None = None
+    """Seconds, in place of the pod's own grace period."""
 
 
 @dataclass(frozen=True)
@@ -48,4 +43,4 @@ class DeleteJob:
     job: Job
 
 
-Action = StartAttempt | CreateClaim | CreateSpares | HaltWorker | DeleteWorker | KillWorker | DeleteJob
+Action = StartAttempt | CreateClaim | CreateSpares | HaltWorker | DeleteWorker | DeleteJob

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from mnist_api.model import Json
@@ -10,7 +10,7 @@ from mnist_api.names import UID_LABEL
 from mnist_api.reasons import Reason
 from mnist_operator.cluster import ApiKind
 from mnist_operator.manifests.spares import spare_name
-from mnist_operator.observed import Job, NodeState, Rival, WorkerPod
+from mnist_operator.observed import Job, NodeState, Observed, Rival, WorkerPod
 from mnist_operator.policies.cause import lacks_quota
 from mnist_operator.settings import Defaults
 from mnist_operator.training import Training
@@ -34,32 +34,28 @@ class Nodes:
 
     def __init__(self, on_change: Callable[[str], None]) -> None:
         self._on_change = on_change
-        self._nodes: dict[str, NodeState] = {}
+        self.by_name: dict[str, NodeState] = {}
         self._versions: dict[str, int] = {}
         self.readable = False
         """An operator that is confined to some namespaces may have no right to nodes."""
-
-    @property
-    def by_name(self) -> Mapping[str, NodeState] | None:
-        return self._nodes if self.readable else None
 
     def put(self, resource: Json) -> None:
         name, version = resource["metadata"]["name"], int(resource["metadata"]["resourceVersion"])
         if version <= self._versions.get(name, 0):
             return
-        known, node = self._nodes.get(name), NodeState.parse(resource)
-        self._nodes[name], self._versions[name] = node, version
+        known, node = self.by_name.get(name), NodeState.parse(resource)
+        self.by_name[name], self._versions[name] = node, version
         if node.ready != (known is None or known.ready):
             self._on_change(name)
 
     def remove(self, name: str) -> None:
-        if self._nodes.pop(name, None):
+        if self.by_name.pop(name, None):
             del self._versions[name]
             self._on_change(name)
 
     def keep_only(self, listed: set[str], version: int) -> None:
         """Drops what a listing at `version` should have held."""
-        for name in self._nodes.keys() - listed:
+        for name in self.by_name.keys() - listed:
             if self._versions[name] <= version:
                 self.remove(name)
 
@@ -164,20 +160,19 @@ class Cache:
     def trainings(self) -> Iterator[Training]:
         return filter(None, map(self.training, list(self._family)))
 
-    def children(
-        self, training: Training, *, spare: bool = False
-    ) -> tuple[tuple[Job, ...], tuple[WorkerPod, ...]]:
-        """Only those that are really its own: a label alone proves nothing."""
-        named: Callable[[str], str] = spare_name if spare else str
+    def observe(self, training: Training) -> Observed:
+        """Of Jobs and pods, only those that are really its own: a label alone proves nothing."""
         entries = [self._entries[uid] for uid in sorted(self._family.get(training.uid, ()))]
         values = [entry.value for entry in entries if entry.namespace == training.namespace]
-        jobs = (each for each in values if isinstance(each, Job) and each.owner_uid == training.uid)
-        workers = (
-            each
-            for each in values
-            if isinstance(each, WorkerPod) and each.job_name == named(training.job_name(each.attempt))
+        jobs = [each for each in values if isinstance(each, Job) and each.owner_uid == training.uid]
+        pods = [(each, training.job_name(each.attempt)) for each in values if isinstance(each, WorkerPod)]
+        return Observed(
+            jobs=tuple(job for job in jobs if not job.spare),
+            workers=tuple(pod for pod, name in pods if pod.job_name == name),
+            spare_jobs=tuple(job for job in jobs if job.spare),
+            spares=tuple(pod for pod, name in pods if pod.job_name == spare_name(name)),
+            nodes=self.nodes.by_name if self.nodes.readable else None,
         )
-        return tuple(each for each in jobs if each.spare == spare), tuple(workers)
 
     def rivals(self, training: Training) -> tuple[Rival, ...]:
         short_of_quota = set()
@@ -187,12 +182,8 @@ class Cache:
         uids = {*self._unschedulable.values(), *short_of_quota} - {training.uid}
         return tuple(
             Rival(
-                namespace=other.namespace,
-                name=other.name,
-                created=other.created,
-                gpu_resource=other.gpu_resource,
-                node_selector=other.node_selector,
-                holds_nodes=any(worker.node and not worker.ended for worker in self.children(other)[1]),
+                run=other,
+                holds_nodes=any(worker.node and not worker.ended for worker in self.observe(other).workers),
                 lacks_quota=other.uid in short_of_quota,
             )
             for other in filter(None, map(self.training, uids))

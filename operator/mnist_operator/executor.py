@@ -97,10 +97,8 @@ class Executor:
                     await self._ensure_job(training, spare_job(job, count))
             case actions.HaltWorker(worker):
                 await self._halt(training, worker, now)
-            case actions.DeleteWorker(worker):
-                await self._cluster.delete(ApiKind.POD, training.namespace, worker.name, worker.uid)
-            case actions.KillWorker(worker):
-                await self._cluster.delete(ApiKind.POD, training.namespace, worker.name, worker.uid, grace=5)
+            case actions.DeleteWorker(pod, grace):
+                await self._cluster.delete(ApiKind.POD, training.namespace, pod.name, pod.uid, grace=grace)
             case actions.DeleteJob(job):
                 await self._cluster.delete(ApiKind.JOB, training.namespace, job.name, job.uid)
 

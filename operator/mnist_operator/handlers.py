@@ -40,8 +40,17 @@ async def watch(cluster: Cluster, cache: Cache, namespaces: list[str], stop: asy
     async def announce_end(**_: Any) -> None:
         stop.set()  # kopf is about to wait for every task of the loop, ours too
 
+    async def on_event(event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+        """`param` is the kind that it was registered for."""
+        cache.hear(param, dict(event["object"]), deleted=event["type"] == "DELETED")
+
     for kind in (*WATCHED, ApiKind.NODE) if cache.nodes.readable else WATCHED:
-        _register(kind, cache, registry, settings)
+        prefix, plural = kind.value
+        group, _, version = prefix.split("/", 2)[2].rpartition("/")
+        if kind in (ApiKind.JOB, ApiKind.POD):
+            settings.watching.label_selectors[group, version, plural] = UID_LABEL
+        # Only event handlers: the others would add a finalizer, or keep their state in the resource.
+        kopf.on.event(group, version, plural, id=plural, param=kind, registry=registry)(on_event)
     await kopf.operator(
         registry=registry,
         settings=settings,
@@ -50,17 +59,3 @@ async def watch(cluster: Cluster, cache: Cache, namespaces: list[str], stop: asy
         namespaces=namespaces,
         stop_flag=stop,
     )
-
-
-def _register(
-    kind: ApiKind, cache: Cache, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings
-) -> None:
-    prefix, plural = kind.value
-    group, _, version = prefix.split("/", 2)[2].rpartition("/")
-    if kind in (ApiKind.JOB, ApiKind.POD):
-        settings.watching.label_selectors[group, version, plural] = UID_LABEL
-
-    # Only event handlers: the others would add a finalizer, or keep their state in the resource.
-    @kopf.on.event(group, version, plural, id=plural, registry=registry)
-    async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        cache.hear(kind, dict(event["object"]), deleted=event["type"] == "DELETED")

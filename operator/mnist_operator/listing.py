@@ -8,7 +8,7 @@ from http import HTTPStatus
 from mnist_api.names import UID_LABEL
 from mnist_operator.cache import WATCHED, Cache
 from mnist_operator.cluster import ApiError, ApiKind, Cluster
-from mnist_operator.observed import Job, Observed, Workload
+from mnist_operator.observed import Job, Workload
 from mnist_operator.training import Training
 
 logger = logging.getLogger(__name__)
@@ -114,8 +114,8 @@ async def list_run(cluster: Cluster, cache: Cache, training: Training) -> None:
     # Pods first: what a Job records of a pod, it records before the pod goes.
     for kind in (ApiKind.POD, ApiKind.JOB):
         await _list(cluster, cache, kind, training.namespace, run=training.uid)
-    seen = Observed(nodes=cache.nodes.by_name)
-    for node in {worker.node for worker in cache.children(training)[1] if not worker.done}:
+    seen = cache.observe(training)
+    for node in {worker.node for worker in seen.workers if not worker.done}:
         if node and seen.is_down(node) and (resource := await cluster.get(ApiKind.NODE, None, node)):
             cache.nodes.put(resource)
 

@@ -65,9 +65,8 @@ class _Runs(Collector):
         return iter(families.values())
 
     def _samples(self, training: Training) -> Iterator[_Sample]:
-        spec, status = training.spec, training.status
-        pods = *self._cache.children(training)[1], *self._cache.children(training, spare=True)[1]
-        placed = sum(bool(pod.node and not pod.ended) for pod in pods)
+        spec, status, observed = training.spec, training.status, self._cache.observe(training)
+        placed = sum(bool(pod.node and not pod.ended) for pod in (*observed.workers, *observed.spares))
         if spec.script:
             yield OperatorMetric.INFO, 1, "script", ""
         else:

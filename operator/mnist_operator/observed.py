@@ -11,8 +11,8 @@ from mnist_api.names import ATTEMPT_LABEL, GROUP, INDEX_ANNOTATION, SPARE_LABEL
 from mnist_api.pod import SELECTED_NODE_ANNOTATION, trainer_among
 from mnist_api.reasons import Reason
 from mnist_api.worker import Heartbeat, Report, one_line
+from mnist_operator.training import QUEUE_LABEL, Training
 
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 SHAPE_ANNOTATION = f"{GROUP}/shape"
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 HALTED_ANNOTATION = f"{GROUP}/halted-at"
@@ -402,11 +402,7 @@ class Workload:
 class Rival:
     """Another run with a worker that no node, or its namespace's quota, has room for."""
 
-    namespace: str
-    name: str
-    created: datetime
-    gpu_resource: str | None
-    node_selector: dict[str, str]
+    run: Training
     holds_nodes: bool
     lacks_quota: bool = False
 

@@ -49,8 +49,7 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
         return _with_spares(training, _after_the_end(training, observed, now), observed)
 
     if training.spec_error:  # running pods go on as they are
-        status = status.replace(phase=status.phase or "Pending")
-        decided = Plan(explain(status, Reason.INVALID_SPEC, training.spec_error))
+        decided = Plan(explain(status, status.phase or "Pending", Reason.INVALID_SPEC, training.spec_error))
     else:
         status = status.replace(
             defaults=status.defaults or training.defaults.to_json(), storage=training.location
@@ -146,11 +145,11 @@ def _while_training(training: Training, status: Status, job: Job, observed: Obse
 
 def _while_starting(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Plan:
     workers = observed.workers_of(job.attempt)
-    obstacle = diagnosis.diagnose(training, job, workers, observed, now)
+    obstacle = diagnosis.diagnose(training, job, observed, now)
     if shrinking := size.shrink(training, job, workers, obstacle):
         if now >= shrinking.due:
             return _resize(training, status, shrinking, now)
-    elif cause := startup.give_up(training, job, workers, observed.rivals, obstacle=obstacle, now=now):
+    elif cause := startup.give_up(training, job, observed, obstacle, now):
         return _end_attempt(training, status, cause, now)
     # A restart keeps showing its cause until training goes on or something else is in the way.
     held_up = obstacle.reason in (*BLOCKING, Reason.QUEUED) or any(each.initializing for each in workers)
@@ -190,7 +189,7 @@ def _running(training: Training, status: Status, job: Job, observed: Observed, n
         notes.append(f"restarted in place ({count}) after this: {last.message}")
     if observed.unreachable:
         notes.append("progress is stale, because the operator cannot reach worker 0")
-    return explain(status.replace(phase="Running"), Reason.TRAINING, "; ".join(notes))
+    return explain(status, "Running", Reason.TRAINING, "; ".join(notes))
 
 
 def _stop_survivors(
@@ -202,8 +201,8 @@ def _stop_survivors(
         return Plan(restart.restart_or_fail(training, status, cause, ended=max(exits, default=now), now=now))
     if cause.reason != Reason.PEER_LOST:  # only an effect: the cause is about to be reported
         final = restart.why_final(training, status, cause) is not None
-        status = status.replace(phase=status.phase if final else "Restarting")
-        status = explain(status, cause.reason, f"{cause.message}; stopping the workers")
+        phase = status.phase if final else "Restarting"
+        status = explain(status, phase, cause.reason, f"{cause.message}; stopping the workers")
     return Plan(status, cleanup.stop(workers, now), poll=True)
 
 
@@ -221,7 +220,8 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
         status = _suspended(training, status, stopping=stopping)
         if claims.awaits_code(training) and observed.claim is None:
             actions = [*actions, CreateClaim()]
-            status = explain(status, Reason.CREATE_REFUSED, observed.refusal) if observed.refusal else status
+            if observed.refusal:
+                status = explain(status, "Suspended", Reason.CREATE_REFUSED, observed.refusal)
         return Plan(status, actions, poll=stopping or lingering)
     if aside := queue.deactivation(training, status, observed):  # the Job stays, and with it the Workload
         status = _explained(status.replace(next_attempt_time=None), "Pending", aside)
@@ -247,17 +247,17 @@ def _start_attempt(training: Training, status: Status, observed: Observed, actio
     if obstacle := claims.claim_obstacle(replace(training, status=status), observed.claim):
         return Plan(_explained(status, "Pending", obstacle), actions, poll=True)
     if observed.refusal:
-        status = _explained(status, "Pending", Cause(Reason.CREATE_REFUSED, observed.refusal))
+        status = explain(status, "Pending", Reason.CREATE_REFUSED, observed.refusal)
     start = StartAttempt(status.attempt, one_node=claims.needs_one_node(training, observed.claim))
     return Plan(status, [*actions, start], poll=True)
 
 
 def _explained(status: Status, phase: Phase, cause: Cause) -> Status:
-    return explain(status.replace(phase=phase), cause.reason, cause.message)
+    return explain(status, phase, cause.reason, cause.message)
 
 
 def _creating(status: Status) -> Status:
-    return explain(status.replace(phase="Pending"), Reason.CREATING, "creating the workers")
+    return explain(status, "Pending", Reason.CREATING, "creating the workers")
 
 
 def _suspended(training: Training, status: Status, *, stopping: bool) -> Status:
@@ -268,8 +268,7 @@ def _suspended(training: Training, status: Status, *, stopping: bool) -> Status:
     else:
         step = status.saved_step
         message = f"set suspend to false to {'start' if step is None else f'go on from step {step}'}"
-    status = status.replace(phase="Suspended", next_attempt_time=None, size=None)
-    return explain(status, Reason.SUSPENDED, message)
+    return explain(status.replace(next_attempt_time=None, size=None), "Suspended", Reason.SUSPENDED, message)
 
 
 def _read_final_report(training: Training, status: Status, workers: list[WorkerPod], now: datetime) -> Status:

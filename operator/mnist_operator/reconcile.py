@@ -96,17 +96,9 @@ class Reconciler:
         if (training := self._cache.training(run)) is None:
             return None
         refusal, _ = self._refusals.get(run, (None, None))
-        jobs, workers = self._cache.children(training)
-        spare_jobs, spares = self._cache.children(training, spare=True)
-        observed = Observed(
-            jobs=jobs,
-            workers=workers,
-            spare_jobs=spare_jobs,
-            spares=spares,
-            refusal=refusal,
-            nodes=self._cache.nodes.by_name,
-        )
-        training = training.as_started(observed.job(0))
+        observed = replace(self._cache.observe(training), refusal=refusal)
+        if first := observed.job(0):
+            training = training.as_started(first.defaults)
         observed = await self._with_unwatched(training, observed)
         return training, plan(training, observed, self._clock())
 

@@ -6,7 +6,7 @@ from mnist_api.display import display
 from mnist_api.goodput import TimeAccount
 from mnist_api.reasons import Reason
 from mnist_api.resume import worst
-from mnist_api.status import Condition, Status
+from mnist_api.status import Condition, Phase, Status
 from mnist_api.tracking import TrackingState
 from mnist_api.worker import CheckpointState, Progress, WorkerNews, one_line
 from mnist_operator.observed import WorkerPod
@@ -23,8 +23,8 @@ def ends_attempt(before: Status, after: Status) -> bool:
     return (before.attempt, before.finished) != (after.attempt, after.finished)
 
 
-def explain(status: Status, reason: Reason, message: str) -> Status:
-    return status.replace(reason=reason.value, message=one_line(message, 2048))
+def explain(status: Status, phase: Phase | None, reason: Reason, message: str) -> Status:
+    return status.replace(phase=phase, reason=reason.value, message=one_line(message, 2048))
 
 
 def with_worker_news(status: Status, news: WorkerNews | None) -> Status:

@@ -13,9 +13,9 @@ from mnist_api.names import API_VERSION, KIND, NAME_LABEL, UID_LABEL, name_label
 from mnist_api.spec import Spec
 from mnist_api.status import Status, StorageStatus
 from mnist_api.storage import Storage
-from mnist_operator.observed import QUEUE_LABEL, Job
 from mnist_operator.settings import Defaults
 
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 TIME_LIMIT_LABEL = "kueue.x-k8s.io/max-exec-time-seconds"
 _QUEUE_LABELS = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class")
 # What only the operator acts on. Any other edit needs new pods.
@@ -80,11 +80,9 @@ class Training:
         )
         return training._with_defaults(status.defaults) if status.defaults else training
 
-    def as_started(self, first: Job | None) -> Self:
-        """Until status holds the defaults that a run began with, its first Job does."""
-        if self.status.defaults or first is None or first.defaults is None:
-            return self
-        return self._with_defaults(json.loads(first.defaults))
+    def as_started(self, defaults: str | None) -> Self:
+        """Until status holds the `defaults` that a run began with, its first Job does, as JSON."""
+        return self if self.status.defaults or defaults is None else self._with_defaults(json.loads(defaults))
 
     def _with_defaults(self, stored: Json) -> Self:
         """Status keeps them as they were stored, so a newer operator finds its own again."""

@@ -1,22 +1,22 @@
 """The Job of an attempt, and the objects that all attempts of a run share."""
 
+from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import ARGO_KEEP, ATTEMPT_LABEL, METRICS_PORT, RENDEZVOUS_PORT, UID_LABEL
 from mnist_api.storage import ClaimTemplate
 from mnist_operator.manifests.pod import pod_template
 from mnist_operator.manifests.scheduling import avoiding, outlasting_node_taints
-from mnist_operator.observed import DEFAULTS_ANNOTATION, QUEUE_LABEL, SHAPE_ANNOTATION
+from mnist_operator.observed import DEFAULTS_ANNOTATION, SHAPE_ANNOTATION
 from mnist_operator.settings import NetworkPolicySettings
-from mnist_operator.training import TIME_LIMIT_LABEL, Training
+from mnist_operator.training import QUEUE_LABEL, TIME_LIMIT_LABEL, Training
 
 
 def job(training: Training, attempt: int, *, one_node: bool, watches_nodes: bool = False) -> Json:
     template = avoiding(pod_template(training, attempt, one_node=one_node), training.status.avoided_nodes)
-    metadata: Json = _metadata(training) | {"name": training.job_name(attempt)}
-    metadata["labels"] |= training.queue_labels | {ATTEMPT_LABEL: str(attempt)}
+    labels = training.labels | training.queue_labels | {ATTEMPT_LABEL: str(attempt)}
     if training.seconds_left_in_queue is not None:
-        metadata["labels"][TIME_LIMIT_LABEL] = str(training.seconds_left_in_queue)
-    metadata["annotations"] = {
+        labels[TIME_LIMIT_LABEL] = str(training.seconds_left_in_queue)
+    annotations = {
         SHAPE_ANNOTATION: training.shape,
         DEFAULTS_ANNOTATION: training.defaults.model_dump_json(by_alias=True, exclude_none=True),
     }
@@ -35,7 +35,8 @@ def job(training: Training, attempt: int, *, one_node: bool, watches_nodes: bool
         },
         "template": outlasting_node_taints(template) if watches_nodes else template,
     }
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+    name = training.job_name(attempt)
+    return _child(training, "batch/v1", "Job", spec, name=name, labels=labels, annotations=annotations)
 
 
 def service(training: Training) -> Json:
@@ -45,7 +46,7 @@ def service(training: Training) -> Json:
         "selector": {UID_LABEL: training.uid},
         "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
     }
-    return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(training), "spec": spec}
+    return _child(training, "v1", "Service", spec)
 
 
 def network_policy(training: Training, settings: NetworkPolicySettings) -> Json:
@@ -54,33 +55,24 @@ def network_policy(training: Training, settings: NetworkPolicySettings) -> Json:
     ingress: list[Json] = [{"from": [{"podSelector": workers}]}]
     if settings.metrics_from:  # an empty list would admit everyone
         ingress.append({"from": settings.metrics_from, "ports": [{"port": METRICS_PORT}]})
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": _metadata(training),
-        "spec": {"podSelector": workers, "policyTypes": ["Ingress"], "ingress": ingress},
-    }
+    spec = {"podSelector": workers, "policyTypes": ["Ingress"], "ingress": ingress}
+    return _child(training, "networking.k8s.io/v1", "NetworkPolicy", spec)
 
 
 def claim(training: Training, template: ClaimTemplate) -> Json:
-    metadata = _metadata(training)
-    if template.when_deleted == "Retain":
-        del metadata["ownerReferences"]
-        metadata["annotations"] = ARGO_KEEP
     spec: Json = {
         "accessModes": template.access_modes or ["ReadWriteOnce"],
         "resources": {"requests": {"storage": template.size}},
     }
     if template.storage_class_name is not None:
         spec["storageClassName"] = template.storage_class_name
-    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
+    kept = {"ownerReferences": None, "annotations": ARGO_KEEP} if template.when_deleted == "Retain" else {}
+    return _child(training, "v1", "PersistentVolumeClaim", spec, **kept)
 
 
-def _metadata(training: Training) -> Json:
+def _child(training: Training, api_version: str, kind: str, spec: Json, **metadata: object) -> Json:
+    """Named for the run and owned by it, unless `metadata` says otherwise. None removes a field."""
     owner = training.reference | {"controller": True, "blockOwnerDeletion": True}
-    return {
-        "name": training.stem,
-        "namespace": training.namespace,
-        "labels": training.labels,
-        "ownerReferences": [owner],
-    }
+    usual = {"name": training.stem, "namespace": training.namespace, "labels": training.labels}
+    metadata = merge(usual | {"ownerReferences": [owner]}, metadata)
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from mnist_api.reasons import Reason
-from mnist_operator.actions import Action, DeleteJob, DeleteWorker, HaltWorker, KillWorker
+from mnist_operator.actions import Action, DeleteJob, DeleteWorker, HaltWorker
 from mnist_operator.observed import LINGER, Job, Observed, WorkerPod
 from mnist_operator.training import Training
 
@@ -32,7 +32,7 @@ def _end_sidecars(worker: WorkerPod, now: datetime, *, logs_stored: bool) -> Act
     if end is None or worker.ended or worker.halted_at or worker.deleted_by or now < end.time + LINGER:
         return None
     log_is_safe = logs_stored and end.report is not None and end.report.reason != Reason.STORAGE_FAILED
-    return KillWorker(worker) if worker.sidecar_runs and log_is_safe else HaltWorker(worker)
+    return DeleteWorker(worker, grace=5) if worker.sidecar_runs and log_is_safe else HaltWorker(worker)
 
 
 def creates_no_more_pods(job: Job, workers: list[WorkerPod]) -> bool:

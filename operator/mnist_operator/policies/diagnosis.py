@@ -5,12 +5,12 @@ from datetime import datetime, timedelta
 
 from mnist_api.names import SUPERVISOR_CONTAINER
 from mnist_api.reasons import Reason
-from mnist_operator.observed import QUEUE_LABEL, Claim, Job, Observed, WorkerPod
+from mnist_operator.observed import Claim, Job, Observed, WorkerPod
 from mnist_operator.policies import liveness, placement, queue
 from mnist_operator.policies.cause import Cause, listed
 from mnist_operator.policies.claims import SHARE
 from mnist_operator.policies.startup import running_since
-from mnist_operator.training import Training
+from mnist_operator.training import QUEUE_LABEL, Training
 
 # What takes a moment in a healthy cluster is a fault only after this long.
 _EVENT_PATIENCE = timedelta(seconds=3)
@@ -58,15 +58,13 @@ def stuck_objects(job: Job, workers: list[WorkerPod], claim: Claim | None, now: 
     return uids + stuck[:2]
 
 
-def diagnose(
-    training: Training, job: Job, workers: list[WorkerPod], observed: Observed, now: datetime
-) -> Cause:
+def diagnose(training: Training, job: Job, observed: Observed, now: datetime) -> Cause:
     """The first fault that holds the attempt up, else the step that it is at."""
     if job.queued:
         name = training.queue_labels.get(QUEUE_LABEL)
         waiting = f"waiting for {f'queue {name}' if name else 'a queue'} to admit Job {job.name}"
         return queue.deactivation(training, training.status, observed) or Cause(Reason.QUEUED, waiting)
-    warning = observed.warnings.get(job.uid)
+    workers, warning = observed.workers_of(job.attempt), observed.warnings.get(job.uid)
     if len(workers) < job.size and warning:
         detail = re.sub(r'^.*?pods "[^"]*" is forbidden: ', "", warning.message)
         fix = "change the spec to satisfy the rule, or ask the cluster's admin"

@@ -6,7 +6,7 @@ from mnist_api.reasons import PERMANENT, PLANNED, UNCHARGED, Reason
 from mnist_api.result import Result
 from mnist_api.resume import worst
 from mnist_api.rounds import fault_in
-from mnist_api.status import Failure, Status
+from mnist_api.status import Failure, Phase, Status
 from mnist_operator.policies import blame
 from mnist_operator.policies.cause import Cause
 from mnist_operator.status import explain, whole_second
@@ -74,8 +74,8 @@ def restart_or_fail(
         restarts_by_cause=counts,
         next_attempt_time=whole_second(now) + timedelta(seconds=delay) if delay else None,
     )
-    phase = "Pending" if cause.reason in _NO_ROOM else "Restarting"
-    return explain(status.replace(phase=phase), cause.reason, f"{cause.message}; {sequel}")
+    phase: Phase = "Pending" if cause.reason in _NO_ROOM else "Restarting"
+    return explain(status, phase, cause.reason, f"{cause.message}; {sequel}")
 
 
 def _backoff(status: Status, reason: Reason, now: datetime) -> tuple[int, int]:
@@ -118,9 +118,8 @@ def fail(
     )
     if saved and cause.reason not in _NOT_RESUMABLE and (how := training.continuation("resumeFrom")):
         ending += f"; to continue, {how}"
-    status = _stop_clock(with_failure(status, cause, now), ended)
-    status = status.replace(phase="Failed", completion_time=whole_second(now), next_attempt_time=None)
-    return explain(status, cause.reason, cause.message + ending)
+    status = _finish(with_failure(status, cause, now), ended, now)
+    return explain(status, "Failed", cause.reason, cause.message + ending)
 
 
 def complete(training: Training, status: Status, result: Result, *, ended: datetime, now: datetime) -> Status:
@@ -137,10 +136,11 @@ def complete(training: Training, status: Status, result: Result, *, ended: datet
         kept = f"{'its files are' if script else 'the model is'} in {place}"
     outcome = "the script ended" if result.accuracy is None else f"accuracy {result.accuracy:.2%}"
     steps = f" after {result.steps} steps" if result.steps else ""
-    status = _stop_clock(status, ended).replace(
-        phase="Succeeded", completion_time=whole_second(now), next_attempt_time=None
-    )
-    return explain(status, Reason.COMPLETED, f"{outcome}{steps}; {kept}")
+    return explain(_finish(status, ended, now), "Succeeded", Reason.COMPLETED, f"{outcome}{steps}; {kept}")
+
+
+def _finish(status: Status, ended: datetime, now: datetime) -> Status:
+    return _stop_clock(status, ended).replace(completion_time=whole_second(now), next_attempt_time=None)
 
 
 def deadline(training: Training, status: Status) -> datetime | None:

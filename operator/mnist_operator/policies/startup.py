@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from operator import attrgetter
 
 from mnist_api.reasons import Reason
-from mnist_operator.observed import Job, Rival, WorkerPod
+from mnist_operator.observed import Job, Observed, Rival, WorkerPod
 from mnist_operator.policies.cause import Cause, lacks_quota
 from mnist_operator.policies.size import can_do_without
 from mnist_operator.training import Training
@@ -19,17 +19,9 @@ def running_since(job: Job, workers: list[WorkerPod]) -> datetime | None:
     return max(max(starts), job.created) if len(starts) >= job.size else None
 
 
-def give_up(
-    training: Training,
-    job: Job,
-    workers: list[WorkerPod],
-    rivals: tuple[Rival, ...],
-    *,
-    obstacle: Cause,
-    now: datetime,
-) -> Cause | None:
+def give_up(training: Training, job: Job, observed: Observed, obstacle: Cause, now: datetime) -> Cause | None:
     """Why an attempt that is not yet training ends now, if it does."""
-    seconds = training.spec.recovery.start_timeout_seconds
+    workers, seconds = observed.workers_of(job.attempt), training.spec.recovery.start_timeout_seconds
     timeout = timedelta(seconds=seconds)
     placed = [worker.placed_at for worker in workers if worker.placed_at]
 
@@ -38,7 +30,7 @@ def give_up(
         held = f"{len(placed)} of {job.size} workers"
         is_short = lacks_quota(obstacle) or any(worker.lacks_room for worker in workers)
         may_shrink = can_do_without(training, job, workers)  # then it blocks nobody for ever
-        if is_short and not may_shrink and (other := _make_way_for(training, rivals)):
+        if is_short and not may_shrink and (other := _make_way_for(training, observed.rivals)):
             found = "fit into the quota" if lacks_quota(obstacle) else "found a node"
             return Cause(Reason.YIELDED, f"only {held} {found}, and they make way for {other}")
         if now >= min(placed) + timeout:
@@ -77,14 +69,14 @@ def _make_way_for(training: Training, rivals: tuple[Rival, ...]) -> str | None:
     return f"the older run {older.name}" if older.namespace == training.namespace else "an older run"
 
 
-def older_rival(training: Training, rivals: tuple[Rival, ...]) -> Rival | None:
+def older_rival(training: Training, rivals: tuple[Rival, ...]) -> Training | None:
     """The oldest run that waits for the same kind of room, if it is older. No two runs name each other."""
     selector = training.node_selector
 
-    def shares_nodes(rival: Rival) -> bool:
-        overlaps = all(selector.get(key, value) == value for key, value in rival.node_selector.items())
-        return overlaps and rival.gpu_resource == training.gpu_resource
+    def shares_nodes(other: Training) -> bool:
+        overlaps = all(selector.get(key, value) == value for key, value in other.node_selector.items())
+        return overlaps and other.gpu_resource == training.gpu_resource
 
-    competing = (rival for rival in rivals if rival.lacks_quota or shares_nodes(rival))
+    competing = (rival.run for rival in rivals if rival.lacks_quota or shares_nodes(rival.run))
     oldest = min(competing, key=_AGE, default=None)
     return oldest if oldest and _AGE(oldest) < _AGE(training) else None

@@ -10,7 +10,7 @@ from mnist_operator.manifests import children
 from mnist_operator.manifests.pod import pod_template
 from mnist_operator.observed import DEFAULTS_ANNOTATION
 from mnist_operator.settings import Defaults, NetworkPolicySettings
-from tests.unit.operator.builders import S3, decide, job, training
+from tests.unit.operator.builders import S3, decide, training
 
 POOL = Defaults.model_validate(
     {
@@ -172,7 +172,7 @@ def test_new_defaults_are_stored_where_the_first_release_skips_them():
 def began_with(stored, spec, where):
     if where == "status":
         return training(spec, {"defaults": stored})
-    return (run := training(spec)).as_started(job(run, defaults=json.dumps(stored)))
+    return training(spec).as_started(json.dumps(stored))
 
 
 @pytest.mark.parametrize("where", ["status", "job"])

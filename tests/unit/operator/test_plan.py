@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from mnist_api.worker import CheckpointState, Heartbeat, Progress
-from mnist_operator.actions import DeleteJob, DeleteWorker, HaltWorker, KillWorker, StartAttempt
+from mnist_operator.actions import DeleteJob, DeleteWorker, HaltWorker, StartAttempt
 from mnist_operator.observed import Rival
 from mnist_operator.settings import Defaults
 from tests.unit.operator.builders import (
@@ -266,23 +266,21 @@ def test_start_timeout(workers, reason, restarts):
     assert (status.reason, status.restarts) == (reason, restarts)
 
 
-ELDER = Rival(
-    namespace="team",
-    name="old",
-    created=at(-1),
-    gpu_resource="nvidia.com/gpu",
-    node_selector={},
-    holds_nodes=False,
-)
+def elder(spec=None, *, second=-1, **metadata):
+    metadata = {"name": "old", "creationTimestamp": at(second).isoformat()} | metadata
+    return Rival(run=training({"gpusPerWorker": 1} | (spec or {}), **metadata), holds_nodes=False)
+
+
+ELDER = elder()
 
 
 @pytest.mark.parametrize(
     ("rival", "yields"),
     [
         (ELDER, True),
-        (replace(ELDER, created=at(1)), False),
-        (replace(ELDER, gpu_resource=None), False),
-        (replace(ELDER, node_selector={"pool": "b"}), False),
+        (elder(second=1), False),
+        (elder({"gpusPerWorker": 0}), False),
+        (elder({"nodeSelector": {"pool": "b"}}), False),
     ],
 )
 def test_partly_placed_run_yields_to_an_older_one_that_wants_its_room(rival, yields):
@@ -301,7 +299,7 @@ def test_older_run_that_never_fits_does_not_starve_a_younger_run(holds_nodes, re
 
 
 def test_yielding_does_not_name_another_tenants_run():
-    run, rivals = training({"gpusPerWorker": 1}), (replace(ELDER, namespace="other", name="secret"),)
+    run, rivals = training({"gpusPerWorker": 1}), (elder(namespace="other", name="secret"),)
     status = decide(
         run, placed(0), pending(1, unschedulable="1 Insufficient nvidia.com/gpu"), rivals=rivals
     ).status
@@ -350,7 +348,7 @@ def test_sidecar_does_not_keep_a_finished_run_alive():
     ("spec", "reason", "second", "actions"),
     [
         ({"storage": S3}, "Exception", 24, []),
-        ({"storage": S3}, "Exception", 25, [KillWorker]),
+        ({"storage": S3}, "Exception", 25, [lambda pod: DeleteWorker(pod, grace=5)]),
         # The pod has the only copy of the log.
         ({}, "Completed", 25, [HaltWorker]),
         ({}, "Exception", 25, [HaltWorker]),

@@ -1,7 +1,5 @@
 """minWorkers: when a run shrinks and grows, and its spare pods."""
 
-from dataclasses import replace
-
 import pytest
 
 from mnist_operator.actions import CreateSpares, DeleteJob, StartAttempt
@@ -86,8 +84,6 @@ def test_raising_min_workers_restarts_only_a_run_that_is_below_it(least, attempt
 
 @pytest.mark.parametrize(("age", "reason"), [(-1, "Yielded"), (1, "PodsRefused")])
 def test_run_that_a_quota_leaves_half_created_yields_to_an_older_one(age, reason):
-    rival = Rival(
-        namespace="team", name="other", created=at(age), gpu_resource="a", node_selector={}, holds_nodes=True
-    )
-    rivals = (replace(rival, lacks_quota=True),)
+    other = training({"gpusPerWorker": 1}, name="other", creationTimestamp=at(age).isoformat())
+    rivals = (Rival(run=other, holds_nodes=True, lacks_quota=True),)
     assert decide(training(), placed(0), warnings=QUOTA, rivals=rivals).status.reason == reason

@@ -127,7 +127,7 @@ class World:
         pod["spec"] |= patch["spec"]
         return self.store(kind, pod)
 
-    async def delete(self, kind, namespace, name, uid):
+    async def delete(self, kind, namespace, name, uid, *, grace=None):
         self.before_call()
         if item := self.objects[kind].get(name):
             self.delete_job(item) if kind is ApiKind.JOB else self.delete_pod(item)
