@@ -19,6 +19,7 @@ add("--seed", type=int, default=0, help="of the first script; the others count o
 add("--jobs", type=int, default=4, help="scripts at a time")
 add("--real", action="store_true", help="start the real command for each run, which is slower")
 campaigns.add_parser("hidden", help="mnist-train verify on each kind of hidden state")
+campaigns.add_parser("upgrade", help="runs of a release, while the chart is upgraded").add_argument("release")
 
 flags = vars(parser.parse_args())
 name, began = flags.pop("campaign"), time.monotonic()
