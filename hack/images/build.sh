@@ -54,7 +54,7 @@ build_base_image() { # NAME
 image_inputs() { # PART: one hash of all that the image is made from
   (
     cd "$ROOT" || exit
-    echo "${BASE:-$DEBIAN_BASE} ${TORCH_INDEX:-}"
+    echo "${BASE:-$DEBIAN_BASE} ${TORCH_INDEX:-} $IMAGE_TAG"
     case $1 in
       supervisor) set -- Dockerfile pyproject.toml requirements api trainer hack/images/portable_python.py ;;
       torch) set -- Dockerfile requirements/torch.txt ;;
