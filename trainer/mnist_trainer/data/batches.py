@@ -113,10 +113,7 @@ class Batches:
         # Bytes, converted batch by batch: a quarter of the memory, and on the CPU shared by forked ranks.
         self._home = self._device if fits(self._data, self._device) else self._home
         self._tensors = {
-            role: (
-                torch.from_numpy(split.images).to(self._home),
-                torch.from_numpy(split.labels).to(self._home),
-            )
+            role: [torch.from_numpy(array).to(self._home) for array in (split.images, split.labels)]
             for role, split in self._data.splits.items()
         }
 

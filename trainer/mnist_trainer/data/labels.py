@@ -117,11 +117,8 @@ def _check_strays(counts: Counter[str]) -> None:
     """A slip of the hand, a spreadsheet's error or a row of totals would become a class of one image."""
     lone = [label for label, count in counts.items() if count == 1]
     usual = counts.keys() - lone
-    if (
-        usual
-        and all(map(str.isdecimal, usual))
-        and (words := [each for each in lone if not each.isdecimal()])
-    ):
+    words = [label for label in lone if not label.isdecimal()]
+    if words and usual and all(map(str.isdecimal, usual)):
         raise invalid_data(
             f"one image has the label {words[0]!r}, while the others have numbers: correct it, or remove it"
         )

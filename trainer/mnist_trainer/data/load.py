@@ -46,11 +46,9 @@ def load_data(
 def describe(data: DataSet) -> str:
     validation = f", {len(data.validation)} validation" if data.validation else ""
     images = "pictures, streamed" if data.streamed else f"images of {describe_shape(data.input_shape)}"
-    return (
-        f"the data has {len(data.train)} training{validation} and {len(data.test)} test {images}, "
-        f"in {len(data.class_names)} classes "
-        f"({summarise(data.class_names)}); fingerprint {data.fingerprint[:12]}"
-    )
+    sizes = f"{len(data.train)} training{validation} and {len(data.test)} test"
+    classes = f"{len(data.class_names)} classes ({summarise(data.class_names)})"
+    return f"the data has {sizes} {images}, in {classes}; fingerprint {data.fingerprint[:12]}"
 
 
 def find_location(path: str, bases: Sequence[str], field: str = "recipe.data.path") -> str:

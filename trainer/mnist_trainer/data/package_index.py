@@ -53,11 +53,9 @@ def from_package_index() -> dict[IdxFile, Bytes]:
         _pixels(test[0]),
         test[1].astype(np.uint8),
     )
+    contents = dict(zip(FILES, arrays, strict=True))
     try:
-        return {
-            file: file.decode(io.BytesIO(file.encode(array)))
-            for file, array in zip(FILES, arrays, strict=True)
-        }
+        return {file: file.decode(io.BytesIO(file.encode(array))) for file, array in contents.items()}
     except IdxError as error:
         raise UnavailableError(f"a file in {REQUIREMENT} {error}") from None
 

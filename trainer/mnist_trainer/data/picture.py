@@ -165,9 +165,8 @@ def _has_deep_colours(image: Image.Image) -> bool:
 def _stated_white(image: Image.Image) -> int | None:
     """A PNM file has its own, by which Pillow scales it."""
     tiles = getattr(image, "tile", None)
-    return (
-        tiles[0].args[-1] if tiles and image.format == "PPM" and isinstance(tiles[0].args[-1], int) else None
-    )
+    white = tiles[0].args[-1] if tiles and image.format == "PPM" else None
+    return white if isinstance(white, int) else None
 
 
 def _deep_colours(image: Any) -> NDArray[Any]:

@@ -35,9 +35,8 @@ def make_data_set(parts: Parts, options: Data) -> DataSet:
         if fraction and role in splits:
             raise invalid_data(f"the data has a {role} split of its own: remove recipe.data.{role}Fraction")
     if "test" not in splits:
-        splits["train"], splits["test"] = _hold_out(
-            splits["train"], options.test_fraction or _TEST_FRACTION, "test"
-        )
+        fraction = options.test_fraction or _TEST_FRACTION
+        splits["train"], splits["test"] = _hold_out(splits["train"], fraction, "test")
     return DataSet(**splits, class_names=class_names, fingerprint=_fingerprint(splits), source=options)
 
 

@@ -45,9 +45,8 @@ class LocalTree:
 
     def sizes(self) -> Sizes:
         hidden: list[str] = []
-        sizes = dict(
-            with_progress(self._walk(self.root, "", hidden), f"listing the files of {self.location}")
-        )
+        doing = f"listing the files of {self.location}"
+        sizes = dict(with_progress(self._walk(self.root, "", hidden), doing))
         _say_hidden(hidden, self.location)
         return sizes
 
@@ -154,6 +153,5 @@ def say_left_out(names: Iterable[str], why: str) -> None:
     if names := list(names):
         kinds = {(name.rpartition("/")[0], name.rpartition(".")[2]): name for name in reversed(names)}
         examples = dict.fromkeys([*reversed(kinds.values()), *names[:11]])
-        log.warning(
-            "left out %d %s, %s: %s", len(names), "files" if names[1:] else "file", why, summarise(examples)
-        )
+        files = "files" if names[1:] else "file"
+        log.warning("left out %d %s, %s: %s", len(names), files, why, summarise(examples))

@@ -65,9 +65,7 @@ class Classifier(nn.Module):
         head = self.head()
         for name, parameter in self.network.named_parameters():
             parameter.requires_grad &= name in head
-        self._frozen += [
-            each for each in self.network.modules() if getattr(each, "track_running_stats", False)
-        ]
+        self._frozen += [each for each in self.modules() if getattr(each, "track_running_stats", False)]
         self.train(self.training)
 
     def train(self, mode: bool = True) -> Self:

@@ -62,8 +62,7 @@ def fault_of_forward(
     if not _SHAPES.search(str(error)):
         return None
     traceback.print_exception(error, file=sys.stderr)
-    found = describe(error)
-    fails = f"fails at {found.get('origin')} ({one_line(str(error), 300)})"
+    fails = f"fails at {describe(error).get('origin')} ({one_line(str(error), 300)})"
     if sharded:
         return invalid_config(
             f"under ZeRO 3 the model {fails}, as a layer's parameters exist only while it is called: "

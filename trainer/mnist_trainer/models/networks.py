@@ -29,15 +29,11 @@ class Fast(nn.Module):
         first = nn.Conv2d(colours, channels[0], 6, stride=2, padding=(rows, columns), bias=False)
         layers = [first, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(channels[0]), nn.ReLU(inplace=True)]
         for inputs, outputs in pairwise(channels):
-            layers += [
-                nn.Conv2d(inputs, outputs, 3, bias=False),
-                nn.BatchNorm2d(outputs),
-                nn.ReLU(inplace=True),
-            ]
+            convolution = nn.Conv2d(inputs, outputs, 3, bias=False)
+            layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
         self.features = nn.Sequential(*layers)
-        pooled = (
-            ceil(((side + 2 * pad) // 2 - 2) / 2) for side, pad in zip(sides, (rows, columns), strict=True)
-        )
+        padded = (sides[0] + 2 * rows, sides[1] + 2 * columns)
+        pooled = (ceil((side // 2 - 2) / 2) for side in padded)
         area = prod(side - 2 * (len(channels) - 1) for side in pooled)
         self.hidden = nn.Linear(channels[-1] * area, 128, bias=False)
         self.norm = nn.BatchNorm1d(128)

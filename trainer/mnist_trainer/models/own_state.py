@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mnist_api.failure import invalid_config
 
@@ -37,10 +37,12 @@ def write(network: nn.Module, state: OwnState) -> None:
     device = next(network.parameters()).device
     for prefix, module in _modules(network):
         for key, buffer in list(module._buffers.items()):
-            if _fits(value := state.get(prefix + key, buffer), buffer):
-                buffer.copy_(value)  # type: ignore[union-attr, arg-type]
+            if (value := state.get(prefix + key, buffer)) is None:
+                module._buffers[key] = None
+            elif buffer is not None and (value.shape, value.dtype) == (buffer.shape, buffer.dtype):
+                buffer.copy_(value)
             else:
-                module._buffers[key] = None if value is None else value.to(device, copy=True)
+                module._buffers[key] = value.to(device, copy=True)
         if prefix + _EXTRA in state:
             module.set_extra_state(copy.deepcopy(state[prefix + _EXTRA]))
 
@@ -60,9 +62,3 @@ def _modules(network: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _overrides(module: nn.Module, method: str) -> bool:
     return getattr(type(module), method) is not getattr(nn.Module, method)
-
-
-def _fits(value: Tensor | None, buffer: Tensor | None) -> bool:
-    if value is None or buffer is None:
-        return False
-    return (value.shape, value.dtype) == (buffer.shape, buffer.dtype)

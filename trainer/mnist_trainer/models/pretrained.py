@@ -41,14 +41,11 @@ def download_weights(settings: Settings, input_shape: tuple[int, ...]) -> Weight
             raise invalid_config(
                 f"the weights of {model} are refused (HTTP {status}): set HF_TOKEN, or {_FILE}"
             ) from None
-        mirror = (
-            "set HF_ENDPOINT to a mirror" if is_timm(model) else "set TORCH_HOME to a cache that has them"
-        )
+        mirror = "HF_ENDPOINT to a mirror" if is_timm(model) else "TORCH_HOME to a cache that has them"
         cause = one_line(str(error.__cause__ or error), 200)
-        raise TrainingError(  # a restart may find the server back
-            Reason.STORAGE_FAILED,
-            f"the weights of {model} could not be fetched ({cause}): check the network, {mirror}, or {_FILE}",
-        ) from None
+        fix = f"check the network, set {mirror}, or {_FILE}"
+        message = f"the weights of {model} could not be fetched ({cause}): {fix}"
+        raise TrainingError(Reason.STORAGE_FAILED, message) from None  # a restart may find the server back
     return dict(network.state_dict())
 
 

@@ -42,16 +42,12 @@ class PublishedInput:
 def published_input(settings: Settings) -> PublishedInput | None:
     """None for a model that takes the data as it is."""
     if is_timm(settings.model):
-        return _timm_input(settings.model)
+        config = _timm_config(settings.model)
+        framing = replace(Framing(*config.input_size), centre=min(1, config.crop_pct))
+        return PublishedInput(framing=framing, mean=tuple(config.mean), std=tuple(config.std))
     if is_torchvision(settings.model) and settings.pretrained:
         return _torchvision_input(settings.model)
     return None
-
-
-def _timm_input(model: str) -> PublishedInput:
-    config = _timm_config(model)
-    framing = replace(Framing(*config.input_size), centre=min(1, config.crop_pct))
-    return PublishedInput(framing=framing, mean=tuple(config.mean), std=tuple(config.std))
 
 
 def build_timm(

@@ -138,8 +138,7 @@ def _betas(params: Section) -> tuple[float, float] | None:
             return None
         case [int() | float() as first, int() | float() as second] if 0 <= first < 1 and 0 <= second < 1:
             return float(first), float(second)
-        case _:
-            raise params.refusal("betas", f"is {betas!r}, but should be two numbers from 0 to below 1")
+    raise params.refusal("betas", f"is {betas!r}, but should be two numbers from 0 to below 1")
 
 
 def _read_scheduler(section: Section, config: DeepSpeedConfig) -> None:
@@ -189,9 +188,8 @@ def _read_warmup(kind: str, params: Section, config: DeepSpeedConfig) -> None:
     if kind != "WarmupLR":
         warmup |= _stated(total_steps=params.count("total_num_steps"))
     if kind == "WarmupCosineLR":
-        warmup |= _stated(
-            start_ratio=params.number("warmup_min_ratio"), end_ratio=params.number("cos_min_ratio")
-        )
+        warmup |= _stated(start_ratio=params.number("warmup_min_ratio"))
+        warmup |= _stated(end_ratio=params.number("cos_min_ratio"))
     else:
         warmup |= _stated(start_learning_rate=params.number("warmup_min_lr"))
         # As in DeepSpeed, the scheduler's peak replaces the optimizer's lr.

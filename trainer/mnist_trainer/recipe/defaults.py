@@ -17,21 +17,18 @@ def optimizer_defaults(name: OptimizerName) -> OptimizerSettings:
     return OptimizerSettings(name=name, learning_rate=0.01 if name == "sgd" else 0.001)
 
 
+def _one_cycle_adamw(peak: float) -> OptimizerSettings:
+    return OptimizerSettings(name="adamw", learning_rate=peak, weight_decay=0.05, schedule="onecycle")
+
+
 def fine_tuning_defaults(model: str, *, photos: bool) -> Settings:
     """A mirrored digit is another digit, or none, so only `photos` are cropped and mirrored."""
     head, backbone = (0.003, 0.001) if _WITH_BATCH_NORM.search(model) else (0.001, 0.0001)
-    adamw = OptimizerSettings(
-        name="adamw",
-        learning_rate=head,
-        backbone_learning_rate=backbone,
-        weight_decay=0.05,
-        schedule="onecycle",
-    )
     return Settings(
         model=model,
         epochs=5,
         global_batch_size=32,
-        optimizer=adamw,
+        optimizer=_one_cycle_adamw(head).replace(backbone_learning_rate=backbone),
         augmentation=Augmentation(horizontal_flip=True, random_crop=0.35) if photos else None,
         precision="auto",
     )
@@ -41,14 +38,11 @@ def model_defaults(model: str) -> Settings:
     sgd = optimizer_defaults("sgd")
     match model:
         case "fast":
-            adamw = OptimizerSettings(
-                name="adamw", learning_rate=0.01, weight_decay=0.05, schedule="onecycle"
-            )
             return Settings(
                 model=model,
                 epochs=1,
                 global_batch_size=128,
-                optimizer=adamw,
+                optimizer=_one_cycle_adamw(0.01),
                 label_smoothing=0.1,
                 precision="auto",
             )

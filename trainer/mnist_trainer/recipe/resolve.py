@@ -45,8 +45,12 @@ def resolve(
         loss_scaling=config.loss_scaling or base.loss_scaling,
         deepspeed_config=values,
     )
-    if saved:
-        _refuse_changes(saved, settings)
+    if saved and (changes := list(_changes(saved.to_json(), settings.to_json(), ""))):
+        raise TrainingError(
+            Reason.CHECKPOINT_REFUSED,
+            f"the checkpoint is of another recipe ({'; '.join(changes[:4])}): keep that recipe, "
+            "or start a new run in another folder",
+        )
     if settings.model_args and settings.model in BUILT_IN_MODELS:
         _check_built_in_arguments(settings.model, settings.model_args)
     if batch_size < world_size:
@@ -180,15 +184,6 @@ def _precision(recipe: Recipe, config: DeepSpeedConfig, base: Settings) -> str:
         return str(_agreed("recipe.precision", recipe.precision, config.precision or off))
     precision = config.precision or recipe.precision or base.precision
     return "fp32" if precision == "auto" and "bf16" in config.precisions_off else precision
-
-
-def _refuse_changes(saved: Settings, settings: Settings) -> None:
-    if changes := list(_changes(saved.to_json(), settings.to_json(), "")):
-        raise TrainingError(
-            Reason.CHECKPOINT_REFUSED,
-            f"the checkpoint is of another recipe ({'; '.join(changes[:4])}): keep that recipe, "
-            "or start a new run in another folder",
-        )
 
 
 def _changes(before: Json, after: Json, prefix: str) -> Iterator[str]:

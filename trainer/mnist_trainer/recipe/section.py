@@ -7,8 +7,6 @@ from typing import Any
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
 
-AUTO = "auto"
-
 
 class Section:
     """Each getter consumes its key. An absent key and "auto" give None."""
@@ -28,7 +26,7 @@ class Section:
 
     def take(self, key: str) -> Any:
         value = self._unread.pop(key, None)
-        return None if isinstance(value, str) and value.lower() == AUTO else value
+        return None if isinstance(value, str) and value.lower() == "auto" else value
 
     def section(self, key: str) -> "Section":
         self._within.append(Section(self._unread.pop(key, {}), f"{self.path}.{key}"))

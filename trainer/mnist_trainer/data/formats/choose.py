@@ -2,8 +2,7 @@
 
 import contextlib
 import re
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from mnist_api.failure import TrainingError
@@ -12,7 +11,7 @@ from mnist_trainer.data.dataset import Limit, Parts, invalid_data
 from mnist_trainer.data.formats import archive, idx_files, label_tables, npz, table
 from mnist_trainer.data.formats.image_folders import find_pictures, folders_of, list_folders
 from mnist_trainer.data.formats.roles import role_of
-from mnist_trainer.data.formats.streams import open_plain, refusing_damage, spend_plain
+from mnist_trainer.data.formats.streams import open_plain, spend_plain, zip_members
 from mnist_trainer.data.labels import summarise
 from mnist_trainer.data.streaming.survey import Listing
 from mnist_trainer.data.trees import BucketTree, LocalTree, Sizes, Tree, say_unused
@@ -24,11 +23,7 @@ _PATTERNS = {
     "csv": re.compile(rf"\.[ct]sv{_COMPRESSED}", re.IGNORECASE),
     "parquet": re.compile(r"\.(parquet|pq)$", re.IGNORECASE),
 }
-_OF_ARRAYS: dict[str, Callable[[list[Path], Path, Data], Parts]] = {
-    "idx": idx_files.read_idx,
-    "npz": npz.read_npz,
-    "csv": table.read_csv,
-}
+_OF_ARRAYS = {"idx": idx_files.read_idx, "npz": npz.read_npz, "csv": table.read_csv}
 _KNOWN = "pictures in a folder for each class or with a CSV of labels, Parquet, IDX files, an .npz or a CSV"
 
 
@@ -92,8 +87,7 @@ def _sniff(path: Path) -> str:
     with open_plain(path) as stream:
         start = stream.read(512)
     if start.startswith(b"PK\x03\x04"):
-        with refusing_damage(path), zipfile.ZipFile(path) as content:
-            names = content.namelist()
+        names = zip_members(path)
         if "[Content_Types].xml" in names or "mimetype" in names:
             raise invalid_data(f"{path} is a spreadsheet or document: save it as CSV")
         return "npz" if all(name.endswith(".npy") for name in names) else "zip"

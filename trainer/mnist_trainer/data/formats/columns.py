@@ -42,11 +42,10 @@ def find_columns(rows: PixelRows, stated: str | None) -> Columns:
         label = _evident_label(rows, header, headings)
     others = [column for column in range(len(first)) if column != label]
     pixels = _pixel_columns(headings, others) if header else others
-    if header and (
-        ignored := [header[column].strip() or "(unnamed)" for column in sorted({*others} - {*pixels})]
-    ):
+    columns = Columns(header=header, width=len(first), label=label, pixels=pixels)
+    if ignored := [columns.name(column) or "(unnamed)" for column in sorted({*others} - {*pixels})]:
         log.info("%s: ignoring the columns that are not pixels: %s", rows.path.name, summarise(ignored))
-    return Columns(header=header, width=len(first), label=label, pixels=pixels)
+    return columns
 
 
 def _heading(cell: str) -> str:
@@ -106,9 +105,8 @@ def _label_at_one_end(rows: PixelRows, header: list[str] | None) -> int:
         varies = not named[other] and usual[side] <= _VARIED_LABELS and usual[other] >= _PLAIN_CORNER
         if (named[side] and not named[other]) or varies:
             why = "it holds names" if named[side] else "the other end hardly varies, like an image's corner"
-            log.info(
-                "%s: taking the %s column as the label, as %s", rows.path.name, ("first", "last")[side], why
-            )
+            which = ("first", "last")[side]
+            log.info("%s: taking the %s column as the label, as %s", rows.path.name, which, why)
             return side * (width - 1)
     raise invalid_data(
         f"{rows.path} names no columns, and its first or its last may be the label: "

@@ -32,10 +32,6 @@ class _File:
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @property
-    def kind(self) -> str:
-        return "labels" if len(self.shape) == 1 or "labels" in words(self.path.name) else "images"
-
     def chunks(self) -> Iterator[NDArray[Any]]:
         row = self.size // self.shape[0]
         step = max(1, _CHUNK_BYTES // row) * row
@@ -65,15 +61,14 @@ def read_idx(paths: list[Path], root: Path, options: Data) -> Parts:
     for file in map(_read_header, paths):
         limit.check(file.size, file.path)
         role = role_of_name(file.path.relative_to(root).as_posix()) or "train"
-        found.setdefault(role, {"images": [], "labels": []})[file.kind].append(file)
+        kind = "labels" if len(file.shape) == 1 or "labels" in words(file.path.name) else "images"
+        found.setdefault(role, {"images": [], "labels": []})[kind].append(file)
     if "train" not in found and len(found) > 1:
         raise invalid_data(f"{root} holds no IDX files with train in their name: add or rename them")
-    pairs = {
-        role if len(found) > 1 else "train": [
-            _only(files, f"{role} {kind}", root) for kind, files in kinds.items()
-        ]
-        for role, kinds in found.items()
-    }
+    pairs = {}
+    for role, kinds in found.items():
+        pair = [_only(files, f"{role} {kind}", root) for kind, files in kinds.items()]
+        pairs[role if len(found) > 1 else "train"] = pair
     limit.spend(sum(file.size for pair in pairs.values() for file in pair), root)
     return {role: _read_pair(images, labels, options) for role, (images, labels) in pairs.items()}
 

@@ -21,12 +21,9 @@ def find_pictures(tree: Tree, sizes: Sizes) -> Sizes:
     """By their extension. Files with another are tried, unless the first few of that one are no pictures."""
 
     def is_picture(name: str) -> bool:
+        size = sizes[name]
         try:
-            with (
-                refusing_unreadable(name),
-                tree.open(name, sizes[name], whole=False) as file,
-                open_picture(file),
-            ):
+            with refusing_unreadable(name), tree.open(name, size, whole=False) as file, open_picture(file):
                 return True
         except UnreadableError:
             return False
@@ -54,11 +51,9 @@ def list_folders(tree: Tree, pictures: Sizes, options: Data) -> Listing:
     say_merged(texts, tree.location)
     role_in = {folder: role_of_parent[folder.rpartition("/")[0]] for folder in folders}
     of_rows = [name.rpartition("/")[0] for name in pictures]
-    return Listing(
-        FileSource(tree, pictures, options),
-        [role_in[folder] for folder in of_rows],
-        [texts[written[folder]] for folder in of_rows],
-    )
+    roles = [role_in[folder] for folder in of_rows]
+    labels = [texts[written[folder]] for folder in of_rows]
+    return Listing(FileSource(tree, pictures, options), roles, labels)
 
 
 def _roles(folders: list[str], location: str) -> dict[str, str]:

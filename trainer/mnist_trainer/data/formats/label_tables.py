@@ -201,9 +201,8 @@ def _layout(lines: Lines, finder: _Finder, options: Data, where: str) -> _Layout
     if (picture := _picture_column(close, headings, rows, finder, where)) is None:
         return None
     label = label_beside_pictures(headings[:picture] + headings[picture + 1 :], options.label_column, where)
-    return _Layout(
-        body, headings, picture, None if label is None else headings.index(label), split_column(headings)
-    )
+    label_column = None if label is None else headings.index(label)
+    return _Layout(body, headings, picture, label_column, split_column(headings))
 
 
 def _picture_column(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mnist_api.recipe import Data
 from mnist_trainer.data.dataset import Labelled, Limit, Parts, invalid_data
 from mnist_trainer.data.formats.roles import files_by_role, role_of, words
-from mnist_trainer.data.formats.streams import refusing_damage
+from mnist_trainer.data.formats.streams import refusing_damage, zip_members
 from mnist_trainer.data.labels import array_labels, summarise
 from mnist_trainer.data.pixels import to_images
 
@@ -29,8 +29,7 @@ def read_npz(paths: list[Path], root: Path, options: Data) -> Parts:
     if "train" not in found:
         raise invalid_data(f"{paths[0]} holds no training split: add x_train and y_train")
     for path, member in (each for pair in found.values() for each in pair):
-        with refusing_damage(path), zipfile.ZipFile(path) as archive:
-            limit.spend(_size(archive, member, path), path)
+        limit.spend(_size(path, member), path)
     parts = {}
     for role, (images, labels) in found.items():
         pixels = to_images(_array(*images), options, _name(*images))
@@ -38,18 +37,13 @@ def read_npz(paths: list[Path], root: Path, options: Data) -> Parts:
     return parts
 
 
-def _members(path: Path) -> list[str]:
-    with refusing_damage(path), zipfile.ZipFile(path) as archive:
-        return archive.namelist()
-
-
 def _in_files_of_their_own(paths: list[Path], root: Path) -> dict[str, tuple[_Array, _Array]]:
     """As Kuzushiji-MNIST comes: train-imgs.npz beside train-labels.npz, each with one array."""
-    members = {path: _members(path) for path in paths}
+    members = {path: zip_members(path) for path in paths}
     labels = [path for path in paths if _LABEL_WORDS.intersection(words(path.name))]
     if any(len(each) != 1 for each in members.values()) or 2 * len(labels) != len(paths):
         return {}
-    of_images = files_by_role((path for path in paths if path not in labels), root)
+    of_images = files_by_role([path for path in paths if path not in labels], root)
     of_labels = files_by_role(labels, root)
     if of_images.keys() != of_labels.keys():
         return {}
@@ -60,7 +54,7 @@ def _in_files_of_their_own(paths: list[Path], root: Path) -> dict[str, tuple[_Ar
 def _in_pairs(paths: list[Path], root: Path) -> dict[str, tuple[_Array, _Array]]:
     found: dict[str, tuple[_Array, _Array]] = {}
     for file_role, path in files_by_role(paths, root).items():
-        for role, (images, labels) in _pairs(_members(path), file_role, path).items():
+        for role, (images, labels) in _pairs(zip_members(path), file_role, path).items():
             if role in found:
                 raise invalid_data(f"{found[role][0][0]} and {path} both hold a {role} split: give one")
             found[role] = (path, images), (path, labels)
@@ -88,9 +82,9 @@ def _pairs(members: list[str], file_role: str, path: Path) -> dict[str, tuple[st
     return {role: (images[0], labels[0]) for role, (images, labels) in found.items()}
 
 
-def _size(archive: zipfile.ZipFile, member: str, path: Path) -> int:
+def _size(path: Path, member: str) -> int:
     """From the array's header, which is what NumPy would allocate by."""
-    with archive.open(member) as stream:
+    with refusing_damage(path), zipfile.ZipFile(path) as archive, archive.open(member) as stream:
         try:
             old = npy.read_magic(stream) == (1, 0)
             shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)

@@ -1,7 +1,6 @@
 """Tells from a name whether it is of the training, test or validation split."""
 
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from mnist_trainer.data.dataset import invalid_data
@@ -36,9 +35,8 @@ def stated_role(cell: object, where: str) -> str:
     return role
 
 
-def files_by_role(files: Iterable[Path], root: Path) -> dict[str, Path]:
+def files_by_role(files: list[Path], root: Path) -> dict[str, Path]:
     """A lone file is the training split whatever its name. Of several, each must say what it is."""
-    files = list(files)
     if len(files) == 1:
         return {"train": files[0]}
     roles = {role_of_name(file.relative_to(root).as_posix()): file for file in files}

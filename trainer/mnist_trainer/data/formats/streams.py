@@ -32,6 +32,11 @@ def refusing_damage(path: Path) -> Iterator[None]:
         raise invalid_data(f"{path} is truncated or damaged ({error}): copy or fetch it again") from None
 
 
+def zip_members(path: Path) -> list[str]:
+    with refusing_damage(path), zipfile.ZipFile(path) as archive:
+        return archive.namelist()
+
+
 def _decompressor(path: Path) -> Callable[[Path], Any] | None:
     with path.open("rb") as stream:
         start = stream.read(8)

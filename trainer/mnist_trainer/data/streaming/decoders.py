@@ -89,9 +89,8 @@ class Decoders:
             top_up()
             for request in requests:
                 count, problems = len(request.positions), dict[int, str]()
-                batch = torch.empty(
-                    (count, *self._slots.shape[2:]), dtype=torch.uint8, pin_memory=self._pinned
-                )
+                shape = (count, *self._slots.shape[2:])
+                batch = torch.empty(shape, dtype=torch.uint8, pin_memory=self._pinned)
                 for start in range(0, count, self._chunk):
                     slot, future = pending[0]
                     problems |= {start + index: each for index, each in future.result().items()}

@@ -1,9 +1,9 @@
 """A split's images as a list of where to get each one."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -73,14 +73,12 @@ class Pictures:
     def read(self, position: int, draw: Draw | None = None) -> Bytes:
         """Of shape [height, width, channels]."""
         row, framing = int(self.rows[position]), self.framing
-        choose, seed, flipped = functools.partial(centre_box, framing=framing), None, False
+        choose, seed, flipped = partial(centre_box, framing=framing), None, False
         if draw:
             chance = draw.generator(row)
             seed, flipped = int(chance.random() * 2**32), chance.random() < 0.5 and draw.flips
             if draw.smallest_area < 1:
-                choose = functools.partial(
-                    random_box, framing=framing, smallest_area=draw.smallest_area, chance=chance
-                )
+                choose = partial(random_box, framing=framing, smallest_area=draw.smallest_area, chance=chance)
         return scale(self.source.crop(row, choose, framing, seed), framing, flipped=flipped)
 
 

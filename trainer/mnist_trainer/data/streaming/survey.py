@@ -64,10 +64,8 @@ def refuse_unreadable(source: EncodedSource, heartbeat: Callable[[], None] = lam
         if isinstance(found, UnreadableError):
             problems[row] = found
     if not problems:
-        message = (
-            f"a picture of {source.tree.location} could be read only at the second try: check its storage"
-        )
-        return TrainingError(Reason.STORAGE_FAILED, message)
+        problem = f"a picture of {source.tree.location} could be read only at the second try"
+        return TrainingError(Reason.STORAGE_FAILED, f"{problem}: check its storage")
     return _refusal(source, problems)
 
 
