@@ -97,10 +97,8 @@ def _machine(devices: set[torch.device]) -> str:
 
 def _rounding(devices: set[torch.device]) -> float:
     """The share of a step's change that may differ, because kernels add in no fixed order."""
-    if (
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled()
-    ):
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    if torch.are_deterministic_algorithms_enabled() and not only_warns:
         return 0
     if any(each.type != "cpu" for each in devices):
         return _ROUNDING_ON_GPU

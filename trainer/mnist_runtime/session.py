@@ -67,11 +67,8 @@ class Session:
         shared.enter("Training")
         if self.divergence.find():
             self.flush()
-        if (
-            self._is_in_trial
-            and self.counts_optimizer_steps
-            and sum(shared.step_buckets) > _STEPS_WITHOUT_LOOP
-        ):
+        awaits_loop = self._is_in_trial and self.counts_optimizer_steps
+        if awaits_loop and sum(shared.step_buckets) > _STEPS_WITHOUT_LOOP:
             os._exit(0)
 
     def flush(self) -> None:

@@ -16,15 +16,8 @@ _COUNTS = ("pid", "stage_index", "step", "first_step", "total_steps", "epoch", "
 _SIGNS = ("heartbeat", "activity", "collectives", "waiting")
 _REQUESTS = ("stop_requested", "handles_stop", "saves_begun", "saves_ended")
 _TOTALS = ("compute_seconds", "save_seconds")
-_FIGURES = (
-    "first_step_time",
-    "last_step_time",
-    "wait_seconds",
-    "loss",
-    "learning_rate",
-    "test_loss",
-    "accuracy",
-)
+_TIMES = ("first_step_time", "last_step_time", "wait_seconds")
+_FIGURES = (*_TIMES, "loss", "learning_rate", "test_loss", "accuracy")
 
 
 class SharedRankState(ctypes.Structure):

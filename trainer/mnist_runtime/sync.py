@@ -62,10 +62,8 @@ class StepSync:
         stops, saves, snapshots, length, *sums = total([*wishes, leads * self._proposal])
         seconds = max(time.monotonic() - self._began, 1e-9)
         fitting = int(_SECONDS_BETWEEN * (step - self._first_step) / seconds)
-        self._length, self._proposal = (
-            max(1, round(length)),  # rank 0 may be away
-            max(1, min(fitting, 2 * self._proposal, self._most_steps)),
-        )
+        self._length = max(1, round(length))  # rank 0 may be away
+        self._proposal = max(1, min(fitting, 2 * self._proposal, self._most_steps))
         return Agreement(save=saves > 0, stop=stops > 0, sums=sums, snapshot=snapshots > 0)
 
     @contextlib.contextmanager

@@ -4,11 +4,9 @@ import logging
 import re
 from dataclasses import replace
 
-from mnist_api.failure import TrainingError
 from mnist_api.names import CHECKPOINTS_FOLDER
-from mnist_api.reasons import Reason
 from mnist_store.container import Checkpoint, DamagedError, NewerFormatError, pack, unpack
-from mnist_store.folder import Folder
+from mnist_store.folder import Folder, refused
 from mnist_store.parts import PART_NAME, check_parts, stems_in
 from mnist_store.starts import START_PATTERN, Start, require_newest, starts_in
 
@@ -29,10 +27,8 @@ def newest_checkpoint(folder: Folder) -> Checkpoint | None:
         except DamagedError as error:
             log.warning("Skipping the damaged checkpoint %s/%s: %s", folder.location, name, error)
         except NewerFormatError as error:
-            raise TrainingError(
-                Reason.CHECKPOINT_REFUSED,
-                f"the checkpoint {folder.location}/{name} {error}: use the newer trainer that wrote it",
-            ) from None
+            where = f"{folder.location}/{name}"
+            raise refused(f"the checkpoint {where} {error}: use the newer trainer that wrote it") from None
     return None
 
 

@@ -99,9 +99,8 @@ def find_folder(root: str, run: str) -> str:
     """The folder of NAMESPACE/NAME, whose uid is forgotten."""
     namespace, _, name = run.partition("/")
     pattern = re.compile(rf"{re.escape(namespace)}/{re.escape(name[:200])}-{UID_PATTERN}(?=/)")
-    folders = sorted(
-        {match[0] for file in open_folder(root).names(namespace) if (match := pattern.match(file))}
-    )
+    matches = filter(None, map(pattern.match, open_folder(root).names(namespace)))
+    folders = sorted({match[0] for match in matches})
     if not folders:
         raise invalid_config(
             f"the storage holds no folder of {run}: check the name, and pass its --claim or --s3"

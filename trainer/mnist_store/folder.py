@@ -22,6 +22,11 @@ class StorageError(TrainingError):
         self.lasting = lasting
 
 
+def refused(message: str) -> TrainingError:
+    """For what a folder holds, and a run cannot go on from."""
+    return TrainingError(Reason.CHECKPOINT_REFUSED, message)
+
+
 class Folder(Protocol):
     """Files under one location. Names are relative, with `/`. Every failure is a StorageError."""
 

@@ -36,6 +36,7 @@ from mnist_store.versioned import decode_versioned
 
 log = logging.getLogger(__name__)
 _HISTORY_SECONDS = 10.0
+_TOP_FILES = (RESULT_FILE, REPORT_FILE, *MODEL_FILES, MANIFEST_FILE, IDENTITY_FILE, COMPILE_CACHE_FILE)
 LOCK_HEADER = "# format 1: what this run installed beside its image's packages\n"
 WORK_MARKER = ".work-filled"
 """Says that work/ is a script's, and has its code."""
@@ -165,14 +166,7 @@ def clear_folder(folder: Folder) -> None:
     with folder.lock():
         has_work = has_work_of_a_run(folder)
         # The result first and the checkpoints oldest first: cut short, this leaves an unfinished run.
-        for name in (
-            RESULT_FILE,
-            REPORT_FILE,
-            *MODEL_FILES,
-            MANIFEST_FILE,
-            IDENTITY_FILE,
-            COMPILE_CACHE_FILE,
-        ):
+        for name in _TOP_FILES:
             folder.delete(name)
         if has_work:
             for name in (*folder.names(WORK_FOLDER), WORK_MARKER):

@@ -99,10 +99,7 @@ class S3Folder:
     def sizes(self, beginning: str = "") -> Iterator[tuple[str, int]]:
         """Each file whose name begins so, as the listing comes in."""
         with self._explained("list", beginning.rstrip("/")):
-            pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=self._prefix + beginning
-            )
-            for entry in (entry for page in pages for entry in page.get("Contents", [])):
+            for entry in self._listing("list_objects_v2", "Contents", self._prefix + beginning):
                 if not entry["Key"].endswith("/"):
                     yield entry["Key"].removeprefix(self._prefix), entry["Size"]
 
@@ -116,9 +113,8 @@ class S3Folder:
     def write(self, name: str, content: bytes, *, guard: Guard = None) -> None:
         if len(content) > _LARGEST_PUT:
             size = part_bytes(len(content))
-            self.write_pieces(
-                name, (content[at : at + size] for at in range(0, len(content), size)), guard=guard
-            )
+            pieces = (content[at : at + size] for at in range(0, len(content), size))
+            self.write_pieces(name, pieces, guard=guard)
             return
         with self._explained("write", name):
             put = functools.partial(self._client.put_object, **self._address(name), Body=content)
@@ -128,10 +124,7 @@ class S3Folder:
         """Aborts multipart uploads, if the keys may. An unfinished PUT leaves nothing."""
         prefix = f"{self._prefix}{subfolder}/" if subfolder else self._prefix
         with self._explained("clean", subfolder), _ignoring(*_NOT_ALLOWED):
-            pages = self._client.get_paginator("list_multipart_uploads").paginate(
-                Bucket=self._bucket, Prefix=prefix
-            )
-            for upload in [upload for page in pages for upload in page.get("Uploads", [])]:
+            for upload in list(self._listing("list_multipart_uploads", "Uploads", prefix)):
                 file = upload["Key"].removeprefix(prefix)
                 # The top may be shared with the user's own files, and an upload does not say whose it is.
                 if "/" not in file and (subfolder or file in _TOP_FILES):
@@ -159,6 +152,10 @@ class S3Folder:
             session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
             self._clients[key] = session.client("s3", config=config)
         return self._clients[key]
+
+    def _listing(self, operation: str, field: str, prefix: str) -> Iterator[Any]:
+        for page in self._client.get_paginator(operation).paginate(Bucket=self._bucket, Prefix=prefix):
+            yield from page.get(field, [])
 
     def _address(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name}
@@ -227,9 +224,8 @@ class S3Folder:
             yield
         except ClientError as error:
             code = _code(error)
-            raise StorageError(
-                f"{failed} ({code}): {_LASTING.get(code, _SERVER)}", code in _LASTING
-            ) from None
+            fix = _LASTING.get(code, _SERVER)
+            raise StorageError(f"{failed} ({code}): {fix}", lasting=code in _LASTING) from None
         except (NoCredentialsError, PartialCredentialsError):
             raise StorageError(f"{failed} (no credentials): {_KEYS}", lasting=True) from None
         # ValueError is boto3's word for a malformed endpoint or region.

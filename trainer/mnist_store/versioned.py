@@ -3,9 +3,8 @@
 import json
 from typing import TypeVar
 
-from mnist_api.failure import TrainingError
 from mnist_api.model import Record
-from mnist_api.reasons import Reason
+from mnist_store.folder import refused
 
 _R = TypeVar("_R", bound=Record)
 
@@ -15,10 +14,8 @@ def decode_versioned(kind: type[_R], content: bytes, *, where: str, newest: int,
     try:
         fields = json.loads(content)
         if fields["formatVersion"] > newest:
-            raise TrainingError(
-                Reason.CHECKPOINT_REFUSED, f"{where} has a newer format: use the trainer that wrote it"
-            )
+            raise refused(f"{where} has a newer format: use the trainer that wrote it")
         # A later trainer may add fields within a format, also to the parts that come from the spec.
         return kind.model_validate(fields, extra="ignore")
     except (ValueError, KeyError, TypeError):
-        raise TrainingError(Reason.CHECKPOINT_REFUSED, f"{where} {if_damaged}") from None
+        raise refused(f"{where} {if_damaged}") from None

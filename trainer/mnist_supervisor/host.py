@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import ipaddress
+import itertools
 import os
 import signal
 import sys
@@ -48,11 +49,8 @@ def cpu_limit(root: Path = Path("/")) -> float | None:
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
-    files = (
-        folder / name
-        for folder in _cgroups("memory", root)
-        for name in ("memory.max", "memory.limit_in_bytes")
-    )
+    names = ("memory.max", "memory.limit_in_bytes")
+    files = (folder / name for folder in _cgroups("memory", root) for name in names)
     limits = [int(word) for file in files for word in _words(file) if word.isdecimal()]
     return min((limit for limit in limits if limit < _UNLIMITED_BYTES), default=None)
 
@@ -75,9 +73,8 @@ def memory_available(root: Path = Path("/")) -> int:
     if (headroom := memory_headroom(root)) is None:
         return available
     words = next(filter(None, (_words(each / "memory.stat") for each in _cgroups("memory", root))), [])
-    cache = sum(
-        int(words[words.index(name) + 1]) for name in ("active_file", "inactive_file") if name in words
-    )
+    counts = dict(itertools.pairwise(words))
+    cache = int(counts.get("active_file", 0)) + int(counts.get("inactive_file", 0))
     return min(available, headroom + cache)
 
 
@@ -104,8 +101,8 @@ def oom_kills(root: Path = Path("/")) -> int:
     """How many processes of our own cgroup the kernel has killed for memory."""
     for folder in _cgroups("memory", root):
         words = _words(folder / "memory.events") or _words(folder / "memory.oom_control")
-        if "oom_kill" in words:
-            return int(words[words.index("oom_kill") + 1])
+        if count := dict(itertools.pairwise(words)).get("oom_kill"):
+            return int(count)
     return 0
 
 

@@ -108,9 +108,8 @@ class Round:
         shared, result = self.state.shared[0], error.result
         shared.step = shared.total_steps = result.steps
         shared.epoch = shared.total_epochs = result.epochs or 0
-        shared.loss, shared.accuracy = (
-            math.nan if each is None else each for each in (result.train_loss, result.accuracy)
-        )
+        shared.loss = math.nan if result.train_loss is None else result.train_loss
+        shared.accuracy = math.nan if result.accuracy is None else result.accuracy
         return self._program.folder_format.conclude(self._config, result)
 
     def _report(self, ending: Report) -> None:

@@ -104,9 +104,8 @@ class Checkpoints:
             return Decision()
         save, self._save_is_owed = self.keeps and (agreed.stop or (self._save_is_owed and not behind)), False
         checked = round(steps_per_update) if save and all_repeat == self.world_size else 0
-        return Decision(
-            save, agreed.snapshot and not (save or behind), agreed.stop, max(checked, bool(handlers))
-        )
+        snapshot = agreed.snapshot and not (save or behind)
+        return Decision(save, snapshot, agreed.stop, max(checked, bool(handlers)))
 
     def save(
         self, fill: Callable[[StateWriter], Json], peek: Callable[[], Any], header: Json, *, snapshot: bool
@@ -124,9 +123,8 @@ class Checkpoints:
                 offer, error = [], f"the script's state cannot be saved ({type(problem).__name__}: {problem})"
             channel = self.session.channel
             folder = channel.snapshot_folder(writer.size) if snapshot else channel.staging_folder(writer.size)
-            locations = self.peers.decide(
-                offer if folder else None, functools.partial(_divide, evenly=not snapshot)
-            )
+            share_out = functools.partial(_divide, evenly=not snapshot)
+            locations = self.peers.decide(offer if folder else None, share_out)
             if folder and locations is not None:
                 error = error or _write(folder, lambda: writer.write_tensors(folder, locations))
         self._shared.enter("Training")

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import itertools
 import sys
+import traceback
 from types import FrameType, GeneratorType
 from typing import Any
 
@@ -15,10 +16,7 @@ _WRAPPERS = (*_LAYOUTS, zip, map)
 
 def advance(items: int) -> list[str]:
     """Moves on all that counts the items of the calling generator. Returns the names of those it cannot."""
-    frames, frame = set[FrameType](), sys._getframe().f_back
-    while frame:
-        frames.add(frame)
-        frame = frame.f_back
+    frames = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
     found = [each for each in gc.get_objects() if type(each) in _WRAPPERS]
     return [type(each).__name__ for each in found if _is_asking(each, frames) and not _move(each, items)]
 

@@ -293,9 +293,8 @@ class Feed:
         if self._workers_remembered:
             return [Way.READ_ALL if lives_on else Way.READ_EPOCH]
         has_lost = not is_first and any(each is None for each in record["memories"][2][1].values())
-        return (
-            [Way.SKIP, Way.READ_EPOCH] + [Way.DRAW_ALL] * has_lost + [Way.READ_ALL] * (has_lost or lives_on)
-        )
+        slower = [Way.DRAW_ALL] * has_lost + [Way.READ_ALL] * (has_lost or lives_on)
+        return [Way.SKIP, Way.READ_EPOCH, *slower]
 
     def _go(self, way: Way, record: Mapping[str, Any], restore: Callable[[], None], *, checks: bool) -> bool:
         """False as soon as an epoch begins with another batch than it did, if it `checks`."""
@@ -332,9 +331,8 @@ class Feed:
             for (part, _), epoch in zip(self._first_epochs, reading.set_to, strict=False):
                 part.set_epoch(epoch)
             is_drawn = way is Way.DRAW_ALL
-            self._read = self.reader.open(
-                reading.place if is_drawn else Place(reading.place.epoch), reading.seeds
-            )
+            place = reading.place if is_drawn else Place(reading.place.epoch)
+            self._read = self.reader.open(place, reading.seeds)
             if not (is_drawn or self._skim(reading, checks=checks)):
                 return False
             if reading.exhausted:

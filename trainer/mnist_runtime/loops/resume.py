@@ -117,9 +117,8 @@ class LoopResume:
         if not self._feed.reader.follows_resize:
             self._doubt(_UNDIVIDED)
             if left is not None and (length := self._feed.reader.left(Place())) is not None:
-                place.batches = min(
-                    round(length * place.batches / (place.batches + left or 1)), max(0, length - 1)
-                )
+                scaled = round(length * place.batches / (place.batches + left or 1))
+                place.batches = min(scaled, max(0, length - 1))
         self._feed.resume_afresh(place, position.seeds)
 
     def _set_generators(self) -> None:
@@ -147,7 +146,6 @@ class LoopResumeOfFormat1(LoopResume):
         header = self._checkpoints.header or {}
         self._saved = format1.SavedState(self._checkpoints.fetch, self._source)
         seed = header["seeds"][self._source]
-        self._has_loader = format1.LOADER in self._saved.names
         self._names = [name for name in self._saved.names if name != format1.LOADER]
         place = {name: header["place"][name] for name in vars(Place())}
         return {
@@ -186,9 +184,8 @@ class LoopResumeOfFormat1(LoopResume):
         for each in owned.values():  # as the epoch's order was drawn
             if isinstance(each, torch.Generator):
                 each.manual_seed(mix(each.initial_seed(), position.place.epoch, 0))
-        own = (
-            self._saved.state_dict(LOADER, None) if self._has_loader and reader.stateful is not None else None
-        )
+        keeps_place = LOADER in self._saved.names and reader.stateful is not None
+        own = self._saved.state_dict(LOADER, None) if keeps_place else None
         self._feed.resume_afresh(position.place, position.seeds, own)
 
 

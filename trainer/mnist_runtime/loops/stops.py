@@ -19,11 +19,9 @@ class StopHandler:
     def __init__(self, shared: SharedRankState) -> None:
         self._shared, self._pid = shared, os.getpid()
         self._before: Any = signal.getsignal(signal.SIGTERM)
+        in_main_thread = threading.current_thread() is threading.main_thread()
         # A script that ignores the signal, or handles it in C, keeps doing so. The supervisor needs none.
-        if (
-            self._before not in (None, signal.SIG_IGN)
-            and threading.current_thread() is threading.main_thread()
-        ):
+        if in_main_thread and self._before not in (None, signal.SIG_IGN):
             signal.signal(signal.SIGTERM, self._ask_to_stop)
         shared.handles_stop = True
 

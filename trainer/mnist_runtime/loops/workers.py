@@ -70,9 +70,8 @@ class _Worker:
             return False
         numbers, found = self._look()
         counts = any(numbers.get(path, before) != before for path, before in self._numbers.items())
-        return counts or any(
-            each is not self._generators.get(path, (None,))[0] for path, each in found.items()
-        )
+        known = {path: each for path, (each, _) in self._generators.items()}
+        return counts or any(each is not known.get(path) for path, each in found.items())
 
     def _look(self) -> tuple[dict[str, Any], dict[str, Any]]:
         info, numbers, found = torch.utils.data.get_worker_info(), dict[str, Any](), dict[str, Any]()

@@ -38,9 +38,8 @@ def save(engine: Any) -> dict[str, Any]:
 def load(engine: Any, saved: dict[str, Any], *, resized: bool) -> None:
     if resized and engine.zero_optimization():
         raise ValueError("DeepSpeed's ZeRO needs the number of ranks that saved it")
-    stateful.load_module(
-        engine.module, saved["module"], strict=not engine.zero_optimization_partition_weights()
-    )
+    has_all_weights = not engine.zero_optimization_partition_weights()
+    stateful.load_module(engine.module, saved["module"], strict=has_all_weights)
     if isinstance(engine.optimizer, torch.optim.Optimizer):
         stateful.load_optimizer(engine.optimizer, saved["optimizer"], with_gradients=False)
     elif _has_optimizer(engine) and hasattr(engine.optimizer, "load_hp_checkpoint_state_from_checkpoint_dir"):

@@ -76,9 +76,8 @@ class StateWriter:
     @property
     def size(self) -> int:
         """At most this many bytes are this rank's to write."""
-        return sum(each.nbytes for each in self._blobs) + sum(
-            len(each[0]) for each in self._sections.values()
-        )
+        pickled = sum(len(packed) for packed, _ in self._sections.values())
+        return pickled + sum(each.nbytes for each in self._blobs)
 
     def offer(self, *, alone: bool) -> Offer:
         for device in {each.device for each in self._blobs if each.is_cuda}:
@@ -148,9 +147,8 @@ class StateReader:
     def _tensor(self, name: str, rank: int, meshes: list[Any], devices: set[torch.device], at: int) -> Tensor:
         entry = _Entry(*self._layout(rank)["sections"][name][1][at])
         if entry.sharding is None:
-            return (
-                self._read(rank, entry).to(_device(entry.device, devices)).requires_grad_(entry.requires_grad)
-            )
+            tensor = self._read(rank, entry).to(_device(entry.device, devices))
+            return tensor.requires_grad_(entry.requires_grad)
         saved = shards.Sharding(*entry.sharding)
         mesh = shards.find_mesh(saved, meshes)
         if mesh is None and not self._resized:
@@ -166,11 +164,8 @@ class StateReader:
             entry = _Entry(*entries[at]) if at < len(entries) else None
             if not (entry and entry.sharding and entry.sharding[:5] == saved[:5]):
                 raise ValueError(f"the ranks have saved different tensors for {name}")
-            yield (
-                shards.Sharding(*entry.sharding).offset,
-                entry.shape,
-                functools.partial(self._read, rank, entry),
-            )
+            offset = shards.Sharding(*entry.sharding).offset
+            yield offset, entry.shape, functools.partial(self._read, rank, entry)
 
     def _read(self, rank: int, entry: _Entry) -> Tensor:
         owner, offset = self._layout(rank)["locations"][entry.blob]

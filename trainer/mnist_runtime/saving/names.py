@@ -1,5 +1,6 @@
 """Chooses what to keep from `state` and from the names of the calling code."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -29,16 +30,14 @@ def require_restorable(state: Mapping[str, Any], frames: list[FrameType]) -> Non
 
 def add_state(objects: Objects, state: Mapping[str, Any], frames: list[FrameType], loader: Any) -> None:
     """First what is left out or is the loader's, so that no other name leads into it."""
-    names = dict(reversed(list(_names(frames))))
+    names = ChainMap(*(scope.values() for scope in scopes_of(frames)))
     objects.ignored = {str(name).removeprefix("self.") for name, value in state.items() if value is None}
     for name in objects.ignored:
         objects.add_opaque(name, names.get(name))
         objects.add_opaque(f"self.{name}", getattr(names.get("self"), "__dict__", {}).get(name))
     for path, part in _pipeline(loader):
-        is_asked_for = (
-            isinstance(part, Dataset) and has_state(part) and any(part is each for each in state.values())
-        )
-        if isinstance(part, IterableDataset) or not is_asked_for:
+        can_be_kept = isinstance(part, Dataset) and not isinstance(part, IterableDataset) and has_state(part)
+        if not (can_be_kept and any(part is each for each in state.values())):
             objects.add_opaque(path, part)
     seen = objects.ids()
     for name, value in state.items():
@@ -63,11 +62,6 @@ def add_names(objects: Objects, frames: list[FrameType]) -> None:
     for scope in scopes:
         if scope.local or not objects.get(f"<{scope.title}>"):
             objects.add_scope(scope)
-
-
-def _names(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
-    for scope in scopes_of(frames):
-        yield from scope.values().items()
 
 
 def _pipeline(loader: Any) -> Iterator[tuple[str, Any]]:

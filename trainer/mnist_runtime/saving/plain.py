@@ -213,10 +213,9 @@ class Objects:
         return kind is not Kind.OPAQUE or is_plain or self.holds(value)
 
     def _obstacle(self, path: str, node: Node, content: Any) -> str | None:
-        is_part = (
-            node.found.in_data or node.found.in_module or node.found.kind is Kind.MODULE
-        ) and not node.whole
-        problem = pickling.obstacle(content, self.refer, _MOST_BYTES_OF_A_PART if is_part else None)
+        is_part = node.found.in_data or node.found.in_module or node.found.kind is Kind.MODULE
+        most_bytes = _MOST_BYTES_OF_A_PART if is_part and not node.whole else None
+        problem = pickling.obstacle(content, self.refer, most_bytes)
         if problem and node.whole:  # unless the object does without this part when it is pickled
             self._require_picklable(path, node.found.value)
         return problem
@@ -304,9 +303,7 @@ def _differing(now: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, A
 
 def _signature(array: Any, *, whole: bool) -> tuple[Any, ...]:
     """torch counts changes in place, but not those through `.data`, and numpy counts none."""
-    if not isinstance(array, Tensor):
-        return (digest(array, whole=whole),)
-    version = 0 if array.is_inference() else array._version
+    version = array._version if isinstance(array, Tensor) and not array.is_inference() else 0
     return version, digest(array, whole=whole)
 
 

@@ -97,9 +97,8 @@ class ScriptState:
     def has_gradients(self) -> bool:
         """Whether gradients may be waiting for an optimizer. FSDP and DeepSpeed keep theirs out of sight."""
         parameters = (each for own in self.optimizers.values() for each in stateful.parameters_of(own))
-        return any(map(deepspeed_engine.is_engine, self.kept.values())) or any(
-            each.grad is not None or pickling.is_sharded(each) for each in parameters
-        )
+        has_engine = any(map(deepspeed_engine.is_engine, self.kept.values()))
+        return has_engine or any(each.grad is not None or pickling.is_sharded(each) for each in parameters)
 
     def weights(self, stepped: list[Optimizer]) -> dict[str, list[Tensor]]:
         """For notes. They include what an optimizer changes and is not kept, which is a usual fault."""
@@ -168,9 +167,8 @@ class ScriptState:
         changes = Changes(reader.load(_PLAIN, self.objects.resolve, lists=lists), record["left_out"])
         self._lists = lists if at_top else None
         if resized:
-            changes.left_out = changes.left_out | {
-                path: None for path, node in self.objects.nodes.items() if node.found.in_data
-            }
+            of_data = {path: None for path, node in self.objects.nodes.items() if node.found.in_data}
+            changes.left_out = changes.left_out | of_data
 
         apply = functools.partial(self.objects.apply, changes, with_generators=is_own)
         apply()

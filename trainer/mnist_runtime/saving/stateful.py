@@ -84,9 +84,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def is_partitioned(optimizer: Optimizer) -> bool:
     """Whether each rank has the state of some parameters, as in a ZeroRedundancyOptimizer."""
-    return hasattr(optimizer, "consolidate_state_dict") and isinstance(
-        vars(optimizer).get("optim"), Optimizer
-    )
+    inner = vars(optimizer).get("optim")
+    return hasattr(optimizer, "consolidate_state_dict") and isinstance(inner, Optimizer)
 
 
 def is_flattened(optimizer: Optimizer) -> bool:
@@ -190,9 +189,8 @@ def _update_group(group: dict[str, Any], loaded: dict[str, Any]) -> None:
 
 def _load_partition(optimizer: Any, state: dict[str, Any]) -> None:
     inner, numbers = optimizer.optim, {id(each): at for at, each in enumerate(parameters_of(optimizer))}
-    for group, inner_group, saved in zip(
-        optimizer.param_groups, inner.param_groups, state["param_groups"], strict=True
-    ):
+    groups = zip(optimizer.param_groups, inner.param_groups, state["param_groups"], strict=True)
+    for group, inner_group, saved in groups:
         _update_group(group, saved)
         _update_group(inner_group, saved)
     own = enumerate(numbers[id(each)] for each in parameters_of(inner))

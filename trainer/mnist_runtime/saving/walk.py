@@ -113,9 +113,8 @@ def kind_of(value: Any, package: str, in_data: bool = False, trusted: bool = Fal
     if issubclass(kind, _RECORDS) or is_own_class:
         return Kind.OBJECT
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
-    return (
-        Kind.OBJECT if not is_standard and (in_data or trusted or _only_holds_values(value)) else Kind.OPAQUE
-    )
+    is_object = not is_standard and (in_data or trusted or _only_holds_values(value))
+    return Kind.OBJECT if is_object else Kind.OPAQUE
 
 
 def _only_holds_values(value: Any) -> bool:

@@ -27,11 +27,9 @@ class FolderFormat:
 
     def conclude(self, config: WorkerConfig, result: Result) -> Report:
         """The report of a run that has come to its end."""
-        kept = (
-            f"{self.kept_in} {config.folder}"
-            if config.folder
-            else f"{self.not_kept}, as the run has no storage"
-        )
+        kept = f"{self.not_kept}, as the run has no storage"
+        if config.folder:
+            kept = f"{self.kept_in} {config.folder}"
         # In a pod the operator judges, as minAccuracy may change while the run trains.
         if config.mode != "pod" and (shortfall := result.shortfall(config.spec.min_accuracy)):
             return report(Reason.ACCURACY_TOO_LOW, f"{shortfall}; {kept}", result=result)

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import mnist_store as storage
 from mnist_api.documents import dump_document
-from mnist_api.failure import TrainingError, invalid_config
+from mnist_api.failure import invalid_config
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, CHECKPOINTS_FOLDER, KIND, MANIFEST_FILE, MODEL_FILES
-from mnist_api.reasons import Reason
 from mnist_api.result import Result
 from mnist_store import Checkpoint, Folder
-from mnist_store.folder import read
+from mnist_store.folder import read, refused
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.folder.format import FolderFormat
 from mnist_supervisor.folder.publisher import Publisher
@@ -54,13 +53,13 @@ class Opening:
             checkpoint = self._borrow_checkpoint(borrowed_from)
         saved = config.saved_step
         if saved and (checkpoint is None or (borrowed_from and checkpoint.step < saved)):
-            raise _refused(
+            raise refused(
                 f"the run had saved step {saved}, but {config.folder} holds no usable checkpoint, as when "
                 "its storage was emptied or replaced: restore the folder and name it in a new run's "
                 "resumeFrom, or apply a new run to start again"
             )
         if checkpoint and self._format.version_key not in checkpoint.header:
-            raise _refused(
+            raise refused(
                 f"the checkpoint of step {checkpoint.step} in {borrowed_from or config.folder} is not a "
                 f"{self._format.section}'s: use what saved it, or start a new run in another folder"
             )
@@ -96,7 +95,7 @@ class Opening:
         sections = re.findall(r"(?m)^  (recipe|script):", manifest or "")
         if sections and self._format.section not in sections:
             fix = "use another folder" if config.mode == "pod" else _OTHER_OUTPUT
-            raise _refused(f"{config.folder} holds the unfinished run of a {sections[0]}: {fix}")
+            raise refused(f"{config.folder} holds the unfinished run of a {sections[0]}: {fix}")
         return read(storage.newest_checkpoint, folder)
 
     def _borrow_checkpoint(self, location: str) -> Checkpoint | None:
@@ -108,7 +107,7 @@ class Opening:
         fix += ", or remove resumeFrom to start from step 0"
         if self._format.fix_if_finished and read(storage.read_result, folder):
             fix = self._format.fix_if_finished
-        raise _refused(f"resumeFrom: {location} holds no usable checkpoint: {fix}")
+        raise refused(f"resumeFrom: {location} holds no usable checkpoint: {fix}")
 
     def _has_changed(self, folder: Folder) -> bool:
         changes = set(_checkpoints_listing(folder)).symmetric_difference(self._listing)
@@ -139,7 +138,3 @@ def _refuse_to_replace_foreign_files(folder: Folder) -> None:
 
 def _checkpoints_listing(folder: Folder) -> list[str]:
     return read(lambda each: each.names(CHECKPOINTS_FOLDER), folder)
-
-
-def _refused(message: str) -> TrainingError:
-    return TrainingError(Reason.CHECKPOINT_REFUSED, message)

@@ -73,9 +73,8 @@ class Publisher:
         if (store := self.store) is None:
             return
         store.write_manifest(manifest)
-        self._saver = BackgroundSaver(
-            store, self._config.spec.checkpoint.keep, resumed=None if earlier else saved
-        )
+        keep = self._config.spec.checkpoint.keep
+        self._saver = BackgroundSaver(store, keep, resumed=None if earlier else saved)
         self._notes = Flusher("notes for checking a resume", self._store_notes, _NOTES_SECONDS)
         if saved is None:
             return

@@ -98,9 +98,8 @@ class ResumeCheck:
 
     def _compare_setups(self, rank: int, setup: Json) -> None:
         assert self._step is not None
-        setups = {
-            at: own["setup"] for at, own in self._expected.get(self._step, {}).items() if "setup" in own
-        }
+        notes = self._expected.get(self._step, {})
+        setups = {at: own["setup"] for at, own in notes.items() if "setup" in own}
         if (first := setups.get(rank) or next(iter(setups.values()), None)) is None:
             return
         self._tolerated[rank] = tolerance(first, setup)
@@ -114,11 +113,10 @@ class ResumeCheck:
             tolerated = self._tolerated.get(rank, 0)
             if each := find_difference(expected[rank], note, step=step, rank=rank, tolerated=tolerated):
                 found.append(each)
+        updated = any(note.get("updated") and expected[rank].get("updated") for rank, note in again.items())
         if difference := first_of(found):
             self._decide("Rounding" if difference.is_rounding else "Differs", str(difference))
-        elif self._step is not None and any(
-            note.get("updated") and expected[rank].get("updated") for rank, note in again.items()
-        ):
+        elif self._step is not None and updated:
             self._own = Resume(verdict="Exact", step=self._step)  # unless a later step differs
 
     def _decide(self, verdict: Verdict, message: str) -> None:

@@ -4,10 +4,9 @@ A snapshot takes the same way, but only once its round has failed.
 """
 
 import shutil
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from mnist_api.model import Json
@@ -87,13 +86,12 @@ class Saves:
     def store_snapshot(self, seconds: float, *, saved_step: int, absent: Callable[[], set[int]]) -> None:
         """If it is newer than every checkpoint. `absent` gives the workers that will add nothing to it."""
         config, publisher, step = self._config, self._publisher, self._snapshots.step or 0
-        deadline, drained = time.monotonic() + seconds, threading.Event()
+        deadline = time.monotonic() + seconds
         if is_news := step > max(publisher.newest_step, saved_step):
             for rank, staged in self._snapshots.take().items():
                 self._writer.submit(self._store_part, rank, staged)
-        self._writer.submit(self._post, {"kind": "drained", "worker": config.worker})
-        self._writer.submit(drained.set)
-        drained.wait(seconds)
+        drained = self._writer.submit(self._post, {"kind": "drained", "worker": config.worker})
+        wait([drained], seconds)
 
         def all_have_spoken() -> bool:
             return publisher.newest_step >= step or len(self.drained_workers | absent()) == config.workers

@@ -60,9 +60,6 @@ def explain_death(
 def _out_of_memory(who: str, config: WorkerConfig) -> Report:
     limit = host.memory_limit()
     detail = f" (limit {limit >> 20}Mi)" if limit else ""
-    fix = (
-        "raise spec.resources.limits.memory"
-        if config.mode == "pod"
-        else "use fewer processes or a smaller batch"
-    )
+    in_pod = config.mode == "pod"
+    fix = "raise spec.resources.limits.memory" if in_pod else "use fewer processes or a smaller batch"
     return report(Reason.OUT_OF_MEMORY, f"{who} ran out of memory{detail}: {fix}")

@@ -21,11 +21,10 @@ class GoodputMeter:
                 return
             if not self._stepped:
                 when, self._stepped = datetime.fromtimestamp(first, UTC), True
-                self.account = (
-                    self.account.resumed(shared.first_step, when)
-                    if self.account
-                    else TimeAccount(step=shared.first_step, until=when)
-                )
+                if self.account:
+                    self.account = self.account.resumed(shared.first_step, when)
+                else:
+                    self.account = TimeAccount(step=shared.first_step, until=when)
             self._work_until(datetime.fromtimestamp(shared.last_step_time, UTC))
 
     def finish(self) -> TimeAccount | None:

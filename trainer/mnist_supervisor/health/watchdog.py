@@ -62,9 +62,8 @@ class Watchdog:
         # In other stages a rank may idle while one that is out of sight works.
         watched = len(ranks) == self._config.world_size and all(each.stage != "Stopping" for each in ranks)
         is_opaque = watched and any(sample.opaque for sample in ranks)
-        starting = is_opaque or (
-            watched and all(sample.stage in ("Starting", "Preparing") and sample.waiting for sample in ranks)
-        )
+        are_meeting = all(sample.stage in ("Starting", "Preparing") and sample.waiting for sample in ranks)
+        starting = is_opaque or (watched and are_meeting)
         unexcused = self._age("excuse", None if training or (watched and not starting) else now)
         longest = max([min(still, unexcused), *unheard.values(), *frozen.values()])
         if longest >= self._timeout:

@@ -94,9 +94,8 @@ class RendezvousServer:
 
     def announce_end(self, worker: int, report: Report, restart: FailedRound | None) -> None:
         """With `restart`, all workers are to meet again."""
-        self._broadcast(
-            "ended", worker=worker, report=report.to_json(), restart=restart and restart.to_json()
-        )
+        failed = restart and restart.to_json()
+        self._broadcast("ended", worker=worker, report=report.to_json(), restart=failed)
 
     def close(self) -> None:
         with self._changed:

@@ -88,10 +88,8 @@ def _fork(config: WorkerConfig, slot: RankSlot, main: RankMain) -> int:
     try:
         print_to(slot.output)
         host.name_process(f"mnist-rank-{slot.rank}")
-        os.environ.update(
-            RANK=str(slot.rank), LOCAL_RANK=str(slot.local_rank), WORLD_SIZE=str(config.world_size)
-        )
-        os.environ["LOCAL_WORLD_SIZE"] = str(config.local_world_size)
+        os.environ.update(RANK=str(slot.rank), LOCAL_RANK=str(slot.local_rank))
+        os.environ.update(WORLD_SIZE=str(config.world_size), LOCAL_WORLD_SIZE=str(config.local_world_size))
         main(slot.channel, slot.rank, slot.local_rank)
     finally:
         os._exit(1)

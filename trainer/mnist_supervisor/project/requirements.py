@@ -111,9 +111,8 @@ class Requirements:
             return f".{unquote(url.removeprefix(root))}"
         if vcs := source.get("vcs_info"):
             url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
-        return f"{name} @ {url}" + (
-            f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-        )
+        fragment = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+        return f"{name} @ {url}{fragment}"
 
     def _file(self, name: str, lines: list[str]) -> Path:
         (path := self._scratch / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
@@ -176,11 +175,8 @@ def with_login(pin: str, lines: list[str]) -> str:
     if not (url := _URL.search(pin)) or url["login"]:
         return pin
     expanded = (_VARIABLE.sub(lambda found: os.environ.get(found[1]) or found[0], line) for line in lines)
-    stated = [
-        each
-        for each in map(_URL.search, expanded)
-        if each and each.group("scheme", "host") == url.group("scheme", "host")
-    ]
+    urls = filter(None, map(_URL.search, expanded))
+    stated = [each for each in urls if each.group("scheme", "host") == url.group("scheme", "host")]
     same = [each for each in stated if each["path"] == url["path"]]
     login = next((each["login"] for each in same or stated if each["login"]), "")
     return pin[: url.start("host")] + login + pin[url.start("host") :]

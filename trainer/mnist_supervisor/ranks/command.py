@@ -82,8 +82,9 @@ def environment(
     config: WorkerConfig, *, start: Json, own_address: str, work: Path, runtime: Path, packages: Path | None
 ) -> dict[str, str]:
     """For all of this worker's ranks. Locally they are one group, as they share the machine's devices."""
+    pod, local_restarts = config.mode == "pod", config.restarts + config.restarts_left
     defaults = {
-        "OMP_NUM_THREADS": host.thread_count(config.local_world_size, pod=config.mode == "pod"),
+        "OMP_NUM_THREADS": host.thread_count(config.local_world_size, pod=pod),
         "PYTHONUNBUFFERED": 1,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
         "USER": "mnist",  # torch names a cache after it, and a pod's uid has no name
@@ -100,9 +101,7 @@ def environment(
         "ROLE_WORLD_SIZE": config.world_size,
         "TORCHELASTIC_RUN_ID": config.uid or config.name,
         "TORCHELASTIC_RESTART_COUNT": start["restarts"],
-        "TORCHELASTIC_MAX_RESTARTS": config.spec.recovery.max_restarts
-        if config.mode == "pod"
-        else config.restarts + config.restarts_left,
+        "TORCHELASTIC_MAX_RESTARTS": config.spec.recovery.max_restarts if pod else local_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
         OUTPUT_DIR_VARIABLE: work,
         startup.PACKAGES_VARIABLE: packages or "",
@@ -125,17 +124,12 @@ def load_command(*_: object) -> StartRanks:
 
 
 def _start(slot: RankSlot, order: Json) -> "subprocess.Popen[bytes]":
-    own = {
-        "RANK": slot.rank,
-        "ROLE_RANK": slot.rank,
-        "LOCAL_RANK": slot.local_rank,
-        CHANNEL_VARIABLE: slot.channel,
-    }
+    ranks = {"RANK": str(slot.rank), "ROLE_RANK": str(slot.rank), "LOCAL_RANK": str(slot.local_rank)}
     try:
         return subprocess.Popen(
             order["command"],
             cwd=order["folder"],
-            env=order["environment"] | {name: str(value) for name, value in own.items()},
+            env=order["environment"] | ranks | {CHANNEL_VARIABLE: str(slot.channel)},
             stdout=slot.output,
             stderr=slot.output,
             start_new_session=True,

@@ -78,10 +78,8 @@ class RankGroup:
 
     def samples(self) -> list[RankSample]:
         pids, loader = self.pids, self._server.pid if self.is_ordered else None
-        return [
-            self.signs[each.rank].sample(pids.get(each.rank, loader), started=bool(pids))
-            for each in self.live
-        ]
+        ranks = [slot.rank for slot in self.live]
+        return [self.signs[rank].sample(pids.get(rank, loader), started=bool(pids)) for rank in ranks]
 
     def log_stacks(self) -> None:
         slots = [slot for slot in self.live if slot.shared.heartbeat]

@@ -1,5 +1,6 @@
 """Prometheus metrics for all of a worker's ranks, read from their shared state when scraped."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from itertools import accumulate
@@ -91,7 +92,7 @@ def _gpu_values(uuid: str) -> _Values:
     import pynvml
 
     values: _Values = {}
-    try:
+    with contextlib.suppress(pynvml.NVMLError):  # a MIG slice, for one, has no utilisation
         pynvml.nvmlInit()
         try:
             handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -101,6 +102,4 @@ def _gpu_values(uuid: str) -> _Values:
             values[TrainerMetric.GPU_UTILIZATION] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
         finally:
             pynvml.nvmlShutdown()
-    except pynvml.NVMLError:  # a MIG slice, for one, has no utilisation
-        pass
     return values

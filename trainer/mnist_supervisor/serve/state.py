@@ -95,6 +95,7 @@ class WorkerState:
         shared, rates = self.shared[0], self.rates[0]
         finite = {name: value for name, value in self.logged.last.items() if math.isfinite(value)}
         steps, samples = rates.steps_per_second, rates.samples_per_second
+        steps_left = max(0, shared.total_steps - shared.step)
         return Progress(
             epoch=shared.epoch,
             total_epochs=shared.total_epochs,
@@ -103,24 +104,21 @@ class WorkerState:
             loss=finite.pop("loss", shared.figure("loss")),
             accuracy=finite.pop("accuracy", shared.figure("accuracy")),
             samples_per_second=samples and samples * self.config.world_size,
-            eta_seconds=max(0, shared.total_steps - shared.step) / steps
-            if steps and shared.total_steps
-            else None,
+            eta_seconds=steps_left / steps if steps and shared.total_steps else None,
             steps_per_second=steps,
             metrics=finite or None,
         ).replace(**dict.fromkeys(self.omitted_figures))
 
     def heartbeat(self) -> Heartbeat:
         first_step = self.shared[0].figure("first_step_time")
+        has_progress = self.knows_step(self.config.ranks[0]) or self.logged.by_rank
         return Heartbeat(
             stage=self._stage,
             stage_seconds=round(time.monotonic() - self._stage_began, 3),
             missing_workers=self.missing_workers,
             silent_workers=self.silent_workers if self.met else None,
             first_step_time=None if first_step is None else datetime.fromtimestamp(first_step, UTC),
-            progress=self.progress()
-            if self.knows_step(self.config.ranks[0]) or self.logged.by_rank
-            else None,
+            progress=self.progress() if has_progress else None,
             checkpoint=self.checkpoint,
             account=self.meter.account if 0 in self.config.ranks else None,
             resume=self.resume,

@@ -25,20 +25,16 @@ def _catch_up(flags: argparse.Namespace) -> str:
     if (manifest := read_manifest_text(folder)) is None:
         raise invalid_config(f"{location} holds no {MANIFEST_FILE}: name the folder of a run that has begun")
     spec = parse_spec(parse_documents(manifest)[0]["spec"])
-    settings = (
-        Mlflow.model_validate_json(flags.mlflow) if flags.mlflow else spec.tracking and spec.tracking.mlflow
-    )
+    stored = spec.tracking and spec.tracking.mlflow
+    settings = Mlflow.model_validate_json(flags.mlflow) if flags.mlflow else stored
     if not settings:
         raise invalid_config(f"the run has no tracker: add spec.tracking to {location}/{MANIFEST_FILE}")
     if (result := read_result(folder)) and not status:
         status = "FAILED" if result.shortfall(spec.min_accuracy) else "FINISHED"
     if named := re.search(rf"-({UID_PATTERN})/?$", location):
         uid = uid or named[1]
-    if (
-        not uid
-        and "://" not in location
-        and all(folder.read(name) is None for name in (IDENTITY_FILE, ".lock"))
-    ):
+    may_be_copy = not uid and "://" not in location
+    if may_be_copy and all(folder.read(name) is None for name in (IDENTITY_FILE, ".lock")):
         raise invalid_config(
             f"{location} is a copy: send it from where it trained, as with `kubectl mnist track`"
         )

@@ -31,9 +31,8 @@ def tags(labels: dict[str, str], **facts: str | None) -> dict[str, str]:
 
 
 def figures(result: Result) -> dict[str, float]:
-    fields = flatten(result.model_dump(exclude={"format_version", "metrics", "resume"})) | (
-        result.metrics or {}
-    )
+    own = result.model_dump(exclude={"format_version", "metrics", "resume"})
+    fields = flatten(own) | (result.metrics or {})
     return {f"result.{name}": value for name, value in fields.items() if isinstance(value, int | float)}
 
 

@@ -25,9 +25,8 @@ def end_tracking(tracker: Tracker, config: WorkerConfig, ending: Report) -> Trac
         return None
     status = {Reason.COMPLETED: "FINISHED", Reason.INTERRUPTED: "KILLED"}.get(Reason(ending.reason), "FAILED")
     may_go_on = config.mode == "pod" and not ending.result
-    if tracker.end(
-        status, ending.result, seconds=_SECONDS_BEFORE_A_RESTART if may_go_on else _SECONDS_AT_THE_END
-    ):
+    seconds = _SECONDS_BEFORE_A_RESTART if may_go_on else _SECONDS_AT_THE_END
+    if tracker.end(status, ending.result, seconds=seconds):
         return tracker.state
     if not config.folder:
         rest = "with no storage the rest is lost"

@@ -127,9 +127,8 @@ class Server:
         if "Host header" in text:
             fix = "add that host to the server's --allowed-hosts"
         elif status in (401, 403):
-            where = (
-                f"the Secret {name}" if (name := self._settings.secret_name) else "tracking.mlflow.secretName"
-            )
+            secret = self._settings.secret_name
+            where = f"the Secret {secret}" if secret else "tracking.mlflow.secretName"
             fix = f"check {USER_VARIABLE} and {PASSWORD_VARIABLE}, or {TOKEN_VARIABLE} (in a pod, {where})"
         return MlflowError(f"MLflow at {self._uri} answered {status} ({one_line(text, 120)}): {fix}")
 

@@ -113,9 +113,8 @@ class Tracker:
         status, result = ending
         if result:
             self._send_points(run, [(result.steps, time.time(), description.figures(result))])
-            facts = description.tags(
-                {}, device=result.device_name or result.device, weights=result.weights_sha256
-            )
+            device = result.device_name or result.device
+            facts = description.tags({}, device=device, weights=result.weights_sha256)
             self._server.log_words(run, "tags", facts)
         self._server.set_status(run, status or ("FAILED" if run.status == "FAILED" else "KILLED"))
 
