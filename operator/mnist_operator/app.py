@@ -76,8 +76,7 @@ def configure_logging() -> None:
     """One JSON object a line."""
     handler = logging.StreamHandler()
     names = {"levelname": "level", "name": "logger"}
-    handler.setFormatter(
-        JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
-    )
+    formatter = JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
+    handler.setFormatter(formatter)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.getLogger("kopf").setLevel(logging.WARNING)  # it would log every event that it hands us

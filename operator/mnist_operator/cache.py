@@ -101,9 +101,8 @@ class Cache:
             run = uid if kind is ApiKind.TRAINING else metadata["labels"][UID_LABEL]
             value = self._parse(kind, resource)
         except Exception as error:  # anyone can put our label on anything, and it must not stop the rest
-            logger.warning(
-                "ignoring %s %s/%s: %r", kind.name.lower(), metadata["namespace"], metadata["name"], error
-            )
+            name = f"{metadata['namespace']}/{metadata['name']}"
+            logger.warning("ignoring %s %s: %r", kind.name.lower(), name, error)
             return False
         if known and known.run != run:
             self._forget(uid)

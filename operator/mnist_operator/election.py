@@ -49,10 +49,8 @@ class Election:
         try:
             lease = await self._cluster.get(ApiKind.LEASE, self._namespace, self._name)
             if lease is None:
-                metadata = {"namespace": self._namespace, "name": self._name}
-                written = await self._cluster.create(
-                    ApiKind.LEASE, {"metadata": metadata, "spec": self._record()}
-                )
+                new = {"metadata": {"namespace": self._namespace, "name": self._name}, "spec": self._record()}
+                written = await self._cluster.create(ApiKind.LEASE, new)
             elif lease["spec"].get("holderIdentity") in (None, "", self._identity) or self._expired(lease):
                 written = await self._cluster.replace(ApiKind.LEASE, lease | {"spec": self._record()})
             else:

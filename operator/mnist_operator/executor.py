@@ -54,9 +54,8 @@ class Executor:
             logger.info("%s", status.message, extra=run | {"phase": status.phase, "reason": status.reason})
         before = training.status
         for reason, times in rounds.newly_counted(before, status).items():
-            await self._emit_event(
-                training, reason, _of_restarts(training, status, reason, times), now, times
-            )
+            message = _of_restarts(training, status, reason, times)
+            await self._emit_event(training, reason, message, now, times)
         if ends_attempt(before, status) or (status.reason != before.reason and status.reason in _STATES):
             await self._emit_event(training, status.reason, status.message, now)
         if (resume := status.resume) and resume.verdict == "Differs" and resume != before.resume:
@@ -124,9 +123,8 @@ class Executor:
         if policy := self._settings.network_policy:
             await self._ensure(training, ApiKind.NETWORK_POLICY, children.network_policy(training, policy))
         await self._ensure(training, ApiKind.SERVICE, children.service(training))
-        job = children.job(
-            training, start.attempt, one_node=start.one_node, watches_nodes=self._cache.nodes.readable
-        )
+        watches_nodes = self._cache.nodes.readable
+        job = children.job(training, start.attempt, one_node=start.one_node, watches_nodes=watches_nodes)
         await self._ensure_job(training, job)
 
     async def _ensure_job(self, training: Training, job: Json) -> None:

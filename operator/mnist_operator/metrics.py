@@ -54,10 +54,8 @@ class _Runs(Collector):
             if metric.value.labels[: len(RUN_LABELS)] == RUN_LABELS
         }
         # A deleted run and its namesake may be cached together for a moment.
-        runs = {
-            (each.namespace, each.name): each
-            for each in sorted(self._cache.trainings(), key=lambda t: t.created)
-        }
+        oldest_first = sorted(self._cache.trainings(), key=lambda each: each.created)
+        runs = {(each.namespace, each.name): each for each in oldest_first}
         for identity, training in runs.items():
             for metric, value, *labels in self._samples(training):
                 if value is not None:

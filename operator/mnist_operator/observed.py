@@ -255,9 +255,8 @@ def _container_fields(pod: Json, conditions: dict[str, Json], created: datetime,
 def _end_fields(pod: Json, conditions: dict[str, Json]) -> Json:
     status, deleted_by = _at(pod, "status"), _time(pod["metadata"].get("deletionTimestamp"))
     # No kubelet will ever report on a pod that was deleted before it had a node.
-    ended = status.get("phase") in ("Succeeded", "Failed") or bool(
-        deleted_by and "nodeName" not in pod["spec"]
-    )
+    deleted_unplaced = deleted_by is not None and "nodeName" not in pod["spec"]
+    ended = status.get("phase") in ("Succeeded", "Failed") or deleted_unplaced
     return {
         "ended": ended,
         "deleted_by": deleted_by,

@@ -65,9 +65,8 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
             decided = _between_attempts(training, status, observed, now)
         decided = _with_spares(training, decided, observed)
     workers = observed.workers_of(decided.status.attempt)
-    silent = (
-        liveness.silent_workers(observed, workers) if decided.status.reason == Reason.WORKER_SILENT else ()
-    )
+    reports_silence = decided.status.reason == Reason.WORKER_SILENT
+    silent = liveness.silent_workers(observed, workers) if reports_silence else ()
     workers = [
         replace(each, ready=False) if each.lost_with_node or each.index in silent else each
         for each in workers
@@ -292,9 +291,8 @@ def _after_the_end(training: Training, observed: Observed, now: datetime) -> Pla
     expiry = None if retention is None else end + timedelta(seconds=retention)
     if expiry and now >= expiry:
         return Plan(status, [DeleteJob(job) for job in observed.jobs if not job.deleting])
-    return Plan(
-        status, cleanup.retire(training, observed, _attempts(observed), now), wake_at=expiry, poll=holding
-    )
+    actions = cleanup.retire(training, observed, _attempts(observed), now)
+    return Plan(status, actions, wake_at=expiry, poll=holding)
 
 
 def _attempts(observed: Observed) -> set[int]:

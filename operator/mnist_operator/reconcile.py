@@ -57,9 +57,8 @@ class Reconciler:
 
         training, decided = decision
         now = self._clock()
-        if decided.status != training.status and not await self._executor.write_status(
-            training, decided.status, now
-        ):
+        changed = decided.status != training.status
+        if changed and not await self._executor.write_status(training, decided.status, now):
             await list_run(self._cluster, self._cache, training)
             return 0
         try:

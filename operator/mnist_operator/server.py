@@ -17,9 +17,8 @@ async def serving(
 ) -> AsyncIterator[None]:
     async def health(_: web.Request) -> web.Response:
         problem = health_problem()
-        return web.Response(
-            text=problem or "ok", status=HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
-        )
+        status = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
+        return web.Response(text=problem or "ok", status=status)
 
     app = web.Application()
     app.add_routes([web.get(HEALTH_ROUTE, health), web.get(METRICS_ROUTE, make_aiohttp_handler(registry))])

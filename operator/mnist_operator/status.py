@@ -4,6 +4,7 @@ from datetime import datetime
 
 from mnist_api.display import display
 from mnist_api.goodput import TimeAccount
+from mnist_api.names import UID_LABEL
 from mnist_api.reasons import Reason
 from mnist_api.resume import worst
 from mnist_api.status import Condition, Phase, Status
@@ -91,14 +92,13 @@ def with_derived_fields(
         status = status.replace(progress=at_rest)
     status = _with_goodput(training.status, status, now).replace(
         observed_generation=training.generation,
-        selector=training.selector,
+        selector=f"{UID_LABEL}={training.uid}",
         tracking=status.tracking if training.spec.tracking else None,
         workers=len(live),
         ready_workers=sum(worker.ready for worker in live),
     )
-    return status.replace(
-        display=display(status, training.spec.workers), conditions=_conditions(training, status, now)
-    )
+    conditions = _conditions(training, status, now)
+    return status.replace(display=display(status, training.spec.workers), conditions=conditions)
 
 
 def _conditions(training: Training, status: Status, now: datetime) -> list[Condition]:

@@ -121,10 +121,6 @@ class Training:
         return {NAME_LABEL: name, UID_LABEL: self.uid, "app.kubernetes.io/managed-by": "mnist-operator"}
 
     @property
-    def selector(self) -> str:
-        return f"{UID_LABEL}={self.uid}"
-
-    @property
     def reference(self) -> Json:
         return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
 

@@ -55,13 +55,8 @@ class WorkQueue:
             except Exception as error:  # one bad run must not hold up the others
                 failures = self._failures[key] = self._failures.get(key, 0) + 1
                 delay = min(0.25 * 2 ** min(failures, 10), _LONGEST_BACKOFF)
-                logger.warning(
-                    "a pass failed, retrying in %g s: %s",
-                    delay,
-                    error,
-                    extra={"uid": key},
-                    exc_info=not isinstance(error, ApiError),
-                )
+                message = f"a pass failed, retrying in {delay:g} s: {error}"
+                logger.warning(message, extra={"uid": key}, exc_info=not isinstance(error, ApiError))
             finally:
                 self._busy.discard(key)
             if key in self._wanted:

@@ -63,6 +63,5 @@ def spare_name(job_name: str) -> str:
 
 def _labels(metadata: Json) -> dict[str, str]:
     labels = metadata["labels"].items()
-    return {key: value for key, value in labels if key.rpartition("/")[2] not in _JOB_LABELS} | {
-        SPARE_LABEL: "true"
-    }
+    kept = {key: value for key, value in labels if key.rpartition("/")[2] not in _JOB_LABELS}
+    return kept | {SPARE_LABEL: "true"}

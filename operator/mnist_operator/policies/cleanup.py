@@ -36,7 +36,6 @@ def _end_sidecars(worker: WorkerPod, now: datetime, *, logs_stored: bool) -> Act
 
 
 def creates_no_more_pods(job: Job, workers: list[WorkerPod]) -> bool:
-    """The Job will create no more pods."""
     accounted = job.failed_indexes | {worker.index for worker in workers if worker.done or worker.deleted_by}
     return job.failure is not None or (len(accounted) >= job.size and not job.queued)
 
@@ -54,8 +53,7 @@ def retire(training: Training, observed: Observed, attempts: Iterable[int], now:
         actions += filter(None, (_end_sidecars(each, now, logs_stored=logs_stored) for each in workers))
         if job is None or job.deleting or any(each.alive(now) for each in workers):
             continue
-        if not creates_no_more_pods(job, workers) or (
-            job.in_queue and any(each.lost(now) for each in workers)
-        ):
+        keeps_quota = job.in_queue and any(each.lost(now) for each in workers)
+        if keeps_quota or not creates_no_more_pods(job, workers):
             actions.append(DeleteJob(job))
     return actions

@@ -87,9 +87,8 @@ def _of_placed_workers(job: Job, workers: list[WorkerPod], observed: Observed, n
             return Cause(Reason.STARTING_WORKERS, message, worker.index)
     if (since := running_since(job, workers)) is None:
         return Cause(Reason.STARTING_WORKERS, "pulling the image and starting the workers")
-    return _of_rendezvous(observed, workers, now - since) or Cause(
-        Reason.STARTING_WORKERS, "the workers are starting"
-    )
+    unmet = _of_rendezvous(observed, workers, now - since)
+    return unmet or Cause(Reason.STARTING_WORKERS, "the workers are starting")
 
 
 def _of_container(training: Training, worker: WorkerPod, observed: Observed) -> Cause | None:

@@ -76,9 +76,8 @@ def silent_workers(observed: Observed, workers: list[WorkerPod]) -> set[int]:
 def silence(status: Status, observed: Observed, workers: list[WorkerPod]) -> Cause | None:
     """What to say of the silent workers of an attempt that trains."""
     # Perhaps to another replica: a throughput is in the status only while it is live.
-    answered = status.reason == Reason.WORKER_SILENT or (
-        status.progress and status.progress.samples_per_second
-    )
+    throughput = status.progress and status.progress.samples_per_second
+    answered = status.reason == Reason.WORKER_SILENT or throughput
     if not (answered or observed.ever_answered):  # a network that keeps the operator out is no silence
         return None
     indexes = silent_workers(observed, workers)

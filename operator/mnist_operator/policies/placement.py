@@ -106,12 +106,8 @@ def _down_nodes(worker: WorkerPod, count: str, observed: Observed) -> list[str]:
     """Those that the worker could use if they were up."""
     if not _TAINTED.search(count):
         return []
-    wanted = worker.node_selector.items()
-    return sorted(
-        name
-        for name, node in (observed.nodes or {}).items()
-        if not node.ready and wanted <= node.labels.items()
-    )
+    down = {name: node for name, node in (observed.nodes or {}).items() if not node.ready}
+    return sorted(name for name, node in down.items() if worker.node_selector.items() <= node.labels.items())
 
 
 def _names_down_taint(count: str) -> bool:

@@ -55,9 +55,7 @@ def restart_or_fail(
 ) -> Status:
     if (ending := why_final(training, status, cause)) is not None:
         return fail(training, status, cause, ending, ended=ended, now=now)
-    counts = status.restarts_by_cause | {
-        cause.reason.value: status.restarts_by_cause.get(cause.reason, 0) + 1
-    }
+    times = status.restarts_by_cause.get(cause.reason, 0) + 1
     restarts = status.restarts + (cause.reason not in UNCHARGED)
     in_a_row, delay = _backoff(status, cause.reason, now)
     when = f" in {delay} s" if delay else ""
@@ -71,7 +69,7 @@ def restart_or_fail(
     status = next_attempt(status, ended).replace(
         restarts=restarts,
         restarts_in_a_row=in_a_row,
-        restarts_by_cause=counts,
+        restarts_by_cause=status.restarts_by_cause | {cause.reason.value: times},
         next_attempt_time=whole_second(now) + timedelta(seconds=delay) if delay else None,
     )
     phase: Phase = "Pending" if cause.reason in _NO_ROOM else "Restarting"

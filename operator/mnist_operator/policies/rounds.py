@@ -18,9 +18,8 @@ def count(
 ) -> tuple[Status, Cause | None]:
     """Of one attempt's workers. With it the failure that was one too many, if maxRestarts was lowered."""
     news = [heartbeat, *(worker.report for worker in workers)]
-    heard = max(
-        (each.rounds for each in news if each and each.rounds), key=lambda each: each.count, default=None
-    )
+    told = [each.rounds for each in news if each and each.rounds]
+    heard = max(told, key=lambda each: each.count, default=None)
     if heard is None or not workers:
         return status, None
     counted = counted_in(status, workers[0].attempt)
@@ -36,11 +35,8 @@ def count(
         restarts_by_cause=dict(Counter(status.restarts_by_cause) + new),
         counted_rounds=CountedRounds(attempt=workers[0].attempt, by_cause=dict(counted + new)),
     )
-    causes = [
-        failure.with_node(_cause_of(each), workers)
-        for each in heard.recent[-unheard.total() :]
-        if each.reason in IN_PLACE
-    ]
+    recent = [each for each in heard.recent[-unheard.total() :] if each.reason in IN_PLACE]
+    causes = [failure.with_node(_cause_of(each), workers) for each in recent]
     too_many = None
     if unheard.total() > left:
         too_many = causes.pop() if causes else Cause(Reason(next(iter(unheard))), "a worker failed")
