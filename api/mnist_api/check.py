@@ -57,6 +57,5 @@ class Message(Record):
     @classmethod
     def all_in(cls, log: str) -> list[Self]:
         # Anywhere in a line, as a model may have printed without ending its own.
-        return [
-            cls.model_validate_json(line.partition(_MARK)[2]) for line in log.split("\n") if _MARK in line
-        ]
+        marked = [line.partition(_MARK)[2] for line in log.split("\n") if _MARK in line]
+        return [cls.model_validate_json(text) for text in marked]

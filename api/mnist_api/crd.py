@@ -111,9 +111,8 @@ class _WithRules(GenerateJsonSchema):
         generated = super().model_schema(schema)
         model = schema["cls"]
         if issubclass(model, Input) and model.rules:
-            generated["x-kubernetes-validations"] = [
-                {"rule": rule.cel, "message": rule.message} for rule in model.rules
-            ]
+            rules = [{"rule": rule.cel, "message": rule.message} for rule in model.rules]
+            generated["x-kubernetes-validations"] = rules
         # An absent object defaults to {}, so that its own defaults and rules apply.
         for field in model.model_fields.values():
             if isinstance(field.default_factory, type) and issubclass(field.default_factory, Input):

@@ -54,11 +54,8 @@ class _Constructor(SafeConstructor):
             return node.value
         if re.fullmatch(r"[-+]?[0-9]*[89][0-9]*", node.value):
             return int(node.value)
-        return (
-            self.construct_yaml_int(node)
-            if str(node.tag).endswith("int")
-            else self.construct_yaml_float(node)
-        )
+        is_whole = str(node.tag).endswith("int")
+        return self.construct_yaml_int(node) if is_whole else self.construct_yaml_float(node)
 
     def construct_document(self, node: Node) -> Any:
         if _expanded_size(node, {}) > _MOST_VALUES:

@@ -19,9 +19,8 @@ def parse_labels(text: str, flag: str = "--node-selector") -> dict[str, str]:
 
 
 def labels_of_flags(texts: Iterable[str]) -> dict[str, str]:
-    return checked_labels(
-        {key: value for each in texts for key, value in parse_labels(each, "--label").items()}
-    )
+    labels = {key: value for each in texts for key, value in parse_labels(each, "--label").items()}
+    return checked_labels(labels)
 
 
 def checked_labels(labels: Mapping[str, object]) -> dict[str, str]:

@@ -41,9 +41,8 @@ def read_manifest(file: Path | BinaryIO, *, called: str | None = None) -> Manife
     try:
         resource = _only_training(parse_documents(read_text(file)))
         metadata, spec = _metadata(resource), resource.get("spec")
-        return Manifest(
-            name=metadata.get("name"), metadata=metadata, spec=parse_spec({} if spec is None else spec)
-        )
+        parsed = parse_spec({} if spec is None else spec)
+        return Manifest(name=metadata.get("name"), metadata=metadata, spec=parsed)
     except (DocumentError, ManifestError) as error:
         raise ManifestError(one_line(f"{called or file}: {error}")) from None
 

@@ -59,9 +59,8 @@ def trainer_among(containers: Iterable[object]) -> Json:
 
 def by_node_name(operator: str, nodes: Iterable[str]) -> Json:
     """A term of a node affinity. A requirement holds one name, and those of one term must all be met."""
-    return {
-        "matchFields": [{"key": "metadata.name", "operator": operator, "values": [node]} for node in nodes]
-    }
+    requirements = [{"key": "metadata.name", "operator": operator, "values": [node]} for node in nodes]
+    return {"matchFields": requirements}
 
 
 def without_preemption(message: str) -> str:

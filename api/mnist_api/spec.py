@@ -15,6 +15,7 @@ from mnist_api.tracking import Tracking
 Engine = Literal["ddp", "deepspeed"]
 # Untyped in the CRD, because int-or-string would refuse the everyday `cpu: 0.5`.
 Quantity = Annotated[str | int | float, WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})]
+_RECIPE_FIELDS = [to_camel(field) for field in Recipe.model_fields if field != "pretrained"]
 _TEN_YEARS = 10 * 365 * 24 * 3600
 
 
@@ -176,11 +177,7 @@ class Spec(Input):
         Rule(
             # An absent recipe is stored as an empty one. CEL cannot see pretrained, which has two types.
             cel="!has(self.script) || !has(self.recipe) || !("
-            + " || ".join(
-                f"has(self.recipe.{to_camel(field)})"
-                for field in Recipe.model_fields
-                if field != "pretrained"
-            )
+            + " || ".join(f"has(self.recipe.{field})" for field in _RECIPE_FIELDS)
             + ")",
             holds=lambda spec: spec.script is None or not spec.recipe.to_json(),
             message="a run trains a recipe or a script, not both: remove one",

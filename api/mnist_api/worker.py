@@ -138,9 +138,8 @@ class Report(WorkerNews):
                 saved = saved.replace(error=one_line(saved.error, limit))
             if (tracked := report.tracking) and tracked.error:
                 tracked = tracked.replace(error=one_line(tracked.error, limit))
-            report = report.replace(
-                message=one_line(report.message, limit), checkpoint=saved, tracking=tracked
-            )
+            message = one_line(report.message, limit)
+            report = report.replace(message=message, checkpoint=saved, tracking=tracked)
             encoded = report.model_dump_json(by_alias=True, exclude_none=True).encode()
             if len(encoded) <= _REPORT_BYTES:
                 return encoded

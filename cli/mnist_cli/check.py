@@ -90,9 +90,8 @@ def _devices(pool: PoolReport) -> list[str]:
 
 def _links(pool: PoolReport) -> list[str]:
     links: dict[str, LinkReading] = {f"within {node.name}": node.within for node in pool.nodes if node.within}
-    links |= {
-        f"between {' and '.join(node.between.nodes)}": node.between for node in pool.nodes if node.between
-    }
+    pairs = [node.between for node in pool.nodes if node.between]
+    links |= {f"between {' and '.join(link.nodes)}": link for link in pairs}
     if pool.all_nodes:
         links[f"among all {len(pool.all_nodes.nodes)} nodes"] = pool.all_nodes
     rows = []

@@ -26,15 +26,10 @@ def as_one_document(resources: list[Json], *, is_list: bool) -> Json:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str | None]]) -> list[str]:
     """As kubectl prints one: never cut or wrapped. A column with nothing in it is left out."""
-    columns = [
-        [title, *(one_line(cell or "-") for cell in cells)]
-        for title, *cells in zip(header, *rows, strict=True)
-        if any(cells)
-    ]
-    widths = [max(map(cell_len, column)) for column in columns]
-    return [
-        "  ".join(
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in zip(*columns, strict=True)
-    ]
+    columns = []
+    for title, *cells in zip(header, *rows, strict=True):
+        if any(cells):
+            column = [title, *(one_line(cell or "-") for cell in cells)]
+            width = max(map(cell_len, column))
+            columns.append([cell + " " * (width - cell_len(cell)) for cell in column])
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]

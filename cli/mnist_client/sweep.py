@@ -41,9 +41,8 @@ class Sweep:
         failed = [run for run in self if check and run.status.phase == "Failed"]
         if len(failed) == len(self):
             status = failed[0].status
-            raise RunFailedError(
-                f"every run of {self.name} failed, the first ({status.reason}): {status.message}", status
-            )
+            message = f"every run of {self.name} failed, the first ({status.reason}): {status.message}"
+            raise RunFailedError(message, status)
         for run in failed:
             warn(f"{run.name} failed ({run.status.reason}): {run.status.message}")
         return self

@@ -119,9 +119,8 @@ class LocalRun:
             port = re.search(rb"(?m)^serving metrics on port (\d+)\n", log.read(1 << 16))
         beat = _heartbeat(int(port[1])) if port else None
         if beat is None or beat.stage in ("Starting", "Rendezvous"):
-            status = Status(
-                phase="Starting", reason=Reason.STARTING_WORKERS, message="the workers are starting"
-            )
+            message = "the workers are starting"
+            status = Status(phase="Starting", reason=Reason.STARTING_WORKERS, message=message)
             return _with_progress(status, self._read_report() or beat)
         status = Status(phase="Running", reason=Reason.TRAINING, message="training on this machine")
         return _with_progress(status, beat)

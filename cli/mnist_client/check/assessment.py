@@ -114,11 +114,8 @@ def _disagreements(readings: Sequence[Reading]) -> Iterator[Finding]:
             whose = "most others'" if usual else "another's, and no majority says which are right"
             yield _about(reading, "WeightsDiffer", f"its weights differ from {whose}: {fix}")
         # A wrong gradient reaches every rank, so the weights would still agree.
-        alike = [
-            each.gradients
-            for each in readings
-            if (each.device, each.driver) == (reading.device, reading.driver)
-        ]
+        peers = [each for each in readings if (each.device, each.driver) == (reading.device, reading.driver)]
+        alike = [each.gradients for each in peers]
         usual = _majority(alike)
         if broken and reading.non_finite_step == min(broken):
             message = (
@@ -140,11 +137,8 @@ def _slow_links(nodes: Sequence[NodeReport], limits: Check) -> Iterator[Finding]
         links: dict[str, LinkReading] = {node.name: link for node in nodes if (link := getattr(node, side))}
         model = {node.name: node.devices[0].device for node in nodes}
         for name, link in links.items():
-            alike = [
-                other.bytes_per_second / 1e9
-                for owner, other in links.items()
-                if owner != name and (other.ranks, model[owner]) == (link.ranks, model[name])
-            ]
+            peers = [other for owner, other in links.items() if owner != name and model[owner] == model[name]]
+            alike = [other.bytes_per_second / 1e9 for other in peers if other.ranks == link.ranks]
             speed, least = link.bytes_per_second / 1e9, limits.min_bandwidth
             if least and speed < least:
                 measure = f"below --min-bandwidth {least:g}"
@@ -173,9 +167,8 @@ def _shortfalls(nodes: Sequence[NodeReport], whole: LinkReading | None, limits: 
             message = f"all nodes together reach {speed:.3g} GB/s, below --min-bandwidth {least:g}"
             yield Finding(kind="SlowPool", message=message)
         if len(devices) == 1:
-            yield Finding(
-                kind="SlowPool", message="--min-bandwidth cannot be checked on one device: add another"
-            )
+            message = "--min-bandwidth cannot be checked on one device: add another"
+            yield Finding(kind="SlowPool", message=message)
     if most := limits.max_step_ms:
         slow = [device.compute_seconds * 1e3 for device in devices if device.compute_seconds * 1e3 > most]
         if slow:

@@ -67,10 +67,8 @@ def plan_deletion(cluster: Connection, runs: list[RunResource], *, files: bool) 
 
 
 def _about(run: RunResource) -> str:
-    note = (
-        f"; its claim {run.claim} goes with the last run that owns it" if deletes_claim(run.storage) else ""
-    )
-    return (run.status.phase or "New") + note
+    note = f"; its claim {run.claim} goes with the last run that owns it"
+    return (run.status.phase or "New") + (note if deletes_claim(run.storage) else "")
 
 
 def _files_of(cluster: Connection, runs: list[RunResource], others: list[RunResource]) -> list[_StoredFiles]:

@@ -94,9 +94,8 @@ class Kubectl(Connection):
                 raise ClusterError(errors.read().decode(errors="replace"))
 
     def _start(self, *arguments: str, stdin: int, stderr: IO[bytes] | int) -> Popen[bytes]:
+        command = ["kubectl", *as_options(self.flags), *arguments]
         try:
-            return Popen(
-                ["kubectl", *as_options(self.flags), *arguments], stdin=stdin, stdout=PIPE, stderr=stderr
-            )
+            return Popen(command, stdin=stdin, stdout=PIPE, stderr=stderr)
         except FileNotFoundError:
             raise MnistError("kubectl is not on PATH: install it") from None

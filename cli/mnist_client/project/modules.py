@@ -92,7 +92,6 @@ def _takes_model_arguments(function: ast.FunctionDef) -> bool:
 
 
 def _may_define(text: str, name: str) -> bool:
-    for node in ast.walk(ast.parse(text)):
-        if {name, "*", "__getattr__"} & {getattr(node, field, None) for field in ("name", "asname", "id")}:
-            return True
-    return False
+    nodes = ast.walk(ast.parse(text))
+    names = {getattr(node, field, None) for node in nodes for field in ("name", "asname", "id")}
+    return not names.isdisjoint({name, "*", "__getattr__"})

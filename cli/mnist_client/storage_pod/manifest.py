@@ -69,9 +69,8 @@ def pod_manifest(name: str, access: StorageAccess, holder: Pod | None, *, avoid:
 
 
 def _container(access: StorageAccess, trainer: Json) -> Json:
-    user = {
-        key: value for key, value in trainer.get("securityContext", {}).items() if key.startswith("runAs")
-    }
+    security = trainer.get("securityContext", {})
+    user = {key: value for key, value in security.items() if key.startswith("runAs")}
     container = {
         "name": CONTAINER,
         "image": access.image,
@@ -84,9 +83,8 @@ def _container(access: StorageAccess, trainer: Json) -> Json:
     if not (access.s3 or access.tracks):
         return container
     logins = s3_variables(access.s3) + tracking_variables(access.spec["tracking"] if access.tracks else None)
-    variables = {
-        each["name"]: each for each in (*logins, *access.spec.get("env", []), *trainer.get("env", []))
-    }
+    stated = [*access.spec.get("env", []), *trainer.get("env", [])]
+    variables = {each["name"]: each for each in logins + stated}
     return container | {"env": list(variables.values()), "envFrom": trainer.get("envFrom")}
 
 
@@ -113,9 +111,8 @@ def _placing_labels(stated: Json) -> set[str]:
             terms += [rule.get("podAffinityTerm", rule) for rule in rules]
     keys: set[str] = set()
     for selector in (term.get("labelSelector", {}) for term in terms):
-        keys.update(
-            selector.get("matchLabels", {}), (each["key"] for each in selector.get("matchExpressions", []))
-        )
+        keys.update(selector.get("matchLabels", {}))
+        keys.update(each["key"] for each in selector.get("matchExpressions", []))
     return keys
 
 
@@ -137,9 +134,8 @@ def _tolerations(access: StorageAccess, stated: Json, holder: Pod | None) -> lis
     own = stated.get("tolerations") or access.spec.get("tolerations") or pool.get("tolerations") or []
     tolerations = [*own, {"key": gpu, "operator": "Exists", "effect": "NoSchedule"}]
     if holder:  # it may be another run's, on a node with other taints or one that has been cordoned since
-        tolerations += [
-            each for each in holder.spec.get("tolerations", []) if each.get("key") not in DOWN_TAINTS
-        ]
+        holders = holder.spec.get("tolerations", [])
+        tolerations += [each for each in holders if each.get("key") not in DOWN_TAINTS]
         tolerations.append({"key": "node.kubernetes.io/unschedulable", "operator": "Exists"})
     return tolerations
 

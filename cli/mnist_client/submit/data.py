@@ -52,9 +52,8 @@ def local_weights(text: str) -> Dataset | None:
 def _names_pictures(table: Path) -> bool:
     with suppress(OSError), table.open("rb") as stream:
         first_lines = stream.read(1 << 14).replace(b"\0", b"").splitlines()[:5]
-        return any(
-            len(line) < 500 and re.search(rb"(?i)\.(jpe?g|png|webp|tiff?)\b", line) for line in first_lines
-        )
+        short_lines = [line for line in first_lines if len(line) < 500]
+        return any(re.search(rb"(?i)\.(jpe?g|png|webp|tiff?)\b", line) for line in short_lines)
     return False
 
 

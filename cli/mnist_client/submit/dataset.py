@@ -39,9 +39,8 @@ class Dataset:
             paths = dict(_walk(origin, hidden)) if origin.is_dir() else {origin.name: origin}
             if hidden:
                 warn(f"leaving out {len(hidden)} hidden in {origin}, such as {', '.join(hidden[:10])}")
-            progress = TransferProgress(
-                f"Reading {origin}", sum(path.stat().st_size for path in paths.values())
-            )
+            total = sum(path.stat().st_size for path in paths.values())
+            progress = TransferProgress(f"Reading {origin}", total)
             files = {}
             with ThreadPoolExecutor(4) as pool:
                 for name, file in zip(paths, pool.map(_describe, paths.values()), strict=True):
@@ -115,13 +114,11 @@ def _walk(root: Path, hidden: list[str]) -> Iterator[tuple[str, Path]]:
 
     for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
         above = {each.resolve() for each in (Path(parent), *Path(parent).absolute().parents)}
-        dotted = [
-            name for name in (*folders, *names) if name.startswith(".") and not name.startswith(_USUAL_HIDDEN)
-        ]
-        hidden += [Path(parent, name).relative_to(root).as_posix() for name in sorted(dotted)]
-        folders[:] = sorted(
-            each for each in folders if each[0] != "." and Path(parent, each).resolve() not in above
-        )
+        dotted = sorted(name for name in (*folders, *names) if name.startswith("."))
+        unusual = [name for name in dotted if not name.startswith(_USUAL_HIDDEN)]
+        hidden += [Path(parent, name).relative_to(root).as_posix() for name in unusual]
+        visible = sorted(name for name in folders if name[0] != ".")
+        folders[:] = [name for name in visible if Path(parent, name).resolve() not in above]
         for path in (Path(parent, name) for name in sorted(names) if name[0] != "."):
             yield path.relative_to(root).as_posix(), path
 

@@ -3,7 +3,7 @@
 import copy
 import json
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -69,7 +69,9 @@ def draft(
     if labels := checked_labels(given.get("labels", {})):
         metadata["labels"] = (metadata.get("labels") or {}) | labels
     datasets = _apply(target, spec, given)
-    code = _read_code(spec, given["code"] or code_beside(file, spec))
+    paths = given["code"] or code_beside(file, spec)
+    as_modules = not spec.get("script") and not any(path.is_dir() for path in paths)
+    code = Project.read(paths, as_modules=as_modules) if paths else None
     resources = []
     for number, values in enumerate(variations):
         understood = vary(own := copy.deepcopy(spec), values)
@@ -153,11 +155,6 @@ def _of_sweep(metadata: Json, number: int, values: Json) -> Json:
 
 def fresh_name(start: str) -> str:
     return start[:57] + secrets.token_hex(3)
-
-
-def _read_code(spec: Json, paths: Sequence[Path]) -> Project | None:
-    as_modules = not spec.get("script") and not any(path.is_dir() for path in paths)
-    return Project.read(paths, as_modules=as_modules) if paths else None
 
 
 def _attach_code(target: Target, spec: Json, code: Project | None, *, warns: bool) -> None:

@@ -26,6 +26,7 @@ _SHARED = (
     "init-from",
     "resume-from",
 )
+_NUMBER_OR_SWITCH = re.compile(r"true|false|[-+]?(0|[1-9]\d*)?(\.\d+)?(?<=\d)(e[-+]?\d+)?")
 _FIELDS = {field.alias for field in Spec.model_fields.values()}
 _FLAGS = {spelling: flag for flag in FLAGS for spelling in (flag.name, flag.keyword)}
 
@@ -101,9 +102,7 @@ def _set_flag(spec: Json, flag: Flag, value: Any) -> None:
 
 def _understood(value: Any) -> Any:
     """A typed number is a number in tables, though the script gets it as it was typed."""
-    if isinstance(value, Typed) and re.fullmatch(
-        r"true|false|[-+]?(0|[1-9]\d*)?(\.\d+)?(?<=\d)(e[-+]?\d+)?", value
-    ):
+    if isinstance(value, Typed) and _NUMBER_OR_SWITCH.fullmatch(value):
         return parse_value(value, "--sweep")
     return plain(value)
 
@@ -120,13 +119,9 @@ def _script_place(command: list[str]) -> int:
 
 def _places(command: list[str], name: str) -> list[int]:
     spellings = [name] if name.startswith("-") else [f"--{name}", name]
-    return [
-        place
-        for place, word in enumerate(command)
-        if place > _script_place(command)
-        and word.partition("=")[0] in spellings
-        and (word.startswith("-") or "=" in word)
-    ]
+    arguments = list(enumerate(command))[_script_place(command) + 1 :]
+    options = [(place, word) for place, word in arguments if word.startswith("-") or "=" in word]
+    return [place for place, word in options if word.partition("=")[0] in spellings]
 
 
 def _set_argument(command: list[str], name: str, value: Any) -> None:
