@@ -53,16 +53,13 @@ class TrainerConfig(WorkerConfig):
 
 
 def read_config(flags: argparse.Namespace) -> TrainerConfig:
-    if not in_pod():
-        return _local_config(flags)
-    assignment = read_assignment()
-    worker = pod_config(assignment.replace(spec=override(assignment.spec, flags)), flags.metrics_port)
-    return TrainerConfig(
-        **vars(worker),
-        data=flags.data,
-        test_batch_size=flags.test_batch_size,
-        log_interval=flags.log_interval,
-    )
+    if in_pod():
+        assignment = read_assignment()
+        worker = pod_config(assignment.replace(spec=override(assignment.spec, flags)), flags.metrics_port)
+        config = TrainerConfig(**vars(worker), data=flags.data)
+    else:
+        config = _local_config(flags)
+    return replace(config, test_batch_size=flags.test_batch_size, log_interval=flags.log_interval)
 
 
 def stated_manifest(flags: argparse.Namespace) -> Manifest:
@@ -119,8 +116,6 @@ def _local_config(flags: argparse.Namespace) -> TrainerConfig:
         # A launcher that restarts the command repeats its flags, and must not cost the run its checkpoints.
         overwrite=flags.overwrite and not any(number(name, 0) for name in _RESTART_COUNTS),
         metrics_port=flags.metrics_port,
-        test_batch_size=flags.test_batch_size,
-        log_interval=flags.log_interval,
         model_file=SAVE_MODEL_FILE if flags.save_model else None,
     )
     if place is None:

@@ -106,7 +106,9 @@ def test_backbone_has_its_own_rate_as_in_torchs_parameter_groups():
     groups = [{"params": [theirs["body"]], "lr": 0.0005}, {"params": [theirs["head"]], "lr": 0.05}]
     for parameter in (*ours.values(), *theirs.values()):
         parameter.grad = torch.arange(3.0)
-    FusedOptimizer(ours, chosen.optimizer, {}, {"head"}).step(0.05)
+    fused = FusedOptimizer(ours, chosen.optimizer, {}, {"head"})
+    fused.set_rate(0.05)
+    fused.step()
     torch.optim.AdamW(groups, weight_decay=chosen.optimizer.weight_decay).step()
     torch.testing.assert_close(ours, theirs)
 

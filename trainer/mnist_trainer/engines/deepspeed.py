@@ -1,8 +1,8 @@
 """DeepSpeed with ZeRO 0 to 3. It needs no compiler: the optimizer, schedule and precision are ours."""
 
+import math
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import deepspeed
 import torch
@@ -48,12 +48,11 @@ class DeepSpeedEngine:
         self._parameters = list(trainable.values())
         groups = rate_groups(trainable, self._settings.optimizer, classifier.head())
         self._factors = [factor for factor, _ in groups]
-        self._optimizer = _torch_optimizer(
-            [{"params": list(group.values())} for _, group in groups], self._settings.optimizer
-        )
-        self._checking: Callable[[], AbstractContextManager[None]] = nullcontext
+        parameter_groups = [{"params": list(group.values())} for _, group in groups]
+        self._optimizer = _torch_optimizer(parameter_groups, self._settings.optimizer)
+        self._layer_order: LayerOrder | None = None
         if self._stage and world_size > 1 and is_users(self._settings.model):
-            self._checking = LayerOrder(classifier, self._stage, images, shard_to).checking
+            self._layer_order = LayerOrder(classifier, self._stage, images, shard_to)
         classifier.sharded = self._stage == 3
         config = _config(resolution, world_size, values=sum(each.numel() for each in self._parameters))
         # DeepSpeed calls collectives by names that torch deprecates, which would be logged at every step.
@@ -95,7 +94,7 @@ class DeepSpeedEngine:
         return total
 
     def predict(self, images: Tensor) -> Tensor:
-        with self._checking():
+        with self._layer_order.checking() if self._layer_order else nullcontext():
             logits: Tensor = self._engine(images)
         return logits
 
@@ -131,12 +130,11 @@ def _config(resolution: Resolution, world_size: int, *, values: int) -> Json:
     settings = resolution.settings
     users = parse_deepspeed_config(settings.deepspeed_config)
     bucket = min((values // 1024 + 2) * 1024, _LARGEST_BUCKET)
+    micro_batch = math.ceil(settings.global_batch_size / (world_size * resolution.accumulation))
     return {
         **users.tuning,
         # DeepSpeed only counts with the micro batch. The batches, which may be uneven, are cut by us.
-        "train_micro_batch_size_per_gpu": -(
-            -settings.global_batch_size // (world_size * resolution.accumulation)
-        ),
+        "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_accumulation_steps": resolution.accumulation,
         "gradient_clipping": settings.optimizer.gradient_clipping,
         "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice in every step

@@ -48,17 +48,13 @@ def cpu_copy(tensor: Tensor) -> Tensor:
 
 
 def cpu_copies(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: cpu_copy(value) if _is_dense(value) else _reloaded(name, value) for name, value in state.items()
-    }
+    return {name: _copy(name, value) for name, value in state.items()}
 
 
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided
-
-
-def _reloaded(name: str, value: Any) -> Any:
-    """A copy, and the proof that a resume can load it."""
+def _copy(name: str, value: Any) -> Any:
+    """What is no dense tensor is saved and loaded, which also proves that a resume can load it."""
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return cpu_copy(value)
     try:
         return from_bytes(to_bytes(value))
     except (pickle.PickleError, AttributeError, TypeError):

@@ -58,10 +58,8 @@ class FusedOptimizer:
             rate.fill_(learning_rate * factor)
 
     @torch.no_grad()
-    def step(self, learning_rate: float | None = None, *, skip: Tensor | None = None) -> None:
+    def step(self, *, skip: Tensor | None = None) -> None:
         """`skip` is 1 or 0 on the device, so that the host need not learn whether gradients overflowed."""
-        if learning_rate is not None:
-            self.set_rate(learning_rate)
         for (_, group), rate in zip(self._groups, self._rates, strict=True):
             self._step(group, rate, skip)
 

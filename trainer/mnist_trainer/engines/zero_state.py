@@ -70,9 +70,8 @@ def restore(
         for moment in moments:
             value = state[moment].to(engine.device)
             if stage == 3:  # its setter for whole tensors fails on sizes that the ranks do not divide
-                fragments.safe_set_local_optimizer_state(
-                    parameter, _own_part(value, parameter, engine), moment
-                )
+                part = _own_part(value, parameter, engine)
+                fragments.safe_set_local_optimizer_state(parameter, part, moment)
             else:
                 fragments.safe_set_full_optimizer_state(parameter, value, moment)
 

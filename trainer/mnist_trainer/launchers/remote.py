@@ -70,10 +70,9 @@ def _code_options(spec: Spec, flags: argparse.Namespace) -> list[str]:
     factories = (spec.recipe.model, spec.recipe.data and spec.recipe.data.factory)
     modules = {each.partition(":")[0] for each in factories if isinstance(each, str) and ":" in each}
     folders = [flags.file.parent, Path()] if flags.file else [Path()]
-    found = [
-        [file for each in folders if (file := each / f"{name}.py").is_file()] for name in sorted(modules)
-    ]
-    return [f"--code={files[0]}" for files in found if files]
+    candidates = ([folder / f"{name}.py" for folder in folders] for name in sorted(modules))
+    found = (next(filter(Path.is_file, files), None) for files in candidates)
+    return [f"--code={file}" for file in found if file]
 
 
 def _fetch(name: str, namespace: str | None, flags: argparse.Namespace) -> int:

@@ -7,7 +7,6 @@ from mnist_api.documents import DocumentError, read_config
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
-from mnist_api.spec import Spec
 
 SAVE_MODEL_FILE = Path("mnist_cnn.pt")
 _NODES = _PROCESSES_PER_NODE = 2  # the scripts' defaults
@@ -49,7 +48,8 @@ def translate(values: Json, flags: argparse.Namespace, *, world_size: int | None
     if flags.batch_size:
         if flags.global_batch_size is not None:
             raise _both("--batch-size", "--global-batch-size")
-        recipe["globalBatchSize"] = flags.batch_size * (world_size or _shape(values).world_size)
+        shape = {name: values.get(name) for name in ("workers", "gpusPerWorker", "processesPerWorker")}
+        recipe["globalBatchSize"] = flags.batch_size * (world_size or parse_spec(shape).world_size)
 
 
 def _set_engine(values: Json, flags: argparse.Namespace) -> None:
@@ -77,9 +77,8 @@ def _set_shape(values: Json, flags: argparse.Namespace) -> None:
         values["gpusPerWorker"] = 0
     processes = flags.proc_per_node
     if processes and (flags.processes_per_worker or flags.gpus_per_worker or processes) != processes:
-        raise _both(
-            "--proc_per_node", "--gpus-per-worker" if flags.gpus_per_worker else "--processes-per-worker"
-        )
+        other = "--gpus-per-worker" if flags.gpus_per_worker else "--processes-per-worker"
+        raise _both("--proc_per_node", other)
     remote = is_remote(flags)
     if remote:
         if flags.nnodes and (flags.workers or flags.nnodes) != flags.nnodes:
@@ -99,10 +98,6 @@ def _set_shape(values: Json, flags: argparse.Namespace) -> None:
         values["processesPerWorker"] = processes
         if values.get("gpusPerWorker"):
             values["gpusPerWorker"] = processes
-
-
-def _shape(values: Json) -> Spec:
-    return parse_spec({name: values.get(name) for name in ("workers", "gpusPerWorker", "processesPerWorker")})
 
 
 def _both(one: str, other: str) -> TrainingError:

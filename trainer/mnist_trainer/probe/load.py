@@ -68,6 +68,7 @@ class Load:
             dist.all_reduce(torch.zeros(size, device=self._device), group=group)
         self._first_state = {name: each.clone() for name, each in self._model.state_dict().items()}
         optimizer = FusedOptimizer(self._parameters, _OPTIMIZER, {})
+        optimizer.set_rate(_OPTIMIZER.learning_rate)
         times, begun, over = self._pass_seconds, time.perf_counter(), False
         while not over:
             batch = self._batch(len(times) * self._world_size + self._rank)
@@ -80,16 +81,15 @@ class Load:
             gradients = self._gradients()
             # The wish to stop travels with the gradients, so that all ranks end at one step.
             wish = len(times) >= _LEAST_STEPS and time.perf_counter() - begun >= seconds
-            message = torch.cat(
-                [*(each.reshape(-1) for each in gradients), loss.view(1), loss.new_tensor([wish])]
-            )
+            flat = [each.reshape(-1) for each in gradients]
+            message = torch.cat([*flat, loss.view(1), loss.new_tensor([wish])])
             if self.non_finite_step is None and not message.isfinite().all():
                 self.non_finite_step = len(times)
             dist.all_reduce(message, group=group)
             *means, rest = message.div_(self._world_size).split([*(each.numel() for each in gradients), 2])
             for gradient, mean in zip(gradients, means, strict=True):
                 gradient.copy_(mean.view(gradient.shape))
-            optimizer.step(_OPTIMIZER.learning_rate)
+            optimizer.step()
             over = bool(rest[1])
         self.steps, self.accuracy = len(times), self._evaluate()
 

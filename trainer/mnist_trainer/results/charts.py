@@ -34,9 +34,8 @@ def make_chart(
         return None
     low, high = (max(0, min(values) - 0.002), min(1, max(values) + 0.002)) if shares else (0, max(values))
     gap = _round_gap((high - low) / 5 or 1)
-    y_ticks = [
-        count * gap for count in range(math.floor(low / gap), max(1, math.ceil(high / gap - 1e-9)) + 1)
-    ]
+    lowest, highest = math.floor(low / gap), max(1, math.ceil(high / gap - 1e-9))
+    y_ticks = [count * gap for count in range(lowest, highest + 1)]
     x_ticks = range(0, steps + 1, max(1, int(_round_gap(steps / 5))))
     to_x, to_y = _axis(0, steps, LEFT, RIGHT), _axis(y_ticks[0], y_ticks[-1], BOTTOM, TOP)
     return Chart(

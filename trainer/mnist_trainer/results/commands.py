@@ -115,9 +115,8 @@ def _evaluate(run: SavedRun, flags: argparse.Namespace) -> int:
         confusion = [[*pair, count] for pair, count in sorted(scores.confusion.items())]
         totals = {"images": scores.images, "accuracy": scores.accuracy, "loss": scores.loss}
         totals["macroF1"] = scores.macro_f1
-        print(
-            json.dumps(totals | {"classes": [vars(each) for each in scores.classes], "confusion": confusion})
-        )
+        classes = [vars(each) for each in scores.classes]
+        print(json.dumps(totals | {"classes": classes, "confusion": confusion}))
         return 0
     print(
         f"accuracy {scores.accuracy:.2%} ({scores.right} of {scores.images} "

@@ -53,9 +53,8 @@ def _metadata(card: Card) -> dict[str, str]:
         "input_shape": card.input_shape,
         "centre_crop": card.centre_crop,
     }
-    return {"model": card.model} | {
-        key: json.dumps(value, ensure_ascii=False) for key, value in values.items()
-    }
+    encoded = {key: json.dumps(value, ensure_ascii=False) for key, value in values.items()}
+    return {"model": card.model} | encoded
 
 
 def _to_safetensors(classifier: Classifier, card: Card) -> bytes:

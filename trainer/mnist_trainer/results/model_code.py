@@ -19,9 +19,7 @@ _NOT_THE_USERS = re.compile(
 def pack_model_code() -> bytes | None:
     files = dict(sorted(filter(None, map(_users_file, list(sys.modules.items())))))
     if sum(path.stat().st_size for path in files.values()) > _MOST_BYTES:
-        log.warning(
-            "the model's modules are over %d MiB, so the run's folder gets no copy", _MOST_BYTES >> 20
-        )
+        log.warning(f"the model's modules are over {_MOST_BYTES >> 20} MiB, so the run's folder gets no copy")
         return None
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:

@@ -45,11 +45,9 @@ def fit_picture(path: Path, card: Card, *, as_is: bool = False) -> Fitted:
         raise invalid_data(f"the model takes {channels} channels, which no picture has: use evaluate --on")
     with open_picture(path) as opened:
         if framing and (as_is or look.polarity == "none"):
-            whole = framing.centre == 1 and opened.size == (width, height)
+            steps = [] if framing.centre == 1 and opened.size == (width, height) else ["cropped", "scaled"]
             part = crop_picture(opened, functools.partial(centre_box, framing=framing), framing, white)
-            return Fitted(
-                scale(part, framing).transpose(2, 0, 1).copy(), [] if whole else ["cropped", "scaled"]
-            )
+            return Fitted(scale(part, framing).transpose(2, 0, 1).copy(), steps)
         picture = flatten(opened, white).convert("RGB")
     if as_is or look.polarity == "none":
         steps = [] if picture.size == (width, height) else ["scaled"]

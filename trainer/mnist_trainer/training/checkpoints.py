@@ -131,9 +131,8 @@ def weights_digest(weights: dict[str, Any]) -> str:
         for name, value in _leaves(key, weights[key]):
             if isinstance(value, Tensor):
                 digest.update(f"{name} {value.dtype} {list(value.shape)}\n".encode())
-                digest.update(
-                    value.detach().to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
-                )
+                flat = value.detach().to_dense().reshape(-1).contiguous()
+                digest.update(flat.view(torch.uint8).numpy().tobytes())
             else:
                 digest.update(f"{name} {value!r}\n".encode())
     return digest.hexdigest()

@@ -3,14 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-_SCORES = (
-    "test_loss",
-    "accuracy",
-    "macro_f1",
-    "validation_loss",
-    "validation_accuracy",
-    "validation_macro_f1",
-)
+_TEST_SCORES = ("test_loss", "accuracy", "macro_f1")
+_VALIDATION_SCORES = ("validation_loss", "validation_accuracy", "validation_macro_f1")
 
 
 @dataclass(kw_only=True)
@@ -37,7 +31,7 @@ class TrainCounters:
 
     def scores(self) -> dict[str, Any]:
         """Of the last evaluation, under the names that a row of the history and the result have too."""
-        return {name: getattr(self, name) for name in _SCORES}
+        return {name: getattr(self, name) for name in _TEST_SCORES + _VALIDATION_SCORES}
 
     @property
     def train_loss(self) -> float:

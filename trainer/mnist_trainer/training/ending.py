@@ -32,9 +32,8 @@ def finish(run: RecipeRun) -> None:
     staged = None
     if run.checkpointer:
         run.checkpointer.wait()
-        staged = run.checkpointer.stage_files(
-            {MODEL_FILE: to_bytes(weights), **_beside_the_model(run, result)}
-        )
+        files = {MODEL_FILE: to_bytes(weights), **_beside_the_model(run, result)}
+        staged = run.checkpointer.stage_files(files)
     run.channel.ask("publish", result=result.to_json(), folder=staged and str(staged))
     if run.config.model_file:
         try:

@@ -118,23 +118,18 @@ def _is_evaluation_due(run: RecipeRun) -> bool:
 
 def _export(run: RecipeRun) -> TrainingState | None:
     of_ranks = rank_states.collect(run.classifier.network, run.group)
-    if run.group.rank == 0 or run.resolution.zero_stage:
-        return replace(
-            run.engine.export(),
-            rank_states=of_ranks,
-            answers=run.chosen.answers,
-            best_weights=run.chosen.weights,
-        )
-    return None
+    if run.group.rank > 0 and not run.resolution.zero_stage:
+        return None
+    state = run.engine.export()
+    return replace(state, rank_states=of_ranks, answers=run.chosen.answers, best_weights=run.chosen.weights)
 
 
 def _evaluate_if_due(run: RecipeRun) -> bool:
     """False if a stop has cut it short."""
-    counters = run.recorder.counters
     if not _is_evaluation_due(run):
         return True
     run.group.shared.enter("Evaluating")
-    _reseed(run, counters.step)
+    _reseed(run, run.recorder.counters.step)
     before = own_state.read(run.classifier)
     if not (finished := _evaluate(run)):
         own_state.write(run.classifier, before)  # the next start evaluates again, from the beginning
@@ -144,9 +139,8 @@ def _evaluate_if_due(run: RecipeRun) -> bool:
 def _evaluate(run: RecipeRun) -> bool:
     scores = {}
     for role in ("validation", "test") if run.data.validation else ("test",):
-        found = evaluate(
-            run.engine, run.classifier, run.group, run.batches.each_once(role), run.data.splits[role]
-        )
+        batches = run.batches.each_once(role)
+        found = evaluate(run.engine, run.classifier, run.group, batches, run.data.splits[role])
         if found is None:
             return False
         scores[role] = found

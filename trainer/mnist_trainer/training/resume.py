@@ -72,17 +72,14 @@ def _plan(config: TrainerConfig, found: Json, data: DataSet) -> ResumePlan:
     checkpoint = Checkpoint(**found["checkpoint"], payload=b"") if found["checkpoint"] else None
     saved = _saved_settings(checkpoint, data.fingerprint) if checkpoint else None
     resolution = resolve(config.spec, world_size=config.world_size, saved=saved, restart=found["restart"])
-    plan = ResumePlan(
-        resolution=resolution,
-        folder=config.folder,
-        checkpoint=checkpoint,
-        borrowed_from=found["borrowed_from"],
-    )
+    plan = ResumePlan(resolution=resolution, folder=config.folder)
+    if checkpoint:
+        return replace(plan, checkpoint=checkpoint, borrowed_from=found["borrowed_from"])
     settings = resolution.settings
-    if checkpoint is None and settings.init_from:
+    if settings.init_from:
         location = storage.resolve(config.storage_root, settings.init_from)
         return replace(plan, first_weights=_borrow_weights(location, settings, config))
-    if checkpoint is None and settings.pretrained:
+    if settings.pretrained:
         return replace(plan, pretrained_weights=_fetch_pretrained(settings, data, config))
     return plan
 
@@ -121,18 +118,16 @@ def _saved_settings(checkpoint: Checkpoint, fingerprint: str) -> Settings:
     except ValidationError:
         settings = None
     if settings is None or header.get("stateFormat") not in READABLE_FORMATS:
-        raise TrainingError(
-            Reason.CHECKPOINT_REFUSED,
-            f"the checkpoint of step {checkpoint.step} has a newer or unknown format: "
-            "use the trainer that wrote it",
-        )
+        raise _refusal(checkpoint, "has a newer or unknown format", "use the trainer that wrote it")
     if header.get("data") != fingerprint:
-        raise TrainingError(
-            Reason.CHECKPOINT_REFUSED,
-            f"the checkpoint of step {checkpoint.step} was trained on other data: "
-            "give it that data, or start a new run in another folder",
-        )
+        fix = "give it that data, or start a new run in another folder"
+        raise _refusal(checkpoint, "was trained on other data", fix)
     return settings
+
+
+def _refusal(checkpoint: Checkpoint, fault: str, fix: str) -> TrainingError:
+    message = f"the checkpoint of step {checkpoint.step} {fault}: {fix}"
+    return TrainingError(Reason.CHECKPOINT_REFUSED, message)
 
 
 def _spec(config: TrainerConfig, resolution: Resolution) -> Json:

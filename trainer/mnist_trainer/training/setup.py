@@ -62,22 +62,17 @@ def make_engine(
     if classifier.precision == "fp16":
         loss_scale = LossScale(settings.loss_scaling, group.device, saved.loss_scale if saved else None)
     moments = saved.optimizer if saved else {}
+    stopwatch = group.stopwatch
     engine: Engine
     if use_deepspeed:
         from mnist_trainer.engines.deepspeed import DeepSpeedEngine
 
         shard_to = group.device if on_host else None
         engine = DeepSpeedEngine(
-            classifier,
-            resolution,
-            moments,
-            loss_scale,
-            group.stopwatch,
-            images=batch.images,
-            shard_to=shard_to,
+            classifier, resolution, moments, loss_scale, stopwatch, images=batch.images, shard_to=shard_to
         )
     else:
-        engine = DdpEngine(classifier, settings, moments, loss_scale, group.stopwatch)
+        engine = DdpEngine(classifier, settings, moments, loss_scale, stopwatch)
         if group.world_size > 1:
             # A launcher's ranks feel each other's death only through their connections.
             together = config.mode != "launcher" and config.local_world_size == group.world_size

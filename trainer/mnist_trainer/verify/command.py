@@ -21,6 +21,7 @@ from mnist_trainer.verify.trace import MISSING, Trace, first_difference
 
 _EPOCHS = 3
 _SHOWN_LINES = 25
+_INEXACT = "the script does not resume exactly"
 _DESCRIPTION = (
     "Says whether a script with steps() resumes exactly. It trains a few short epochs undisturbed, and again "
     "with kills, each time in a copy of this folder. It takes mnist-train's flags too, such as --workers."
@@ -36,9 +37,8 @@ class _Trial(NamedTuple):
     def failure(self) -> str | None:
         if self.report is None:
             return "mnist-train ended without a word"
-        return (
-            None if self.report.reason in (Reason.COMPLETED, Reason.ACCURACY_TOO_LOW) else self.report.message
-        )
+        has_finished = self.report.reason in (Reason.COMPLETED, Reason.ACCURACY_TOO_LOW)
+        return None if has_finished else self.report.message
 
 
 def main(arguments: list[str]) -> int:
@@ -114,23 +114,16 @@ class _Trials:
                 if unsteady[1].is_rounding
                 else "seed all that is random before making the model and the data, as with torch.manual_seed"
             )
-            return (
-                False,
-                f"the script is not deterministic: two undisturbed runs differ in {unsteady[1]}: {fix}",
-            )
+            finding = f"two undisturbed runs differ in {unsteady[1]}"
+            return False, f"the script is not deterministic: {finding}: {fix}"
         if killed.failure and not (found and found[1].what != MISSING):
             _show(killed.log)
-            return (
-                False,
-                f"the script does not resume exactly: after {len(kills)} kills it failed: {killed.failure}",
-            )
+            return False, f"{_INEXACT}: after {len(kills)} kills it failed: {killed.failure}"
         assert found
         start, difference = found
         cause = f"the kill that followed step {kills[start - 1]}" if 0 < start <= len(kills) else "a save"
-        return False, (
-            f"the script does not resume exactly: after {cause}, the first difference is {difference}: "
-            f"{remedy(str(difference))}"
-        )
+        fix = remedy(str(difference))
+        return False, f"{_INEXACT}: after {cause}, the first difference is {difference}: {fix}"
 
     def _run_undisturbed(self, doing: str) -> _Trial:
         trial = self._run(doing, [])
@@ -155,36 +148,22 @@ class _Trials:
     def _run(self, doing: str, saves: list[int]) -> _Trial:
         print(doing, flush=True)
         self._copy.make()
+        cwd = self._copy.path
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        plan = {
-            "batches": self._batches,
-            "steps": _EPOCHS * self._batches,
-            "saves": saves,
-            "folder": str(folder),
-        }
+        steps = _EPOCHS * self._batches
+        plan = {"batches": self._batches, "steps": steps, "saves": saves, "folder": str(folder)}
         words = [self._copy.redirected(word) for word in self._arguments]
         end = words.index("--") if "--" in words else len(words)
         settings = {"recovery.maxRestarts": len(saves), "recovery.inPlace": "true", "tracking": "null"}
         settings |= {"checkpoint.everySeconds": 0, "checkpoint.everySteps": 0}
         own = [f"--set={name}={value}" for name, value in settings.items()]
-        own += [f"--output={self._copy.path.parent / 'run'}", f"--report={folder / 'report'}"]
-        variables = {
-            TRIAL_VARIABLE: json.dumps(plan),
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "PWD": str(self._copy.path),
-        }
-        if paths := os.environ.get("PYTHONPATH"):
-            variables["PYTHONPATH"] = os.pathsep.join(map(self._copy.redirected, paths.split(os.pathsep)))
+        own += [f"--output={cwd.parent / 'run'}", f"--report={folder / 'report'}"]
+        env = os.environ | {TRIAL_VARIABLE: json.dumps(plan), "PYTHONDONTWRITEBYTECODE": "1", "PWD": str(cwd)}
+        if paths := env.get("PYTHONPATH"):
+            env["PYTHONPATH"] = os.pathsep.join(map(self._copy.redirected, paths.split(os.pathsep)))
         with (folder / "log").open("wb") as log:
             command = [sys.executable, "-P", "-m", "mnist_trainer", *words[:end], *own, *words[end:]]
-            subprocess.run(
-                command,
-                cwd=self._copy.path,
-                env=os.environ | variables,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+            subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         file = folder / "report"
         report = Report.model_validate_json(file.read_bytes()) if file.exists() else None
         return _Trial(Trace.read(folder), report, (folder / "log").read_text(errors="replace"))

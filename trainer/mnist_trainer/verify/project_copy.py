@@ -74,12 +74,10 @@ class ProjectCopy:
 
 def _is_environment(folder: Path) -> bool:
     """It is only read, and may be large."""
-    return folder.name == ".git" or any(
-        os.path.lexists(folder / name) for name in ("pyvenv.cfg", "conda-meta")
-    )
+    marks = (folder / "pyvenv.cfg", folder / "conda-meta")
+    return folder.name == ".git" or any(map(os.path.lexists, marks))
 
 
 def _is_run(folder: Path) -> bool:
-    return folder.parent.name == "runs" and all(
-        os.path.lexists(folder / name) for name in (MANIFEST_FILE, CHECKPOINTS_FOLDER)
-    )
+    marks = (folder / MANIFEST_FILE, folder / CHECKPOINTS_FOLDER)
+    return folder.parent.name == "runs" and all(map(os.path.lexists, marks))
