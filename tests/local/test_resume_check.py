@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.local.processes import files_in
+from tests.soak.forked import start_forked
 from tests.soak.hidden import IN_THE_BATCH, KINDS, check_verify_fails, clean_project, hiding_project
 from tests.soak.project import Fault
 
@@ -14,9 +15,9 @@ KILL, STOP = Fault("kill", rank=0, nth=14), Fault("stop", rank=0, nth=12)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_hidden_state_is_reported_and_the_run_goes_on(tmp_path, kind):
-    project = hiding_project(tmp_path, kind)
-    result = project.train("run", *SAVING, faults=[KILL])
+def test_hidden_state_is_reported_and_the_run_goes_on(preloaded, tmp_path, kind):
+    project = hiding_project(tmp_path, kind, start_forked)
+    result = preloaded(project.train, "run", *SAVING, faults=[KILL])
 
     resume = result["resume"]
     assert (resume["verdict"], resume["step"], result["steps"]) == ("Differs", 10, 24), resume

@@ -1,6 +1,6 @@
 """Scripts with state that the runtime cannot find. Each resumes wrongly, and `verify` must say so."""
 
-from tests.soak.project import Project
+from tests.soak.project import Project, start_command
 
 _SCRIPT = """\
 import itertools
@@ -128,12 +128,12 @@ def clean_project(folder, *, seeded=True):
     return Project(folder, _SCRIPT.format(definitions="", in_batch="", in_step="", seeding=seeding))
 
 
-def hiding_project(folder, kind):
+def hiding_project(folder, kind, start=start_command):
     in_batch, in_step = (_FACTOR, "") if kind in IN_THE_BATCH else ("", _FACTOR)
     source = _SCRIPT.format(
         definitions=KINDS[kind].lstrip(), in_batch=in_batch, in_step=in_step, seeding="torch.manual_seed(0)"
     )
-    project = Project(folder, source)
+    project = Project(folder, source, start)
     project.script.with_name("settings.py").write_text("calls = 0\n")
     return project
 
