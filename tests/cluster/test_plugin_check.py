@@ -1,6 +1,7 @@
 """`kubectl mnist check` on real CPU workers. The faults come from a model, and a Node with no kubelet."""
 
 import json
+import threading
 from datetime import UTC, datetime
 
 import pytest
@@ -26,21 +27,33 @@ def plugin(namespace, tmp_path):
 @pytest.fixture
 def dead_node():
     """It looks ready, so the scheduler gives it pods, which never start."""
-    name, now = "dead", f"{datetime.now(UTC):%FT%TZ}"
+    name, ended = "dead", threading.Event()
+
+    def conditions():
+        now = f"{datetime.now(UTC):%FT%TZ}"
+        return [{"type": "Ready", "status": "True", "lastHeartbeatTime": now, "lastTransitionTime": now}]
+
+    def keep_ready():
+        """Or Kubernetes would find it silent at about the time that the check gives up on it."""
+        while not ended.wait(4):
+            patch = json.dumps({"status": {"conditions": conditions()}})
+            kubectl("patch", "node", name, "--subresource=status", "--type=merge", "-p", patch, check=False)
+
     room = {"cpu": "8", "memory": "8Gi", "pods": "10"}
-    ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": now, "lastTransitionTime": now}
     node = {
         "apiVersion": "v1",
         "kind": "Node",
         "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}},
         "spec": {"taints": [{"key": "dead", "effect": "NoSchedule"}]},
-        "status": {"capacity": room, "allocatable": room, "conditions": [ready]},
+        "status": {"capacity": room, "allocatable": room, "conditions": conditions()},
     }
     kubectl("create", "-f", "-", given=node)
+    threading.Thread(target=keep_ready, daemon=True).start()
     try:
         until(lambda: len(get("node", name)["spec"]["taints"]) == 1, "end of the not-ready taint")
         yield name
     finally:
+        ended.set()
         kubectl("delete", "node", name)
 
 

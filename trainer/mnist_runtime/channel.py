@@ -43,7 +43,7 @@ PAYLOAD_FILE: Final = "payload"
 """Of rank 0's staged files, the one that is stored inside the checkpoint's own file and not beside it."""
 # Scripts have their own uses for SIGUSR1 and SIGUSR2, where there is anything else to choose.
 STACKS_SIGNAL: Final = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
-_HEARTBEAT_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 0.2  # as often as the supervisor looks
 _ANSWER_SECONDS = 5
 
 
@@ -67,7 +67,7 @@ class RankChannel:
     """Makes this process the rank: it shows signs of life, gives its stacks, and ends with its supervisor."""
 
     def __init__(self, folder: Path, on_heartbeat: Callable[[], None]) -> None:
-        """`on_heartbeat` is called ten times a second, in another thread."""
+        """`on_heartbeat` is called five times a second, in another thread."""
         self.shared = SharedRankState.open(folder / STATE_FILE)
         self._on_heartbeat = on_heartbeat
         self._link = connect(folder)

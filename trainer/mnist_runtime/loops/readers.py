@@ -165,8 +165,11 @@ class OfIndexedData(Reader):
         batches = iter(self._copy)
 
         def read() -> Any:
-            if (batch := next(batches, END)) is not END:
-                self.samples_in_batch = sizes.popleft()
+            try:  # `next` adds a label for the profiler, which costs as much as the seeding does
+                batch = next(batches) if torch.autograd._profiler_enabled() else batches._next_data()
+            except StopIteration:
+                return END
+            self.samples_in_batch = sizes.popleft()
             return batch
 
         for _ in range(extra):

@@ -1,5 +1,6 @@
 """Turns what ranks log into the last values and the history. A name's lowest rank speaks for it."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ _OPEN_SECONDS = 2.0  # for the other ranks' values of the same step
 _ROWS_AT_FULL_RATE = 20_000
 
 
+@functools.lru_cache
 def _plain_name(name: str) -> str:
     return one_line(name).encode()[:_NAME_BYTES].decode(errors="ignore") or "unnamed"
 
