@@ -13,7 +13,7 @@ from mnist_runtime.errors import RunError
 
 class DivergenceCheck:
     def __init__(self) -> None:
-        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: dict[int, weakref.ref[Any]] = {}
         self._suspicion: str | None = None
         self._has_updated = self._had_nan = False
 
@@ -23,12 +23,12 @@ class DivergenceCheck:
             self._has_updated, self._suspicion = False, f"the loss is {loss} at step {step}"
 
     def see_update(self, optimizer: Any) -> None:
-        self._optimizers.setdefault(id(optimizer), optimizer)
+        self._optimizers[id(optimizer)] = weakref.ref(optimizer)
         self._has_updated = True
 
     def look(self) -> None:
         """Looks at the weights, if there is cause. Its finding stands if the script then frees them."""
-        if self._suspicion and (optimizers := list(self._optimizers.values())):
+        if self._suspicion and (optimizers := [own for each in self._optimizers.values() if (own := each())]):
             self._had_nan = any(map(_has_nan, optimizers))
 
     def find(self) -> RunError | None:

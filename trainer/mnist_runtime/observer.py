@@ -22,6 +22,8 @@ from mnist_runtime.logged import Value, as_value, peek
 from mnist_runtime.session import Session, attach, current
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+_frame_compiler = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
+"""Gives None while torch.compile looks at no calls. Old releases of torch cannot tell."""
 _OPTIMIZER_GLOBALS = vars(sys.modules[Optimizer.__module__])
 _HOOK_MODULES = {__name__, Optimizer.__module__, "torch._compile", "torch._dynamo.eval_frame"}
 
@@ -67,6 +69,8 @@ class OptimizerObserver:
             # again for any count that was read here, and break the graph at any call.
             if _is_compiling():
                 compiled.optimizer = optimizer
+            elif _frame_compiler() is None:
+                self._note(optimizer)  # hiding it from the compiler would double its cost
             else:
                 self._see(optimizer)
 
@@ -95,7 +99,7 @@ class OptimizerObserver:
 
     def _note(self, optimizer: Optimizer) -> None:
         self._untaken[id(optimizer)] = weakref.ref(optimizer)
-        if not (session := attach()):
+        if not (session := current() or attach()):
             return
         session.divergence.see_update(optimizer)
         if session.counts_optimizer_steps:
@@ -196,9 +200,10 @@ def _parameter_ids(optimizer: Optimizer) -> Iterator[int]:
 def _learning_rate(optimizer: Optimizer) -> float | None:
     """Of the first group, unless it lies on a device."""
     rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-    if isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1:
-        return float(rate.item())
-    return rate if isinstance(rate, float) else None
+    if isinstance(rate, float):
+        return rate
+    is_on_host = isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1
+    return float(rate.item()) if is_on_host else None
 
 
 def _steps_in_state(optimizer: Optimizer) -> Value | None:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import fcntl
+import math
 import os
 import sys
 import threading
@@ -15,9 +16,11 @@ from mnist_runtime.activity import ActivityMonitor
 from mnist_runtime.channel import CHANNEL_VARIABLE, TRIAL_VARIABLE, RankChannel, tell_exception
 from mnist_runtime.divergence import DivergenceCheck
 from mnist_runtime.logged import COLUMNS, LogBuffer
+from mnist_runtime.state import STAGES
 
 _ENTRIES_IN_A_MESSAGE = 200
 _STEPS_WITHOUT_LOOP = 200  # after which `mnist-train verify` takes it that a script has no steps()
+_TRAINING = STAGES.index("Training")
 _session: "Session | None" = None
 _tried = False
 
@@ -50,7 +53,8 @@ class Session:
             return
         step = shared.step + self.step_in_progress
         self._log.add((step, shared.epoch, time.time(), shared.figure("learning_rate"), values))
-        if type(loss := values.get("loss")) is float:  # else a device has yet to deliver it
+        # One that is no float has yet to come from its device.
+        if type(loss := values.get("loss")) is float and not math.isfinite(loss):
             self.divergence.see_loss(loss, step)
             self.divergence.look()
 
@@ -64,7 +68,7 @@ class Session:
             shared.compute_seconds += seconds
         self._last_step_ended, shared.step = now, step
         shared.mark_step_time(time.time())
-        shared.enter("Training")
+        shared.stage_index = _TRAINING
         if self.divergence.find():
             self.flush()
         awaits_loop = self._is_in_trial and self.counts_optimizer_steps

@@ -82,5 +82,5 @@ class SharedRankState(ctypes.Structure):
 
     def mark_step_time(self, ended: float) -> None:
         self.last_step_time = ended
-        if self.figure("first_step_time") is None:
+        if math.isnan(self.first_step_time):
             self.first_step, self.first_step_time = self.step, ended
