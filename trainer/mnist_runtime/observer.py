@@ -199,7 +199,7 @@ def _parameter_ids(optimizer: Optimizer) -> Iterator[int]:
 
 def _learning_rate(optimizer: Optimizer) -> float | None:
     """Of the first group, unless it lies on a device."""
-    rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+    rate: Any = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
     if isinstance(rate, float):
         return rate
     is_on_host = isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1

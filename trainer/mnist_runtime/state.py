@@ -36,6 +36,7 @@ class SharedRankState(ctypes.Structure):
     """
 
     activity: int
+    first_step_time: float
     _fields_ = (
         *((name, ctypes.c_int64) for name in _COUNTS + _SIGNS + _REQUESTS),
         *((name, ctypes.c_double) for name in _TOTALS + _FIGURES),

@@ -166,7 +166,7 @@ class OfIndexedData(Reader):
 
         def read() -> Any:
             try:  # `next` adds a label for the profiler, which costs as much as the seeding does
-                batch = next(batches) if torch.autograd._profiler_enabled() else batches._next_data()
+                batch = next(batches) if torch._C._autograd._profiler_enabled() else batches._next_data()
             except StopIteration:
                 return END
             self.samples_in_batch = sizes.popleft()
