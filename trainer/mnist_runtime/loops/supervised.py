@@ -56,7 +56,7 @@ class SupervisedLoop(Loop):
         self._saved_end: int | None = None
         """The step at which the checkpoint that it resumed has its end."""
         self._early_sync = -1
-        self._is_over = self._is_paused = False
+        self._is_over = self._is_paused = self._left_by_break = False
 
     # Beginning
 
@@ -203,6 +203,7 @@ class SupervisedLoop(Loop):
         self._leave_epoch(False)
 
     def _leave_epoch(self, by_break: bool) -> None:
+        self._left_by_break = by_break
         super()._leave_epoch(by_break)
         if self._is_nested and not self._is_joined and self._steps_before_exit is None:
             self._checkpoints.peers.go_away()
@@ -260,7 +261,8 @@ class SupervisedLoop(Loop):
     def _note_step(self, *, is_whole: bool) -> None:
         session, notes = self._session, self._checkpoints.notes
         logged, session.noted = {name: resolve(each) for name, each in (session.noted or {}).items()}, None
-        if is_whole or self._steps_before_exit is None:  # else a handler's flag may have cut it short
+        # Else an exception, or a handler's flag, may have cut it short.
+        if is_whole or (self._left_by_break and self._steps_before_exit is None):
             notes.see_step(self._state.weights(self._last_stepped), logged, updated=not self._accumulates())
         if self._checkpoints.trial:
             session.noted = {}

@@ -135,10 +135,11 @@ class ScriptState:
         ]
         writer.add(_PLAIN, [*changes.entries, *groups], self.objects.refer)
         held = {id(each) for module in self.modules.values() for each in module.parameters()}
+        optimized = {id(each) for own in self.optimizers.values() for each in stateful.parameters_of(own)}
         kinds = {}
         for path, value in self.kept.items():
             try:
-                writer.add(path, [_state_of(value, held, spent)], self._refer)
+                writer.add(path, [_state_of(value, held, optimized, spent)], self._refer)
                 kinds[path] = isinstance(value, nn.Module | Optimizer)
             except Exception as error:
                 if isinstance(value, nn.Module | Optimizer) or path in self._asked:
@@ -244,11 +245,11 @@ def _add_groups(optimizer: Optimizer, groups: list[list[Tensor]], most: int | No
     return len(optimizer.param_groups) == len(groups)
 
 
-def _state_of(value: Any, held: set[int], spent: set[int]) -> Any:
+def _state_of(value: Any, held: set[int], optimized: set[int], spent: set[int]) -> Any:
     if deepspeed_engine.is_engine(value):
         return deepspeed_engine.save(value)
     if isinstance(value, nn.Module):
-        return stateful.save_module(value)
+        return stateful.save_module(value) | {"gradients": stateful.save_other_gradients(value, optimized)}
     if isinstance(value, Optimizer):
         return stateful.save_optimizer(value, held, spent)
     return value.state_dict()
@@ -259,6 +260,7 @@ def _load(value: Any, saved: Any, *, resized: bool) -> None:
         deepspeed_engine.load(value, saved, resized=resized)
     elif isinstance(value, nn.Module):
         stateful.load_module(value, saved)
+        stateful.load_other_gradients(value, {} if resized else saved["gradients"])
     elif isinstance(value, Optimizer):
         if resized and stateful.is_flattened(value):
             raise ValueError("FullyShardedDataParallel needs the number of ranks that saved it")

@@ -55,6 +55,20 @@ def load_module(module: nn.Module, saved: dict[str, Any], *, strict: bool = True
             each.requires_grad_(name not in frozen)
 
 
+def save_other_gradients(module: nn.Module, optimized: set[int]) -> dict[str, Tensor | None]:
+    """Of the parameters that no optimizer has. One may be given them later, and clipping counts them."""
+    others = {name: each.grad for name, each in module.named_parameters() if id(each) not in optimized}
+    return {name: None if each is None else each.detach() for name, each in others.items()}
+
+
+def load_other_gradients(module: nn.Module, saved: dict[str, Tensor | None]) -> None:
+    for name, each in module.named_parameters():
+        if (gradient := saved.get(name)) is not None:
+            _set_gradient(each, gradient)
+        elif name in saved:
+            each.grad = None
+
+
 def _prune_like(layer: nn.Module, buffer: str, key: str, state: dict[str, Any]) -> None:
     """Makes room for a mask, if the loop has pruned the layer with torch's `prune`."""
     name = buffer.removesuffix("_mask")
@@ -134,8 +148,11 @@ def load_optimizer(optimizer: Any, saved: dict[str, Any], *, with_gradients: boo
     with torch.no_grad():
         for at, value in saved["parameters"].items():
             parameters[at].copy_(shards.fit(value, parameters[at]))
-    for at, value in saved["gradients"].items() if with_gradients else ():
-        _set_gradient(parameters[at], value)
+    for at, parameter in enumerate(parameters):
+        if with_gradients and at in saved["gradients"]:
+            _set_gradient(parameter, saved["gradients"][at])
+        else:  # an earlier loop may have left one
+            parameter.grad = None
     vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it never stepped
 
 
