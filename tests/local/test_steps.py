@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mnist_store import newest_checkpoint, open_folder, read_history
-from tests.local.processes import script
+from tests.local.processes import script, until
 
 EVERY_SAMPLE_ONCE = Counter(f"{epoch} {index}" for epoch in range(4) for index in range(96))
 
@@ -68,11 +68,14 @@ def test_shards_and_the_rest_of_the_epoch_go_to_another_number_of_ranks(trainers
     first = trainers.local(spec, "--workers", 2, "--output", out, PACE=0.3)
     beat = first.reaches(lambda beat: beat.progress and len(beat.progress.metrics or ()) == 2, "an epoch")
     assert (beat.progress.total_steps, beat.progress.accuracy, beat.progress.loss > 0) == (48, 0.5, True)
-    families = {family.name: family for family in text_string_to_metric_families(first.get("/metrics")[1])}
-    logged = {
-        (each.labels["rank"], each.labels["name"]) for each in families["mnist_train_logged_value"].samples
-    }
-    assert {("0", 'rate "now"'), ("1", "only_rank_1")} <= logged
+
+    def logged():
+        families = {each.name: each for each in text_string_to_metric_families(first.get("/metrics")[1])}
+        samples = families["mnist_train_logged_value"].samples
+        return {(each.labels["rank"], each.labels["name"]) for each in samples}
+
+    # Each rank sends its numbers in its own time.
+    until(lambda: {("0", 'rate "now"'), ("1", "only_rank_1")} <= logged(), "both ranks' numbers")
     first.passes_step(13)
     first.signal_all(signal.SIGINT)
     step = first.ends("Interrupted", 143).checkpoint.step
