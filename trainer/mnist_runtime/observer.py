@@ -99,7 +99,7 @@ class OptimizerObserver:
 
     def _note(self, optimizer: Optimizer) -> None:
         self._untaken[id(optimizer)] = weakref.ref(optimizer)
-        if not (session := current() or attach()):
+        if not (session := attach()):
             return
         session.divergence.see_update(optimizer)
         if session.counts_optimizer_steps:

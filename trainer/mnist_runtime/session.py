@@ -16,11 +16,9 @@ from mnist_runtime.activity import ActivityMonitor
 from mnist_runtime.channel import CHANNEL_VARIABLE, TRIAL_VARIABLE, RankChannel, tell_exception
 from mnist_runtime.divergence import DivergenceCheck
 from mnist_runtime.logged import COLUMNS, LogBuffer
-from mnist_runtime.state import STAGES
 
 _ENTRIES_IN_A_MESSAGE = 200
 _STEPS_WITHOUT_LOOP = 200  # after which `mnist-train verify` takes it that a script has no steps()
-_TRAINING = STAGES.index("Training")
 _session: "Session | None" = None
 _tried = False
 
@@ -68,7 +66,7 @@ class Session:
             shared.compute_seconds += seconds
         self._last_step_ended, shared.step = now, step
         shared.mark_step_time(time.time())
-        shared.stage_index = _TRAINING
+        shared.enter("Training")
         if self.divergence.find():
             self.flush()
         awaits_loop = self._is_in_trial and self.counts_optimizer_steps
