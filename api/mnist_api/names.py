@@ -35,6 +35,7 @@ READY_ROUTE: Final = "/readyz"  # 200 once all workers have met
 ASSIGNMENT_VARIABLE: Final = "MNIST_ASSIGNMENT"
 DATA_DIR_VARIABLE: Final = "MNIST_DATA_DIR"
 POD_IP_VARIABLE: Final = "POD_IP"
+NODE_NAME_VARIABLE: Final = "MNIST_NODE_NAME"
 DISK_LIMIT_VARIABLE: Final = "MNIST_DISK_LIMIT"
 CPU_REQUEST_VARIABLE: Final = "MNIST_CPU_REQUEST"  # whole cores, rounded up; 0 without a request
 OUTPUT_DIR_VARIABLE: Final = "MNIST_OUTPUT_DIR"  # for a script: the run's work folder
@@ -43,6 +44,8 @@ CODE_DIR_VARIABLE: Final = "MNIST_CODE_DIR"  # where the code's ConfigMap is, if
 
 SUPERVISOR_MODULE: Final = "mnist_supervisor"
 STACKS_MODULE: Final = "mnist_supervisor.ranks.ask_stacks"
+PROFILE_MODULE: Final = "mnist_supervisor.ranks.ask_profile"
+MOST_PROFILED_STEPS: Final = 200
 
 MANIFEST_FILE: Final = "manifest.yaml"
 MODEL_FILE: Final = "model.pt"
@@ -62,6 +65,7 @@ GENERATIONS_FOLDER: Final = ".work"
 JOURNALS_FOLDER: Final = ".work-undo-1"  # the number is its format's
 CHECKPOINTS_FOLDER: Final = "checkpoints"
 HISTORY_FOLDER: Final = "history"
+DIAGNOSIS_SUFFIX: Final = ".diagnosis.json"  # after a start's name, in HISTORY_FOLDER
 LOGS_FOLDER: Final = "logs"
 EVENTS_FOLDER: Final = "tensorboard"
 

@@ -44,7 +44,7 @@ _START = r"\d+-\d+-[0-9a-f]{8}"
 _NAMED_FOR_A_START = re.compile(
     rf"{names.CHECKPOINTS_FOLDER}/{_START}(/(started|step-\d+\.(ckpt|notes|part-[0-9a-f]+)))?"
     rf"|{re.escape(names.GENERATIONS_FOLDER)}/{_START}(/[^/]+)?"
-    rf"|{names.HISTORY_FOLDER}/{_START}\.\d+\.jsonl"
+    rf"|{names.HISTORY_FOLDER}/{_START}(\.\d+\.jsonl|{re.escape(names.DIAGNOSIS_SUFFIX)})"
     rf"|{names.EVENTS_FOLDER}/events\.out\.tfevents\.{_START}\.\d+"
     rf"|{names.LOGS_FOLDER}/worker-\d+/\d+-\d{{8}}T\d{{12}}Z-[0-9a-f]{{4}}\.\d+\.log"
 )

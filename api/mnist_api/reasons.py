@@ -37,6 +37,7 @@ class Reason(StrEnum):
     SPEC_CHANGED = "SpecChanged"
     START_TIMEOUT = "StartTimeout"
     YIELDED = "Yielded"
+    NON_FINITE = "NonFinite"
     RESIZED = "Resized"
     MOVED = "Moved"
 

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from mnist_api.findings import Finding
 from mnist_api.model import Record
 from mnist_api.resume import Resume
 
@@ -83,6 +84,8 @@ class Result(Record):
     """The rest of that time, by cause."""
     restarts: int | None = None
     """Restarts that counted towards recovery.maxRestarts."""
+    findings: list[Finding] | None = None
+    """What cost the run time or put it at risk, the most costly first. Absent if nothing did."""
 
     def shortfall(self, min_accuracy: float | None) -> str | None:
         """Why this result fails spec.minAccuracy, with the fix. None if it passes."""

@@ -19,12 +19,13 @@ class Resume(Record):
     """For Differs, what differed first. Else why the verdict is not Exact."""
 
     @property
+    def difference(self) -> str:
+        """For Differs."""
+        return f"the resume from step {self.step} differs from the first time, beginning with {self.message}"
+
+    @property
     def warning(self) -> str:
-        """For Differs, with the remedy."""
-        return (
-            f"the resume from step {self.step} differs from the first time, beginning with {self.message}: "
-            f"{remedy(self.message)}"
-        )
+        return f"{self.difference}: {remedy(self.message)}"
 
 
 def remedy(difference: str) -> str:

@@ -8,7 +8,7 @@ from pydantic import AwareDatetime, Field
 from mnist_api.model import Record
 from mnist_api.reasons import Reason
 
-IN_PLACE = (Reason.EXCEPTION, Reason.KILLED, Reason.STALLED, Reason.PEER_LOST)
+IN_PLACE = (Reason.EXCEPTION, Reason.KILLED, Reason.STALLED, Reason.PEER_LOST, Reason.NON_FINITE)
 """What new processes can mend. A container that has run out of memory stays marked with it."""
 _RECENT = 3
 # Not the rank, as any may be the first to raise, and not the text, which may hold a time or an address.

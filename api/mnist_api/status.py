@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime
 
+from mnist_api.findings import Finding, NonFinite, RankTime
 from mnist_api.goodput import TimeAccount
 from mnist_api.model import Json, Record
 from mnist_api.result import Result
@@ -141,6 +142,12 @@ class Status(Record):
     """The newest checkpoint."""
     resume: Resume | None = None
     """The worst verdict on the run's resumes. Absent until it has resumed."""
+    findings: list[Finding] = []
+    """What costs the run time or puts it at risk, the most costly first. At most 8."""
+    rank_times: list[RankTime] = []
+    """Where the time of up to 8 ranks goes: those that findings name, and those that wait least and most."""
+    non_finite: NonFinite | None = None
+    """The last time that the run went back because of numbers that were not finite."""
     tracking: TrackingState | None = None
     """The run in its tracker, if the spec names one."""
     result: Result | None = None

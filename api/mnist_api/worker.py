@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field
 
+from mnist_api.findings import Finding, NonFinite, RankTime
 from mnist_api.goodput import TimeAccount
 from mnist_api.masking import mask
 from mnist_api.model import Record
@@ -47,6 +48,7 @@ class Assignment(Record):
     """How many the workers may make in place."""
     account: TimeAccount | None = None
     resume: Resume | None = None
+    non_finite: NonFinite | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -97,6 +99,11 @@ class WorkerNews(Record):
     rounds: Rounds | None = None
     account: TimeAccount | None = None
     resume: Resume | None = None
+    non_finite: NonFinite | None = None
+    findings: list[Finding] | None = None
+    """From worker 0, once it has seen enough steps to judge."""
+    rank_times: list[RankTime] | None = None
+    """From worker 0, once this start has taken a step."""
 
 
 class Heartbeat(WorkerNews):
@@ -144,7 +151,13 @@ class Report(WorkerNews):
             encoded = report.model_dump_json(by_alias=True, exclude_none=True).encode()
             if len(encoded) <= _REPORT_BYTES:
                 return encoded
-            if (rounds := report.rounds) and len(rounds.recent) > (limit > 256):
+            if report.result and report.findings:  # the result has them too
+                report = report.replace(findings=None)
+            elif report.rank_times:
+                report = report.replace(rank_times=report.rank_times[:-1] or None)
+            elif fewer := report._without_last_finding():
+                report = fewer
+            elif (rounds := report.rounds) and len(rounds.recent) > (limit > 256):
                 report = report.replace(rounds=rounds.replace(recent=rounds.recent[1:]))
             elif report.result and report.resume:  # the result has it too
                 report = report.replace(resume=None)
@@ -156,6 +169,11 @@ class Report(WorkerNews):
                 limit //= 2
             else:
                 report = fewer
+
+    def _without_last_finding(self) -> Self | None:
+        if (result := self.result) and result.findings:
+            return self.replace(result=result.replace(findings=result.findings[:-1] or None))
+        return self.replace(findings=self.findings[:-1] or None) if self.findings else None
 
     def _without_last_metric(self) -> Self | None:
         for field, part in (("progress", self.progress), ("result", self.result)):

@@ -1010,6 +1010,110 @@ spec:
                 - step
                 type: object
                 description: The worst verdict on the run's resumes. Absent until it has resumed.
+              findings:
+                description: What costs the run time or puts it at risk, the most costly first. At most 8.
+                items:
+                  properties:
+                    kind:
+                      description: Straggler, SlowInput, CpuThrottled, SlowSaving, LowSharedMemory, MemoryGrowth, Restarts, NonFinite or ResumeDiffers.
+                      maxLength: 64
+                      type: string
+                    rank:
+                      type: integer
+                      description: The rank that is the cause, if one is.
+                    node:
+                      type: string
+                      description: That rank's node.
+                    share:
+                      description: Of the run's time, that mending it would win (0 to 1). 0 for what is only a risk.
+                      maximum: 1
+                      minimum: 0
+                      type: number
+                    message:
+                      description: The cause, in one line.
+                      type: string
+                    remedy:
+                      description: What to do about it.
+                      type: string
+                    since:
+                      format: date-time
+                      type: string
+                      description: From when it has held without a break.
+                  required:
+                  - kind
+                  - message
+                  type: object
+                type: array
+              rankTimes:
+                description: 'Where the time of up to 8 ranks goes: those that findings name, and those that wait least and most.'
+                items:
+                  description: From the first step of the run's last start.
+                  properties:
+                    rank:
+                      description: Its number.
+                      type: integer
+                    node:
+                      type: string
+                      description: Its node.
+                    steps:
+                      description: The steps in these times.
+                      type: integer
+                    dataSeconds:
+                      description: Waiting for a batch.
+                      minimum: 0
+                      type: number
+                    computeSeconds:
+                      description: All else that a usual step does.
+                      minimum: 0
+                      type: number
+                    peersSeconds:
+                      description: In collectives, which is mostly waiting for other ranks.
+                      minimum: 0
+                      type: number
+                    evaluatingSeconds:
+                      description: In evaluations.
+                      minimum: 0
+                      type: number
+                    savingSeconds:
+                      description: Waiting for checkpoints and snapshots.
+                      minimum: 0
+                      type: number
+                    otherSeconds:
+                      description: In long pauses, as for compiling, a download or a sleep.
+                      minimum: 0
+                      type: number
+                  required:
+                  - rank
+                  - steps
+                  - dataSeconds
+                  - computeSeconds
+                  - peersSeconds
+                  - evaluatingSeconds
+                  - savingSeconds
+                  - otherSeconds
+                  type: object
+                type: array
+              nonFinite:
+                properties:
+                  step:
+                    description: The first step with numbers that were not finite, the last time that there were any.
+                    type: integer
+                  rank:
+                    type: integer
+                    description: The rank that had them before the others, if one did.
+                  node:
+                    type: string
+                    description: That rank's node.
+                  count:
+                    description: How often the run has gone back for such numbers.
+                    type: integer
+                  passed:
+                    description: Whether it has since got past that step without them.
+                    type: boolean
+                required:
+                - step
+                type: object
+                description: The last time that the run went back because of numbers that were not finite.
               tracking:
                 properties:
                   runId:
@@ -1131,6 +1235,40 @@ spec:
                   restarts:
                     type: integer
                     description: Restarts that counted towards recovery.maxRestarts.
+                  findings:
+                    items:
+                      properties:
+                        kind:
+                          description: Straggler, SlowInput, CpuThrottled, SlowSaving, LowSharedMemory, MemoryGrowth, Restarts, NonFinite or ResumeDiffers.
+                          maxLength: 64
+                          type: string
+                        rank:
+                          type: integer
+                          description: The rank that is the cause, if one is.
+                        node:
+                          type: string
+                          description: That rank's node.
+                        share:
+                          description: Of the run's time, that mending it would win (0 to 1). 0 for what is only a risk.
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                        message:
+                          description: The cause, in one line.
+                          type: string
+                        remedy:
+                          description: What to do about it.
+                          type: string
+                        since:
+                          format: date-time
+                          type: string
+                          description: From when it has held without a break.
+                      required:
+                      - kind
+                      - message
+                      type: object
+                    type: array
+                    description: What cost the run time or put it at risk, the most costly first. Absent if nothing did.
                 required:
                 - device
                 - worldSize

@@ -26,6 +26,7 @@ from mnist_api.result import Result
 from mnist_api.worker import one_line
 from mnist_store import Checkpoint, Folder
 from mnist_store.folder import read, refused
+from mnist_store.history import HISTORY_NAME
 from mnist_store.own_files import foreign_file
 from mnist_store.work import read_work
 from mnist_supervisor.config import WorkerConfig
@@ -169,7 +170,7 @@ def _manifest_text(config: WorkerConfig, spec: Json) -> str:
 
 
 def _has_trained(folder: Folder) -> bool:
-    return bool(folder.names(HISTORY_FOLDER) or read_work(folder).entries)
+    return any(map(HISTORY_NAME.fullmatch, folder.names(HISTORY_FOLDER))) or bool(read_work(folder).entries)
 
 
 def _checkpoints_listing(folder: Folder) -> list[str]:
