@@ -126,7 +126,9 @@ def telling_ranks(times: Sequence[RankTime], findings: Iterable[Finding]) -> lis
 
 
 def _share(seconds: float, account: TimeAccount) -> float:
-    return round(min(1, seconds / max(account.kept_seconds + sum(account.lost_seconds.values()), 1e-3)), 2)
+    return round(
+        min(1, max(0, seconds) / max(account.kept_seconds + sum(account.lost_seconds.values()), 1e-3)), 2
+    )
 
 
 def _of_restarts(account: TimeAccount | None) -> Finding | None:
@@ -138,10 +140,11 @@ def _of_restarts(account: TimeAccount | None) -> Finding | None:
         return None
     worst = max(lost, key=lambda cause: lost[cause])
     is_taken_away = worst in (Reason.EVICTED, Reason.NODE_LOST, Reason.INTERRUPTED)
+    part = "all" if len(lost) == 1 else "most"
     return Finding(
         kind=Kind.RESTARTS,
         share=share,
-        message=f"restarts have cost {total:.0f} s, {'all' if len(lost) == 1 else 'most'} of it after {worst}",
+        message=f"restarts have cost {total:.0f} s, {part} of it after {worst}",
         remedy="use nodes that are taken away less often, or a higher priority"
         if is_taken_away
         else "mend the cause of the last failure, which the log has in full",

@@ -43,7 +43,7 @@ class Assignment(Record):
     restarts: int = 0
     """Those that have counted towards maxRestarts."""
     restarts_in_place: int = 0
-    """Those of them that took no new attempt."""
+    """All that took no new attempt, whether they counted or not."""
     restarts_left: int = 0
     """How many the workers may make in place."""
     account: TimeAccount | None = None

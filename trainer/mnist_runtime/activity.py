@@ -14,6 +14,7 @@ from typing import Any
 
 from mnist_runtime.compiled import has_compiled
 from mnist_runtime.state import SharedRankState
+from mnist_runtime.timing import EVALUATION, StepTimer
 from mnist_runtime.waits import position_of
 
 _LOOK_SECONDS = 0.5
@@ -23,8 +24,8 @@ _BULK_PAGES = 256
 
 
 class ActivityMonitor:
-    def __init__(self, shared: SharedRankState) -> None:
-        self._shared = shared
+    def __init__(self, shared: SharedRankState, timer: StepTimer) -> None:
+        self._shared, self._timer = shared, timer
         self._main = threading.main_thread().ident or 0
         self._looked, self._step = time.monotonic(), -1
         self._cpu_seconds, self._bytes, self._pages = 0.0, 0, 0
@@ -73,9 +74,12 @@ class ActivityMonitor:
         elif modules and self._forward_hook is None:
             self._forward_hook = modules.register_module_forward_pre_hook(self._see_forward_pass)
 
-    def _see_forward_pass(self, *_: object) -> None:
+    def _see_forward_pass(self, module: Any, _: object) -> None:
         if not is_compiling():
             self._shared.activity += 1
+            is_in_long_pause = self._shared.step == self._step and self._timer.may_begin()
+            if is_in_long_pause and not (module.training or sys.modules["torch"].is_grad_enabled()):
+                self._timer.note(EVALUATION)
             self._unhook()
 
     def _unhook(self) -> None:

@@ -11,6 +11,7 @@ Messages are handled in the order in which they were sent. Ranks never write to 
 | staging, staged | asks for a folder for its part of a checkpoint or a snapshot, and has filled it |
 | logged, history, noted | has numbers of its own, whole rows of the history, or notes for checking a resume |
 | publish | waits until all that it has handed over is stored, with the result if it has one |
+| diverged | has weights that are not finite, and waits to be killed |
 | may_abort | names the error that its death by SIGABRT would stand for |
 | raised, leaving, done | has failed, has begun to exit, or has ended and waits to be killed |
 """

@@ -1,55 +1,151 @@
-"""Tells a script that has diverged from one that only logged a loss which is not finite.
+"""Tells a script that has diverged from one that only had a loss which is not finite.
 
-A GradScaler, or the script itself, may skip such a step. So the weights decide, and are looked at only then.
+A GradScaler, or the script itself, may skip such a step. So the weights decide. They are looked at after such
+a loss, and before anything is saved.
 """
 
 import math
 import sys
+import time
+import traceback
 import weakref
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from mnist_runtime.errors import RunError
+from mnist_runtime.logged import Value, as_value, peek
+from mnist_runtime.state import SharedRankState
+
+_SEARCHERS = ("optuna.", "ray.tune.", "hyperopt.", "skopt.", "wandb.agents.")
+_PATIENT_SECONDS, _PATIENT_STEPS = 30, 50
+_MOST_PENDING = 1000
+
+
+class Fault(NamedTuple):
+    step: int
+    what: str
 
 
 class DivergenceCheck:
-    def __init__(self) -> None:
-        self._optimizers: dict[int, weakref.ref[Any]] = {}
-        self.suspicion: str | None = None
-        self._has_updated = self._had_nan = False
+    def __init__(self, shared: SharedRankState) -> None:
+        self._shared = shared
+        self.updated: dict[int, weakref.ref[Any]] = {}
+        """The optimizers that have stepped since the last look."""
+        self._latest: list[weakref.ref[Any]] = []
+        self._pending: deque[tuple[Value, int]] = deque(maxlen=_MOST_PENDING)
+        self._with_infinities: set[int] = set()
+        self.suspicion: Fault | None = None
+        self.is_strict = False
+        """Whether the first bad weights end the round. A script that we do not drive may be about to undo
+        them, as a search for the learning rate does, and so has until it saves, ends or has gone on for long.
+        """
+        self._is_logged = self._sees_backward = self._is_in_search = False
+        self._bad_since: float | None = None
 
-    def see_loss(self, loss: float, step: int) -> None:
-        """From any thread."""
-        if not math.isfinite(loss) and self.suspicion is None:
-            self._has_updated, self.suspicion = False, f"the loss is {loss} at step {step}"
+    def see_own_loss(self, root: Any, step: int) -> None:
+        """At the start of a backward pass."""
+        self._sees_backward = True
+        if root.is_cpu:
+            if not root.ndim and not math.isfinite(loss := root.tolist()):
+                self._see(loss, step, is_own=True)
+        elif root.is_cuda and not root.ndim and not _is_capturing():
+            self._pending.append((as_value("loss", root), step))
 
-    def see_update(self, optimizer: Any) -> None:
-        self._optimizers[id(optimizer)] = weakref.ref(optimizer)
-        self._has_updated = True
+    def see_logged_loss(self, loss: float, step: int) -> None:
+        """From any thread. It may be a mean over the ranks."""
+        if not math.isfinite(loss):
+            self._is_logged = True
+            self._see(loss, step, is_own=not self._sees_backward)
 
-    def look(self) -> None:
-        """Looks at the weights, if there is cause. Its finding stands if the script then frees them."""
-        if self.suspicion and (optimizers := [own for each in self._optimizers.values() if (own := each())]):
-            self._had_nan = any(map(_has_nan, optimizers))
+    def collect(self) -> None:
+        """Takes in the losses that a GPU has delivered. For one thread at a time."""
+        while self._pending and (loss := peek(self._pending[0][0])) is not None:
+            step = self._pending.popleft()[1]
+            if not math.isfinite(loss):
+                self._see(loss, step, is_own=True)
 
-    def find(self) -> RunError | None:
-        """The failure, if there is one. Weights that are fine after a further update end the suspicion."""
-        if (suspicion := self.suspicion) is None:
+    def _see(self, loss: float, step: int, *, is_own: bool) -> None:
+        if is_own and not self._shared.non_finite_step:
+            self._shared.non_finite_step = step
+        if self.suspicion is None:
+            self._take_updated()
+            self.suspicion = Fault(step, f"the loss is {loss}")
+
+    def begin_loop(self, optimizers: Iterable[Any]) -> None:
+        """A parameter may hold infinities from the start, as a mask does."""
+        parameters = (each for own in optimizers for each in _parameters(own))
+        self._with_infinities = {id(each) for each in parameters if _worst(each) == math.inf}
+        self._latest = [weakref.ref(each) for each in optimizers]
+        self.updated.clear()
+
+    def after_step(self) -> Fault | None:
+        """While there is a suspicion, and at the step by which an earlier fault would have come back."""
+        if not (fault := self._look()):
             return None
-        self.look()
-        if self._had_nan:
-            fix = "lower the learning rate, or use a wider precision"
-            return RunError("NonFiniteLoss", f"{suspicion}, and the weights are no longer finite: {fix}")
-        if self._has_updated:
-            self.suspicion = None
-        return None
+        assert self._bad_since is not None
+        has_lasted = time.monotonic() - self._bad_since > _PATIENT_SECONDS
+        has_lasted &= self._shared.step - fault.step > _PATIENT_STEPS and not self._is_in_search
+        return fault if self.is_strict or self._is_logged or has_lasted else None
+
+    def before_keeping(self) -> Fault | None:
+        """Before a save, and at the script's end."""
+        fault = self._look(with_state=True)
+        return None if self._is_in_search and not (self.is_strict or self._is_logged) else fault
+
+    def _take_updated(self) -> bool:
+        if updated := list(self.updated.values()):
+            self.updated.clear()
+            self._latest = updated
+        return bool(updated)
+
+    def _look(self, *, with_state: bool = False) -> Fault | None:
+        """What it has found stands if the script then frees the weights."""
+        shared, has_updated = self._shared, self._take_updated()
+        optimizers = [own for each in self._latest if (own := each()) is not None]
+        if optimizers and not _is_capturing():
+            if not any(self._is_spoiled(each, with_state=with_state) for each in optimizers):
+                self._bad_since = None
+                if has_updated:  # or the gradients of that loss may be still to come
+                    self.suspicion, self._is_logged, shared.non_finite_step = None, False, 0
+            elif self._bad_since is None:
+                self._bad_since, self._is_in_search = time.monotonic(), is_in_search()
+                self.suspicion = self.suspicion or Fault(shared.step, "the weights are not finite")
+        if self._bad_since is None and shared.step >= shared.suspect_step and not self.suspicion:
+            shared.suspect_step = 0
+        return None if self._bad_since is None else self.suspicion
+
+    def _is_spoiled(self, optimizer: Any, *, with_state: bool) -> bool:
+        for parameter in _parameters(optimizer):
+            worst = _worst(parameter)
+            if math.isnan(worst) or (worst and self.is_strict and id(parameter) not in self._with_infinities):
+                return True
+        states = (each for each in optimizer.state.values() if with_state and isinstance(each, dict))
+        moments = (each for state in states for each in state.values() if hasattr(each, "is_floating_point"))
+        return any(math.isnan(_worst(each)) for each in moments)
 
 
-def _has_nan(optimizer: Any) -> bool:
-    """Only NaN counts, as a mask may well hold infinities."""
+def is_in_search() -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(each.startswith(_SEARCHERS) for each in modules)
+
+
+def _parameters(optimizer: Any) -> Iterator[Any]:
+    return (each for group in getattr(optimizer, "param_groups", ()) for each in group.get("params", ()))
+
+
+def _worst(tensor: Any) -> float:
+    """NaN if this rank's part holds one, else infinity if it holds one, else 0."""
     from mnist_runtime.digests import local_part
 
+    part = local_part(tensor)
+    if not part.is_floating_point() or part.element_size() < 2 or not part.untyped_storage().size():
+        return 0
+    if math.isfinite(part.sum().item()):  # which is quick, and takes no memory
+        return 0
+    return math.nan if part.isnan().any() else math.inf if part.isinf().any() else 0
+
+
+def _is_capturing() -> bool:
+    """Nothing can be read from a GPU then."""
     cuda = sys.modules["torch"].cuda
-    if cuda.is_initialized() and cuda.is_current_stream_capturing():  # nothing can be read then
-        return False
-    parts = (local_part(each) for group in optimizer.param_groups for each in group.get("params", ()))
-    return any(not part.is_meta and part.isnan().any() for part in parts)
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())

@@ -1,4 +1,4 @@
-"""Sees an unchanged script's steps, through torch's hook on all optimizers, and its loaders' batches.
+"""Sees an unchanged script's steps, through torch's hook on all optimizers.
 
 A step is a round of calls of `step()`. The next begins when an optimizer comes again for the same parameters.
 So several optimizers that take turns make one step, as does one that DeepSpeed calls for each of its groups.
@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from mnist_runtime import build_locks, collectives
+from mnist_runtime import build_locks, collectives, torch_hooks
+from mnist_runtime.clocks import GpuClock
 from mnist_runtime.logged import Value, as_value, peek
-from mnist_runtime.session import Session, attach, current
+from mnist_runtime.session import Session, attach
 
 _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 _frame_compiler = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
@@ -44,7 +44,7 @@ class OptimizerObserver:
     def __init__(self) -> None:
         self._untaken: dict[int, weakref.ref[Optimizer]] = {}
         self._round = _Round()
-        self._is_first, self._counted = True, 0
+        self._is_first, self._counted, self._has_clock = True, 0, False
         self._steps_loaded: Value | None = None
         """What the first optimizer's state said after its first step, until that is in the count."""
         self._see: Callable[[Optimizer], None] = self._see_first
@@ -101,15 +101,18 @@ class OptimizerObserver:
         self._note(optimizer)
 
     def _note(self, optimizer: Optimizer) -> None:
-        self._untaken[id(optimizer)] = weakref.ref(optimizer)
+        self._untaken[key := id(optimizer)] = reference = weakref.ref(optimizer)
         if not (session := attach()):
             return
-        session.divergence.see_update(optimizer)
+        session.divergence.updated[key] = reference
+        if not self._has_clock:
+            self._has_clock = True
+            _time_on_its_gpu(session, optimizer)
         if session.counts_optimizer_steps:
             is_first_of_step = self._count_call(session, optimizer)
         else:  # a loop counts, and has taken those of the step before
             is_first_of_step = len(self._untaken) == 1
-        if is_first_of_step and (rate := _learning_rate(optimizer)) is not None:
+        if is_first_of_step and (rate := _learning_rate(optimizer)) not in (None, session.learning_rate):
             session.shared.learning_rate = session.learning_rate = rate
 
     def _count_call(self, session: Session, optimizer: Optimizer) -> bool:
@@ -172,18 +175,24 @@ class _Round:
 def observe() -> OptimizerObserver:
     observer = OptimizerObserver()
     observer.watch()
-    collectives.watch_groups(attach)  # so that a hang before the first step shows who waits for whom
+    collectives.watch_groups(_meet)
     build_locks.release_with_process()
-    next_batch = _BaseDataLoaderIter.__next__
-
-    @functools.wraps(next_batch)
-    def seen(iterator: Any) -> Any:
-        if session := current():
-            session.shared.activity += 1
-        return next_batch(iterator)
-
-    _BaseDataLoaderIter.__next__ = seen  # type: ignore[method-assign, assignment]
+    torch_hooks.watch_loaders()
+    torch_hooks.watch_backward()
     return observer
+
+
+def _meet() -> None:
+    """Attaches now, so that a hang before the first step shows who waits for whom."""
+    if attach():
+        torch_hooks.watch_collectives()
+
+
+def _time_on_its_gpu(session: Session, optimizer: Optimizer) -> None:
+    parameters = (each for group in optimizer.param_groups for each in group.get("params", ()))
+    if (first := next(parameters, None)) is not None and first.is_cuda:
+        session.timer.use(GpuClock(first.device))
+        torch_hooks.watch_gpu_collectives()
 
 
 def join(_: object) -> None:
@@ -209,10 +218,10 @@ def _parameter_ids(optimizer: Optimizer) -> Iterator[int]:
 def _learning_rate(optimizer: Optimizer) -> float | None:
     """Of the first group, unless it lies on a device."""
     rate: Any = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-    if isinstance(rate, float):
-        return rate
-    is_on_host = isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1
-    return float(rate.item()) if is_on_host else None
+    if not isinstance(rate, float):
+        is_on_host = isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1
+        rate = float(rate.item()) if is_on_host else math.nan
+    return rate if math.isfinite(rate) else None
 
 
 def _steps_in_state(optimizer: Optimizer) -> Value | None:

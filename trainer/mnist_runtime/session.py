@@ -10,16 +10,19 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from mnist_runtime.activity import ActivityMonitor
-from mnist_runtime.channel import CHANNEL_VARIABLE, TRIAL_VARIABLE, RankChannel, tell_exception
-from mnist_runtime.divergence import DivergenceCheck
+from mnist_runtime.channel import CHANNEL_VARIABLE, TRIAL_VARIABLE, RankChannel
+from mnist_runtime.divergence import DivergenceCheck, Fault
 from mnist_runtime.logged import COLUMNS, LogBuffer
+from mnist_runtime.profiler import Profiler
 from mnist_runtime.state import STAGES
+from mnist_runtime.timing import BREAK, STEP, StepTimer
 
 _ENTRIES_IN_A_MESSAGE = 200
 _STEPS_WITHOUT_LOOP = 200  # after which `mnist-train verify` takes it that a script has no steps()
+_UPDATE_SECONDS = 0.2
 _TRAINING = STAGES.index("Training")
 _session: "Session | None" = None
 _tried = False
@@ -27,22 +30,26 @@ _tried = False
 
 class Session:
     def __init__(self, folder: Path) -> None:
-        self._busy, self._closed = threading.Lock(), False
-        self._log, self.divergence = LogBuffer(), DivergenceCheck()
+        self._busy, self._closed = threading.Lock(), True  # to the heartbeat, until all is there
+        self.channel = RankChannel(folder, self._on_heartbeat)
+        self.shared = shared = self.channel.shared
+        self._log, self.divergence = LogBuffer(), DivergenceCheck(shared)
+        self.timer, self.profiler = StepTimer(shared), Profiler(shared, folder)
         self.look_for_work: Callable[[], None] = lambda: None
         """Called with each heartbeat, to note in `shared` whether the rank works or waits."""
-        self.channel = RankChannel(folder, self._on_heartbeat)
-        self.shared = self.channel.shared
         self.counts_optimizer_steps = True
         """Until `steps()` takes over the counting."""
         self.step_in_progress = False
         self.learning_rate: float | None = None
+        self.loader_workers = -1
+        """Of the DataLoader that gave the last batch."""
         self.is_muted = False
         """While the script does again what the history already has, or does what will not be kept."""
         self.noted: dict[str, Any] | None = None
         """Collects the loss and the accuracy during a step that is noted."""
         self._is_in_trial = TRIAL_VARIABLE in os.environ
-        self._last_step_ended: float | None = None
+        self._step_ended = self._next_update = 0.0
+        self._closed = False
         atexit.register(self._close)
 
     def log(self, values: dict[str, Any]) -> None:
@@ -56,22 +63,33 @@ class Session:
         self._log.add((step, shared.epoch, time.time(), self.learning_rate, values))
         # One that is no float has yet to come from its device.
         if type(loss := values.get("loss")) is float and not math.isfinite(loss):
-            self.divergence.see_loss(loss, step)
-            self.divergence.look()
+            self.divergence.see_logged_loss(loss, step)
+            if not self.step_in_progress:
+                self._halt_at(self.divergence.after_step())
 
     def begin_timing(self) -> None:
-        self._last_step_ended = time.perf_counter()
+        """The time since the last step belongs to none."""
+        self.timer.note(BREAK)
+        self._next_update = 0
 
     def end_step(self, step: int) -> None:
-        shared, now = self.shared, time.perf_counter()
-        if self._last_step_ended is not None:
-            shared.count_duration(seconds := now - self._last_step_ended)
-            shared.compute_seconds += seconds
-        self._last_step_ended, shared.step = now, step
-        shared.mark_step_time(time.time())
-        shared.stage_index = _TRAINING
-        if self.divergence.suspicion and self.divergence.find():
-            self.flush()
+        timer, self.shared.step = self.timer, step
+        timer.marks.append((STEP, None, timer.mark()))
+        self._step_ended = now = time.time()
+        if now >= self._next_update or self.divergence.suspicion:
+            self._after_step(now)
+
+    def _after_step(self, now: float) -> None:
+        """All that need not be done after every one."""
+        shared, timer = self.shared, self.timer
+        timer.thread, timer.is_in_span = threading.get_ident(), False
+        shared.stage_index, shared.loader_workers = _TRAINING, self.loader_workers
+        self._show_steps()
+        if self.divergence.suspicion or 0 < shared.suspect_step <= shared.step:
+            self._halt_at(self.divergence.after_step())
+        if shared.profile_steps:
+            self.profiler.end_step()
+        self._next_update = 0 if shared.profile_steps else now + _UPDATE_SECONDS
         if (
             self._is_in_trial
             and self.counts_optimizer_steps
@@ -79,18 +97,38 @@ class Session:
         ):
             os._exit(0)
 
-    def flush(self) -> None:
-        """Sends all that was logged, and raises if training has diverged. Call it before a save."""
+    def _show_steps(self) -> None:
+        self.timer.add_up()
+        if self._step_ended:
+            self.shared.mark_step_time(self._step_ended)
+
+    def before_saving(self) -> None:
+        """Sends all that was logged. It never returns if training has diverged, so nothing is replaced."""
+        self._show_steps()
         with self._busy:
             self._send(wait=True)
-        if failure := self.divergence.find():
-            tell_exception(failure)  # the script may catch it
-            raise failure
+        self._halt_at(self.divergence.before_keeping())
+
+    def _halt_at(self, fault: Fault | None) -> None:
+        """An exception could be caught, and a `finally` might save."""
+        if fault:
+            with self._busy:
+                self._send(wait=True)
+            self.report_divergence(fault)
+
+    def report_divergence(self, fault: Fault) -> NoReturn:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        self.channel.tell("diverged", **fault._asdict())
+        while True:
+            time.sleep(60)
 
     def _send(self, *, wait: bool) -> None:
         entries = self._log.take(wait=wait)
+        self.divergence.collect()
         for step, *_, values in entries:
-            self.divergence.see_loss(values.get("loss", 0), step)
+            if not math.isfinite(loss := values.get("loss", 0)):
+                self.divergence.see_logged_loss(loss, step)
         for at in range(0, len(entries), _ENTRIES_IN_A_MESSAGE):
             self.channel.tell("logged", entries=entries[at : at + _ENTRIES_IN_A_MESSAGE])
 
@@ -104,11 +142,15 @@ class Session:
 
     def _close(self) -> None:
         if _session is self:
+            has_failed = hasattr(sys, "last_value")
             with self._busy:
                 self._closed = True
-                self._send(wait=not hasattr(sys, "last_value"))
-            if not hasattr(sys, "last_value") and (failure := self.divergence.find()):
-                tell_exception(failure)
+                self._send(wait=not has_failed)
+            self.profiler.stop()
+            with contextlib.suppress(RuntimeError):  # the device may be what has failed
+                self._show_steps()
+            if not has_failed and self.shared.stage != "Stopping":
+                self._halt_at(self.divergence.before_keeping())
             self.channel.ask("leaving")
 
 
@@ -123,7 +165,7 @@ def attach() -> Session | None:
         _tried = True
         if (folder := os.environ.get(CHANNEL_VARIABLE)) and not _is_loader_worker() and _claim(Path(folder)):
             _session = Session(Path(folder))
-            _session.look_for_work = ActivityMonitor(_session.shared).look
+            _session.look_for_work = ActivityMonitor(_session.shared, _session.timer).look
             os.register_at_fork(after_in_child=_forget)
     return _session
 

@@ -16,9 +16,15 @@ _GROUPS_BYTES = 2048
 
 _COUNTS = ("pid", "stage_index", "step", "first_step", "total_steps", "epoch", "total_epochs", "samples")
 _SIGNS = ("heartbeat", "activity", "waiting", "may_spin", "stacks_asked")
-_REQUESTS = ("stop_requested", "handles_stop", "saves_begun", "saves_ended")
-_TOTALS = ("compute_seconds", "save_seconds")
-_TIMES = ("first_step_time", "last_step_time", "wait_seconds")
+_REQUESTS = ("stop_requested", "handles_stop", "saves_begun", "saves_ended", "profile_steps")
+_DIAGNOSIS = ("loader_workers", "non_finite_step", "suspect_step")
+TIME_PARTS = (
+    *("data_seconds", "compute_seconds", "wait_seconds"),
+    *("evaluating_seconds", "save_seconds", "other_seconds"),
+)
+"""They do not overlap."""
+_TOTALS = (*TIME_PARTS, "step_seconds")
+_TIMES = ("first_step_time", "last_step_time")
 _FIGURES = (*_TIMES, "loss", "learning_rate", "test_loss", "accuracy")
 
 
@@ -37,13 +43,19 @@ class SharedRankState(ctypes.Structure):
     | stacks_asked | Set by the supervisor, and cleared once the rank has written its stacks |
     | handles_stop | Set while it looks at `stop_requested`, and so needs no signal |
     | saves_begun, saves_ended | Checkpoints that it began to stage, and that the supervisor took over |
+    | profile_steps | Set from outside to ask for a trace of so many, and cleared once the rank has answered |
+    | loader_workers | Of the DataLoader that it trains on, or -1 |
+    | non_finite_step | The first step whose loss was not finite on this rank, until its weights prove fine |
+    | suspect_step | Set by the supervisor, and cleared once the rank has got that far with finite weights |
+    | step_seconds | The time in all the steps that `step_buckets` counts |
     """
 
     activity: int
     first_step_time: float
+    step_seconds: float
     groups_json: bytes
     _fields_ = (
-        *((name, ctypes.c_int64) for name in _COUNTS + _SIGNS + _REQUESTS),
+        *((name, ctypes.c_int64) for name in _COUNTS + _SIGNS + _REQUESTS + _DIAGNOSIS),
         *((name, ctypes.c_double) for name in (*_TOTALS, *_FIGURES, "stuck_until")),
         ("step_buckets", ctypes.c_int64 * (len(STEP_SECONDS_BUCKETS) + 1)),
         ("awaited", ctypes.c_char * AWAITED_BYTES),
@@ -52,7 +64,7 @@ class SharedRankState(ctypes.Structure):
 
     @classmethod
     def blank(cls) -> "SharedRankState":
-        return cls(stage_index=-1, **dict.fromkeys(_FIGURES, math.nan))
+        return cls(stage_index=-1, loader_workers=-1, **dict.fromkeys(_FIGURES, math.nan))
 
     @classmethod
     def create(cls, path: Path) -> "SharedRankState":
@@ -75,11 +87,6 @@ class SharedRankState(ctypes.Structure):
         value: float = getattr(self, name)
         return value if math.isfinite(value) else None
 
-    @property
-    def step_seconds(self) -> float:
-        """The time in all the steps that `step_buckets` counts."""
-        return float(self.compute_seconds + (self.figure("wait_seconds") or 0))
-
     def show_work(self) -> None:
         self.activity += 1
 
@@ -100,6 +107,7 @@ class SharedRankState(ctypes.Structure):
     def count_duration(self, seconds: float) -> None:
         """Of one step."""
         self.step_buckets[bisect.bisect_left(STEP_SECONDS_BUCKETS, seconds)] += 1
+        self.step_seconds += seconds
 
     def mark_step_time(self, ended: float) -> None:
         self.last_step_time = ended

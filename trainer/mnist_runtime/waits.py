@@ -33,6 +33,8 @@ _SETTLED_SECONDS = 2.0  # in one place, before the dearer questions are asked
 
 def awaited_call(frame: FrameType | None) -> str:
     """Such as `barrier at train.py:31`, or empty if it does not wait. On a GPU a rank may wait anywhere."""
+    if frame and frame.f_code.co_name == "wrapped_collective":
+        frame = frame.f_back
     if (caller := _outside_standard_library(frame)) and caller.f_code.co_filename.endswith(_PEERS):
         frame = caller
     if frame is None or not _WAITING.search(frame.f_code.co_filename):

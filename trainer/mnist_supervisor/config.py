@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from mnist_api.failure import invalid_config
+from mnist_api.findings import NonFinite
 from mnist_api.goodput import TimeAccount
 from mnist_api.names import ASSIGNMENT_VARIABLE, METRICS_PORT, RENDEZVOUS_PORT
 from mnist_api.resume import Resume
@@ -61,6 +62,7 @@ class WorkerConfig:
     account: TimeAccount | None = None
     resume: Resume | None = None
     """The worst verdict on the resumes so far."""
+    non_finite: NonFinite | None = None
 
     @property
     def round(self) -> int:
@@ -142,4 +144,5 @@ def pod_config(assignment: Assignment, metrics_port: int | None) -> WorkerConfig
         restarts_left=assignment.restarts_left,
         account=assignment.account,
         resume=assignment.resume,
+        non_finite=assignment.non_finite,
     )

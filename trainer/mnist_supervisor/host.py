@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mnist_api.names import CPU_REQUEST_VARIABLE
 
+SHARED_MEMORY = Path("/dev/shm")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -28,24 +29,44 @@ def prepare_for_torch(processes: int, *, pod: bool) -> None:
 
 
 def thread_count(processes: int, *, pod: bool, root: Path = Path("/")) -> int:
-    """For each process. In a pod the visible cores are the node's, and say nothing of the pod's share."""
+    """For each process."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen):
         return int(chosen)
+    return max(1, int(cores(pod=pod, root=root) // processes))
+
+
+def cores(*, pod: bool, root: Path = Path("/")) -> float:
+    """In a pod the visible cores are the node's, and say nothing of the pod's share."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     request = os.environ.get(CPU_REQUEST_VARIABLE, "")
-    cores = cpu_limit(root) or (int(request) if request.isdecimal() else 0) or (1 if pod else visible)
-    return max(1, int(min(cores, visible) // processes))
+    own = cpu_limit(root) or (int(request) if request.isdecimal() else 0) or (1 if pod else visible)
+    return min(own, visible)
 
 
 def cpu_limit(root: Path = Path("/")) -> float | None:
-    limits = []
+    return min(_cpu_limits(root).values(), default=None)
+
+
+def limiting_cpu_stat(root: Path = Path("/")) -> Path | None:
+    """The file that counts how long the tightest CPU limit has held us back."""
+    limits = _cpu_limits(root)
+    return min(limits, key=lambda folder: limits[folder]) / "cpu.stat" if limits else None
+
+
+def throttled_seconds(stat: Path) -> float:
+    counts = dict(itertools.pairwise(_words(stat)))
+    return int(counts.get("throttled_usec", 0)) / 1e6 + int(counts.get("throttled_time", 0)) / 1e9
+
+
+def _cpu_limits(root: Path) -> dict[Path, float]:
+    limits = {}
     for folder in _cgroups("cpu", root):
         words = _words(folder / "cpu.max")
         words = words or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdecimal():
-            limits.append(int(words[0]) / int(words[1]))
-    return min(limits, default=None)
+            limits[folder] = int(words[0]) / int(words[1])
+    return limits
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
@@ -72,10 +93,22 @@ def memory_available(root: Path = Path("/")) -> int:
     available = int(psutil.virtual_memory().available)
     if (headroom := memory_headroom(root)) is None:
         return available
-    words = next(filter(None, (_words(each / "memory.stat") for each in _cgroups("memory", root))), [])
-    counts = dict(itertools.pairwise(words))
+    counts = _memory_stat(root)
     cache = int(counts.get("active_file", 0)) + int(counts.get("inactive_file", 0))
     return min(available, headroom + cache)
+
+
+def memory_in_use(root: Path = Path("/")) -> int | None:
+    """By our own cgroup, without what the kernel can free."""
+    counts = _memory_stat(root)
+    if (private := counts.get("anon") or counts.get("rss")) is None:
+        return None
+    return int(private) + int(counts.get("shmem", 0))
+
+
+def _memory_stat(root: Path) -> dict[str, str]:
+    words = next(filter(None, (_words(each / "memory.stat") for each in _cgroups("memory", root))), [])
+    return dict(itertools.pairwise(words))
 
 
 def keep_freed_memory(largest_megabytes: int = 32) -> None:

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mnist_api.model import Json
-from mnist_api.worker import Progress
 from mnist_supervisor.folder.format import FolderFormat
 from mnist_supervisor.ranks.fork_server import Preload
-from mnist_supervisor.serve.console import Console
 
 if TYPE_CHECKING:
     from mnist_supervisor.setup import Setup
@@ -22,6 +20,5 @@ class Program:
     folder_format: FolderFormat
     is_clean_exit: Callable[[int, bool], bool]
     """Gets a rank's exit code, and whether the run is being stopped."""
-    print_progress: Callable[[Console, Progress], None] = lambda *_: None
     omitted_figures: tuple[str, ...] = ()
     """Fields of `Progress` that the worker does not report."""

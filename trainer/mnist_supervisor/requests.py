@@ -151,7 +151,7 @@ class RankRequests:
         wait_until(lambda: slot.shared.saves_begun == slot.shared.saves_ended)
         if stated := message.get("result"):
             staged = message["folder"] and Path(message["folder"])
-            self._folder.publish(Result.model_validate(stated), self._setup.state.meter, staged)
+            self._setup.publish(Result.model_validate(stated), staged)
         else:
             wait_until(lambda: self._folder.publisher.idle)
 
@@ -165,6 +165,9 @@ class RankRequests:
         is_the_rank = message["pid"] in (slot.shared.pid, self._ranks.pids.get(slot.rank))
         if is_the_rank and not (exits and self._setup.state.stopping):
             self._inbox.put(Ended(failure))
+
+    def _on_diverged(self, slot: RankSlot, message: Json) -> None:
+        self._folder.post(message | {"rank": slot.rank})
 
     def _on_may_abort(self, slot: RankSlot, message: Json) -> None:
         self._ranks.if_aborted[slot.rank] = message["error"]

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+from mnist_api.findings import NonFinite
 from mnist_api.model import Json
 from mnist_api.reasons import PERMANENT, Reason
 from mnist_api.rounds import FailedRound
@@ -19,10 +20,12 @@ from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import wait_until
 from mnist_supervisor.folder import work_peers
 from mnist_supervisor.folder.opening import AlreadyFinishedError
+from mnist_supervisor.health import non_finite
 from mnist_supervisor.health.evidence import HoldUp
 from mnist_supervisor.health.explanations import explain, explain_death, explain_described, is_timeout, report
 from mnist_supervisor.health.failure_cause import FailureClassifier, RoundOutcome
-from mnist_supervisor.health.restart_policy import failed_round
+from mnist_supervisor.health.restart_policy import failed_round, may_restart
+from mnist_supervisor.health.usage import UsageMeter
 from mnist_supervisor.health.watchdog import Watchdog
 from mnist_supervisor.peers.client import RendezvousClient
 from mnist_supervisor.peers.server import RendezvousServer
@@ -32,6 +35,7 @@ from mnist_supervisor.setup import Setup, WorkerParts
 
 log = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.2
+_USAGE_SECONDS = 0.55
 _SAVE_SECONDS = 2.0
 _HISTORY_SECONDS = 1.0
 _LAST_STORE_SECONDS = 2.0  # of what a stop leaves after the ranks' share of the grace period
@@ -53,6 +57,10 @@ class Round:
         self._meeting_deadline = time.monotonic() + storing + _RETURN_SECONDS
         self._cause, self._watchdog = FailureClassifier(config), Watchdog(config)
         self._hold_up: HoldUp | None = None
+        self._usage, self._next_usage = UsageMeter(config, self.state.shared), 0.0
+        self._nodes: dict[int, str | None] = {}
+        self.peers_non_finite: NonFinite | None = None
+        """On another worker, what worker 0 has ended the round with."""
         self._peers: RendezvousServer | RendezvousClient | None = None
         self._oom_kills, self._interrupts, self._is_finishing = host.oom_kills(), 0, False
         self._done: dict[int, bool] = {}
@@ -132,6 +140,8 @@ class Round:
             self.folder.work_peers.hear(message)
         elif message["kind"] == "done":
             self._done[message["worker"]] = message["stopped"]
+        elif message["kind"] == "diverged":
+            self.state.non_finite.hear(time.monotonic(), message["rank"], message["step"], message["what"])
         else:
             self.folder.hear(message)
 
@@ -154,6 +164,7 @@ class Round:
             case events.PeerEnded(worker, ending):
                 if worker == 0 and ending.checkpoint:
                     self.state.checkpoint = SaverState.model_validate(ending.checkpoint.to_json())
+                self.peers_non_finite = ending.non_finite
                 self._cause.peer_ended(worker, ending)
             case events.PeerGone(worker):
                 lost = f"worker {self._config.worker} lost worker {worker}, which left without a word"
@@ -231,16 +242,30 @@ class Round:
             self._report(report(Reason.STORAGE_FAILED, str(saved.error)))
         if saved and (state.shared[0].stage, state.shared[0].step) == ("Stopping", saved.step):
             self._cause.overdue = f"saved step {saved.step}"  # the ranks only take a step that is not kept
+        if time.monotonic() >= self._next_usage:
+            self._look_at_usage(self._peers)
         self._look_for_stall(self._peers)
         self._follow_ranks()
         if (config.mode == "pod" or 0 in config.ranks) and state.shared[0].stage == "Training":
-            self._program.print_progress(self._console, state.progress())
+            self._console.show(state.progress)
+
+    def _look_at_usage(self, peers: RendezvousServer | RendezvousClient) -> None:
+        now, saves = time.monotonic(), self.folder.saves
+        self._next_usage = now + _USAGE_SECONDS
+        usage = self._usage.read(now, storing=saves.storing_seconds if saves else 0)
+        if usages := peers.share_usage(usage):
+            self._nodes = {worker: each.node for worker, each in usages.items()}
+            self.state.findings.add(now, usages, self.state.progress().eta_seconds)
 
     def _look_for_stall(self, peers: RendezvousServer | RendezvousClient) -> None:
         state = self.state
         samples, messages = peers.exchange(self._ranks.samples(), state.checkpoint)
         if stall := self._watchdog.check(time.monotonic(), samples, messages):
             self._report(report(Reason.STALLED, stall.message, culprit=stall.culprit))
+        if self._config.leads and (
+            diverged := state.non_finite.check(time.monotonic(), samples, self._node_of)
+        ):
+            self._report(diverged)
         state.silent_workers = peers.share_silent(self._watchdog.silent)
         self._hold_up = peers.share_hold_up(self._watchdog.hold_up)
         if self._needs_no_peers:
@@ -248,6 +273,9 @@ class Round:
         elif state.stopping and state.silent_workers:
             # A save needs every rank, and the next attempt waits for this one's end.
             self._cause.interrupt(f"could not save, as worker {state.silent_workers[0]} does not answer")
+
+    def _node_of(self, rank: int) -> str | None:
+        return self._nodes.get(self._config.worker_of(rank))
 
     # Stopping and finishing
 
@@ -303,7 +331,7 @@ class Round:
             if shared.stage == "Stopping":
                 return report(Reason.INTERRUPTED, self._publisher.outcome_of_stop(shared.step))
             return report(Reason.INTERRUPTED, f"did so at step {shared.step}" if shared.step else "did so")
-        result = folder.result or folder.publish(folder.result_of(self.state.progress()), self.state.meter)
+        result = folder.result or self._setup.publish(folder.result_of(self.state.progress()))
         return self._program.folder_format.conclude(self._config, result)
 
     # Ending
@@ -317,9 +345,13 @@ class Round:
         self._announce_end(origin, ending if origin == self._config.worker else origins_report)
         if ending.reason == Reason.STALLED:
             self._ranks.log_stacks()
-        self._end_ranks(ending)
+        self._end_ranks(ending, has_diverged=origins_report.reason in non_finite.REASONS)
         if ending.reason != Reason.COMPLETED:
             self._store_for_a_resume(ending)
+        saved = self._publisher.state or state.checkpoint
+        if ending.reason == Reason.NON_FINITE_LOSS and saved and saved.step is not None:
+            ending = ending.replace(message=f"{ending.message}; the checkpoint of step {saved.step} is kept")
+        state.last_report = ending
         self._publisher.close(_HISTORY_SECONDS)
         state.checkpoint = self._publisher.state or state.checkpoint
         return ending.replace(checkpoint=state.checkpoint, resume=state.resume)
@@ -328,7 +360,8 @@ class Round:
         config, state, peers = self._config, self.state, self._peers
         if isinstance(peers, RendezvousClient):
             peers.announce_end(origin, ending)
-            if state.met and config.restarts_left and not state.stopping and 0 not in state.silent_workers:
+            may_go_on = config.restarts_left or may_restart(config, ending)
+            if state.met and may_go_on and not state.stopping and 0 not in state.silent_workers:
                 self.failed_round = peers.await_restart()
         elif peers:
             if state.met and not (state.stopping or self._absent_workers()) and self._ranks.can_restart:
@@ -339,13 +372,14 @@ class Round:
     def _absent_workers(self) -> set[int]:
         return {*(self._peers.gone if self._peers else ()), *self.state.silent_workers}
 
-    def _end_ranks(self, ending: Report) -> None:
+    def _end_ranks(self, ending: Report, *, has_diverged: bool) -> None:
         def saves_are_over() -> bool:
             live = [slot.shared for slot in self._ranks.live]
             return all(each.saves_begun == each.saves_ended for each in live) and self._publisher.idle
 
         if ending.reason not in (Reason.COMPLETED, Reason.INTERRUPTED):
-            self._ranks.let_exit(terminate=not self.state.stopping)  # a stop has had its time
+            # A stop has had its time. And a handler of SIGTERM might save weights that have diverged.
+            self._ranks.let_exit(terminate=not (self.state.stopping or has_diverged))
             wait_until(saves_are_over, _SAVE_SECONDS)
         elif ending.reason == Reason.INTERRUPTED and not self.state.stopping:
             self._ranks.let_exit(terminate=True)
@@ -361,7 +395,8 @@ class Round:
             seconds = max(_LAST_STORE_SECONDS, self._seconds_to_store)
             folder.work.end(seconds, restarts=self.failed_round is not None)
         is_in_vain = saved and saved.error and not self.failed_round  # it would only hold up the new pods
-        if folder.saves and not (ending.reason in PERMANENT or is_in_vain or 0 in self._absent_workers()):
+        is_final = ending.reason in PERMANENT and ending.reason != Reason.NON_FINITE_LOSS
+        if folder.saves and not (is_final or is_in_vain or 0 in self._absent_workers()):
             saved_step = (saved and saved.step) or 0
             folder.saves.store_snapshot(
                 self._seconds_to_store, saved_step=saved_step, absent=self._absent_workers

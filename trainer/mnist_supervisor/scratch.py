@@ -15,7 +15,6 @@ from mnist_supervisor import host
 
 log = logging.getLogger(__name__)
 _PREFIX = "mnist-worker-"
-_SHARED_MEMORY = Path("/dev/shm")
 _YOUNG_SECONDS = 5  # a folder is made a moment before it is locked
 _LONGEST_SOCKET_FOLDER = 75  # a socket's whole path has about 100 bytes
 _SPARE = 3  # one checkpoint is staged while the last is read for its upload
@@ -32,7 +31,7 @@ class Scratch:
         self._has_refused = False
         # In pods the same path on every worker and at every start, as scripts store and exchange paths.
         self.disk = self._make(Path(tempfile.gettempdir()), "pod" if pod else None)
-        self._memory = self._make(_SHARED_MEMORY) if os.access(_SHARED_MEMORY, os.W_OK) else None
+        self._memory = self._make(host.SHARED_MEMORY) if os.access(host.SHARED_MEMORY, os.W_OK) else None
         self.channels = self._memory or self.disk
         if len(bytes(self.channels)) > _LONGEST_SOCKET_FOLDER:
             self.channels = self._make(Path("/tmp"))
@@ -89,7 +88,7 @@ class Scratch:
 
 def find(pattern: str) -> list[Path]:
     """In the folders of the workers on this machine. A pod has one worker."""
-    parents = {_SHARED_MEMORY, Path(tempfile.gettempdir()), Path("/tmp")}
+    parents = {host.SHARED_MEMORY, Path(tempfile.gettempdir()), Path("/tmp")}
     return [path for parent in parents for path in parent.glob(f"{_PREFIX}*/{pattern}")]
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from mnist_api.masking import masked_spec
 from mnist_api.model import Json
 from mnist_api.names import LOCK_FILE, POD_IP_VARIABLE
+from mnist_api.result import Result
 from mnist_runtime.key_value import KeyValueClient
 from mnist_store.container import unpack
 from mnist_store.folder import read
@@ -70,6 +71,7 @@ class Setup:
         self.held_work = parts.held_work
         self.state = WorkerState(config, shared, self.folder.logged)
         self.meeting: Future[Met] = Future()
+        publisher.diagnose = self.state.diagnosis
 
     @functools.cached_property
     def _values(self) -> KeyValueClient:
@@ -105,6 +107,25 @@ class Setup:
         if config.folder:
             self.console.ship_to(config.folder, attempt=config.attempt, worker=config.worker)
         return point
+
+    def publish(self, result: Result, staged: Path | None = None) -> Result:
+        """Stores the result, with what only the supervisor knows of the run."""
+        state, check = self.state, self.folder.publisher.check
+        account = state.meter.finish()
+        check.finish(completed=True)
+        state.resume = check.verdict
+        state.non_finite.clear()
+        state.is_finished = True
+        result = result.replace(
+            resume=state.resume,
+            restarts=self.config.restarts,
+            goodput=account.goodput if account else None,
+            lost_seconds=account.lost_seconds if account else None,
+            findings=state.all_findings() or None,
+        )
+        self.folder.publisher.publish(result, staged)
+        self.folder.result = result
+        return result
 
     def join_run(self) -> None:
         """For another worker, if its ranks store and read parts of the checkpoints themselves."""

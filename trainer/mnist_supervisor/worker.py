@@ -10,7 +10,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from mnist_api.reasons import PERMANENT, Reason
+from mnist_api.findings import newer_non_finite
+from mnist_api.reasons import PERMANENT, UNCHARGED, Reason
 from mnist_api.rounds import FailedRound, Rounds
 from mnist_api.worker import Heartbeat, Report
 from mnist_store.tensorboard import load_messages
@@ -111,17 +112,21 @@ class Supervisor:
         if config.round:
             gc.collect()  # the round before the last holds descriptors, and is part of a cycle
         where = " in place" if config.mode == "pod" else ""
-        count = f"{config.restarts + 1} of {config.restarts + config.restarts_left}"
-        log.info("restarting%s (%s): %s", where, count, failed.message)
+        if is_charged := failed.reason not in UNCHARGED:
+            count = f"{config.restarts + 1} of {config.restarts + config.restarts_left}"
+            log.info("restarting%s (%s): %s", where, count, failed.message)
+        else:
+            log.info("going back to take the last steps again: %s", failed.message)
         saved, account = last.state.checkpoint, last.state.meter.account
         self._round = self._make_round(
             replace(
                 config,
                 rounds=config.rounds.after(failed),
-                restarts=config.restarts + 1,
-                restarts_left=config.restarts_left - 1,
+                restarts=config.restarts + is_charged,
+                restarts_left=config.restarts_left - is_charged,
                 account=account and account.interrupted(failed.reason, datetime.now(UTC)),
                 resume=last.state.resume,
+                non_finite=newer_non_finite(last.state.non_finite.fault, last.peers_non_finite),
                 overwrite=config.overwrite and last.folder.publisher.store is None,
                 saved_step=saved.step if saved and saved.step else config.saved_step,
             )

@@ -24,7 +24,7 @@ def history(steps, *, restart_at):
             group=SimpleNamespace(rank=0, world_size=1, shared=SharedRankState.blank()),
             send_history=rows.extend,
         )
-        recorder.record_steps(list(part), [0.01] * len(part), 0)
+        recorder.record_steps(list(part), [0.01] * len(part), 0, 0)
     assert counters.train_loss == pytest.approx(88)
     return [(row.step, row.loss) for row in rows]
 

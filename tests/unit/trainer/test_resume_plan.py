@@ -23,7 +23,7 @@ from mnist_trainer.engines.engine import TrainingState
 from mnist_trainer.models.networks import Fast
 from mnist_trainer.models.weights import to_bytes
 from mnist_trainer.recipe.defaults import model_defaults
-from mnist_trainer.training.checkpoints import STATE_FORMAT, decode_state, require_finite
+from mnist_trainer.training.checkpoints import STATE_FORMAT, DivergedError, decode_state, require_finite
 from mnist_trainer.training.resume import plan_start
 from tests.own_data import data_set
 from tests.unit.trainer.configs import pod_config
@@ -121,7 +121,7 @@ def test_only_finite_state_may_be_saved():
 
     require_finite(state(buffer=-math.inf), 5)
     for broken in (state(weight=math.inf), state(moment=math.nan), state(buffer=math.nan)):
-        with pytest.raises(TrainingError, match="not finite after step 5"):
+        with pytest.raises(DivergedError, match="5, 'the weights are not finite'"):
             require_finite(broken, 5)
 
 

@@ -13,6 +13,8 @@ from typing import Any
 from mnist_runtime.files.journal import LARGE_BYTES, STAGING_SUFFIX, is_shared
 from mnist_runtime.files.scope import scope, sync, writable_file
 from mnist_runtime.files.writing import Protected, Write
+from mnist_runtime.session import current
+from mnist_runtime.timing import SAVING
 
 _groups = itertools.count(1)
 
@@ -34,7 +36,7 @@ def protect_deepspeed(engine: Any) -> None:
 
     @functools.wraps(save)
     def save_checkpoint(*arguments: Any, **options: Any) -> Any:
-        with together():
+        with _as_a_save(), together():
             return save(*arguments, **options)
 
     engine.DeepSpeedEngine.save_checkpoint = save_checkpoint
@@ -82,14 +84,23 @@ def _protected(
     @functools.wraps(save)
     def protected(*arguments: Any, **options: Any) -> Any:
         if len(arguments) > 1:
-            with whole(arguments[1]) as file:
+            with _as_a_save(arguments[1]), whole(arguments[1]) as file:
                 return save(arguments[0], file, *arguments[2:], **options)
         if keyword in options:
-            with whole(options[keyword]) as file:
+            with _as_a_save(options[keyword]), whole(options[keyword]) as file:
                 return save(*arguments, **options | {keyword: file})
         return save(*arguments, **options)
 
     return protected
+
+
+def _as_a_save(file: Any = "") -> contextlib.AbstractContextManager[None]:
+    """Times it, and keeps weights that are not finite from being saved. Not for a buffer in memory."""
+    if (session := current()) is None or not isinstance(file, (str, os.PathLike, Protected)):
+        return contextlib.nullcontext()
+    if session.timer.may_begin():
+        session.before_saving()
+    return session.timer.span(SAVING)
 
 
 @contextlib.contextmanager

@@ -9,24 +9,24 @@ import hashlib
 import os
 import re
 import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from mnist_runtime.divergence import is_in_search
 from mnist_runtime.errors import RunError
 from mnist_runtime.frameworks.first_answers import earlier_answers, first_answer
 from mnist_runtime.loops.checkpoints import checkpoints_of
 from mnist_runtime.loops.supervised import is_under_way
 from mnist_runtime.saving.variables import Scope, own_frames
 from mnist_runtime.session import Session
+from mnist_runtime.trackers.keys import IDENTITY_VARIABLE
 
 PACKAGE = "__main__"
 _LOOP, _WITH = "the loop of ", " with "
 _OF_A_RANK = re.compile(r"--local[-_]rank=\d+")
-_SEARCHERS = ("optuna.", "ray.tune.", "hyperopt.", "skopt.", "wandb.agents.")
 IN_SEARCH = "it is a trial of a search, which may try other hyperparameters after a restart"
 _asked: Counter[str] = Counter()
 
@@ -46,7 +46,7 @@ class Call:
             return
         if is_under_way():
             self.obstacle = "it trains within another loop"
-        elif _is_in_search():
+        elif is_in_search():
             self.obstacle = IN_SEARCH
         else:
             following, newest = checkpoints.loops, checkpoints.newest_loop
@@ -109,13 +109,8 @@ def _number_of_loop(call: str, following: int, newest: int, *, has_ended: bool) 
     return max(following, int(first["number"]))
 
 
-def _is_in_search() -> bool:
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(each.startswith(_SEARCHERS) for each in modules)
-
-
 def _sources() -> dict[str, str]:
-    sources = {"the run": os.environ["MNIST_RUN_ID"]}
+    sources = {"the run": os.environ[IDENTITY_VARIABLE]}
     for file in {Path(each.f_code.co_filename) for each in own_frames(PACKAGE)}:
         with contextlib.suppress(OSError):
             sources[file.name] = _digest(file.read_bytes())

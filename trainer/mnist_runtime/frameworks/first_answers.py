@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mnist_runtime.trackers.keys import IDENTITY_VARIABLE
+
 _T = TypeVar("_T")
 _FILE = ".first-answers.jsonl"
 _FORMAT = 1
@@ -45,4 +47,4 @@ def _path() -> Path:
 
 
 def _start() -> str:
-    return f"{os.environ['MNIST_RUN_ID']} {os.environ['TORCHELASTIC_RESTART_COUNT']}"
+    return f"{os.environ[IDENTITY_VARIABLE]} {os.environ['TORCHELASTIC_RESTART_COUNT']}"

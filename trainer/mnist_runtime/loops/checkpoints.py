@@ -15,6 +15,7 @@ from mnist_runtime.notes import SHARE_OF_GRACE, Notes
 from mnist_runtime.saving.files import StateWriter, divide
 from mnist_runtime.session import Session
 from mnist_runtime.sync import StepSync
+from mnist_runtime.timing import BOOKED
 
 FORMAT = 2
 _MOST_UNSTORED = 2  # bounds the staged memory while the storage is slow
@@ -102,7 +103,7 @@ class Checkpoints:
     def agree(self, wishes: Wishes) -> Decision:
         shared = self._shared
         has_time = self._stop_agreed is None or time.monotonic() - self._stop_agreed < self._seconds_to_spare
-        step_seconds = shared.compute_seconds / max(1, sum(shared.step_buckets))
+        step_seconds = shared.step_seconds / max(1, sum(shared.step_buckets))
         repeats = wishes.may_repeat and wishes.steps_per_update * step_seconds < self._seconds_to_spare
         own = [
             wishes.cannot_save or (wishes.accumulates and has_time),
@@ -135,8 +136,8 @@ class Checkpoints:
         Returns False if there was no room for a snapshot. A save that fails never ends training.
         """
         writer, record, error = StateWriter(header["loop"], self.rank), {}, None
-        with self._sync.saving(snapshot=snapshot):
-            self.session.flush()
+        with self.session.timer.span(BOOKED), self._sync.saving(snapshot=snapshot):
+            self.session.before_saving()
             try:
                 record, offer = fill(writer), writer.offer(alone=self.world_size == 1)
             except Exception as problem:

@@ -175,7 +175,7 @@ class Loop:
         while (
             is_wanted := self._max_steps is None or position.step < self._max_steps
         ) and place.batches != most:
-            if (batch := feed.next()) is END:
+            if (batch := self._fetch()) is END:
                 break
             self._begin_step(batch)
             seed_host(position.step)
@@ -248,6 +248,10 @@ class Loop:
 
     def _begin_epoch(self) -> None:
         """Before the script's own code at the top of an epoch."""
+
+    def _fetch(self) -> Any:
+        """The next batch, or END."""
+        return self.feed.next()
 
     def _begin_step(self, batch: Any) -> None:
         """Before the script has the batch."""

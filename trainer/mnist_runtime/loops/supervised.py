@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from mnist_runtime.errors import RunError
 from mnist_runtime.link import Json
@@ -24,6 +25,7 @@ from mnist_runtime.saving.variables import own_frames
 from mnist_runtime.saving.walk import Kind
 from mnist_runtime.seeds import state_digest
 from mnist_runtime.session import Session
+from mnist_runtime.timing import DATA
 
 STOPPED = 143
 _LONGEST_ACCUMULATION = 256  # after so many steps without one of an optimizer, saves no longer wait for it
@@ -161,6 +163,8 @@ class SupervisedLoop(Loop):
         if checkpoints.trial and checkpoints.notes.next_step < 0:
             checkpoints.notes.begin(checkpoints.step, self._state.weights([]))
         self._stops = StopHandler(self._session.shared)
+        self._session.divergence.begin_loop([*self._state.optimizers.values()])
+        self._session.divergence.is_strict = True
         self._show_plan()
         checkpoints.plan()
 
@@ -198,6 +202,8 @@ class SupervisedLoop(Loop):
             fewest = self._steps_in(min(each or 0 for each in checkpoints.peers.gather(left)))
             self._early_sync = checkpoints.step + fewest - 1 if fewest > 1 else -1
         self._show_plan()
+        if isinstance(loader := self.feed.reader.loader, DataLoader):
+            self._session.loader_workers = loader.num_workers
         self._session.begin_timing()
 
     def _steps_in(self, batches: int) -> int:
@@ -241,6 +247,14 @@ class SupervisedLoop(Loop):
             self._save_or_stop()
 
     # Steps
+
+    def _fetch(self) -> Any:
+        timer = self._session.timer
+        timer.is_in_span, began = True, timer.mark()
+        batch = self.feed.next()
+        timer.is_in_span = False
+        timer.marks.append((DATA, began, timer.mark()))
+        return batch
 
     def _begin_step(self, batch: Any) -> None:
         self._session.step_in_progress = True
@@ -426,7 +440,7 @@ class SupervisedLoop(Loop):
 
     def _pause(self) -> None:
         """Until the script asks for more, a stop is its own to handle."""
-        self._is_paused = True
+        self._is_paused, self._session.divergence.is_strict = True, False
         if self._files:
             self._files.remove()
         if self._stops and self._steps_before_exit is None:
@@ -443,7 +457,7 @@ class SupervisedLoop(Loop):
                 )
             self._is_paused, self._stops, _unsaved = False, StopHandler(self._session.shared), self
             self.position.was_left &= self._resume is not None
-            self._saved_end = None
+            self._saved_end, self._session.divergence.is_strict = None, True
 
     # Progress
 

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import mnist_store as storage
+from mnist_api.diagnosis import DIAGNOSIS_SECONDS, Diagnosis
 from mnist_api.model import Json
 from mnist_api.names import MODEL_FILE
 from mnist_api.result import Result
 from mnist_api.resume import Resume
 from mnist_store import BackgroundSaver, Checkpoint, Folder, HistoryRow, RunStore, SaverState
+from mnist_store.diagnosis import write_diagnosis
 from mnist_store.folder import RETRY_SECONDS, retry
 from mnist_store.parts import FILES
 from mnist_store.run import read_notes
@@ -33,6 +35,8 @@ class Publisher:
         self._saver: BackgroundSaver | None = None
         self.check = ResumeCheck(config.resume)
         self._notes: Flusher | None = None
+        self._diagnoses: Flusher | None = None
+        self.diagnose: Callable[[], Diagnosis] | None = None
         self._stored_notes: bytes | None = None
         self.newest_step = 0
         """Of the checkpoints that are stored or on their way."""
@@ -55,6 +59,10 @@ class Publisher:
     def idle(self) -> bool:
         return self._saver is None or self._saver.idle
 
+    @property
+    def saving_seconds(self) -> float:
+        return (self._saver.state.duration_seconds or 0) if self._saver else 0
+
     def begin(self) -> None:
         if self._config.overwrite:
             storage.clear_folder(self.folder)
@@ -76,11 +84,14 @@ class Publisher:
         keep = self._config.spec.checkpoint.keep
         self._saver = BackgroundSaver(store, keep, resumed=None if earlier else saved)
         self._notes = Flusher("notes for checking a resume", self._store_notes, _NOTES_SECONDS)
+        self._diagnoses = Flusher("diagnosis", self._store_diagnosis, DIAGNOSIS_SECONDS)
         if saved is None:
             return
         verdict = None if earlier else saved.header.get("resume")
         notes = retry(lambda: read_notes(earlier or store.folder, saved))
-        self.check.expect(step, notes, Resume.model_validate(verdict) if verdict else None)
+        fault = self._config.non_finite
+        spoiled_from = fault.step - 1 if fault and fault.step > step else None
+        self.check.expect(step, notes, Resume.model_validate(verdict) if verdict else None, spoiled_from)
         if earlier:
             retry(lambda: store.adopt_history(earlier, step))
             # So that this run, too, can be resumed from the start. One in many files may be too large.
@@ -95,6 +106,10 @@ class Publisher:
         if (notes := self.check.notes_after(saved.step)) and notes != self._stored_notes:
             self.store.write_notes(saved.step, notes)
             self._stored_notes = notes
+
+    def _store_diagnosis(self) -> None:
+        if self.store and self.diagnose:
+            write_diagnosis(self.store.folder, self.store.start, self.diagnose())
 
     def append_history(self, rows: list[HistoryRow]) -> None:
         if self.store:
@@ -130,11 +145,13 @@ class Publisher:
             return
         self._saver.flush(RETRY_SECONDS)
         self._notes.close(RETRY_SECONDS)
+        if self._diagnoses:
+            self._diagnoses.close(RETRY_SECONDS)
         files = {file.name: file.read_bytes() for file in (sorted(staged.iterdir()) if staged else ())}
         self.store.publish(files.pop(MODEL_FILE, None), result, files)
 
     def close(self, seconds: float) -> None:
-        if self._notes:
-            self._notes.close(seconds)
+        for flusher in filter(None, (self._notes, self._diagnoses)):
+            flusher.close(seconds)
         if self.store:
             self.store.close(seconds)

@@ -41,10 +41,17 @@ class ResumeCheck:
         """The worst of the run's resumes."""
         return worst(self._earlier, self._own)
 
-    def expect(self, step: int, stored: bytes | None, earlier: Resume | None) -> None:
-        """The run goes on from `step`. `stored` are the notes of that checkpoint, if it has any."""
+    def expect(
+        self, step: int, stored: bytes | None, earlier: Resume | None, spoiled_from: int | None = None
+    ) -> None:
+        """The run goes on from `step`. `stored` are the notes of that checkpoint, if it has any.
+
+        The steps from `spoiled_from` on had diverged, and are meant to come out otherwise.
+        """
+        notes = _decode(stored).items()
         with self._lock:
-            self._step, self._earlier, self._expected = step, worst(earlier, self._earlier), _decode(stored)
+            self._step, self._earlier = step, worst(earlier, self._earlier)
+            self._expected = {at: each for at, each in notes if at == step or at < (spoiled_from or at + 1)}
 
     def add(self, rank: int, message: Json) -> None:
         since, step, note = message["since"], message["step"], message["note"]

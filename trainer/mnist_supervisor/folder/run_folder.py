@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mnist_api.model import Json
@@ -22,7 +21,6 @@ from mnist_supervisor.folder.publisher import Publisher
 from mnist_supervisor.folder.saves import Saves
 from mnist_supervisor.folder.snapshots import Snapshots
 from mnist_supervisor.folder.work_peers import WorkPeers
-from mnist_supervisor.health.goodput import GoodputMeter
 from mnist_supervisor.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -95,7 +93,7 @@ class RunFolder:
     def totals(self) -> Json:
         """Over all starts, for ranks that keep none themselves."""
         return {
-            "seconds": self._earlier.get("seconds", 0) + self._shared.compute_seconds,
+            "seconds": self._earlier.get("seconds", 0) + self._shared.step_seconds,
             "samples": self._earlier.get("samples", 0) + self._shared.samples * self._config.world_size,
             "logged": self.logged.state(),
         }
@@ -118,20 +116,6 @@ class RunFolder:
             samples_per_second=samples / seconds if samples and seconds else None,
             metrics=progress.metrics,
         )
-
-    def publish(self, result: Result, meter: GoodputMeter, staged: Path | None = None) -> Result:
-        """Stores the result, with what only the supervisor knows of the run."""
-        account = meter.finish()
-        self.publisher.check.finish(completed=True)
-        result = result.replace(
-            resume=self.publisher.check.verdict,
-            restarts=self._config.restarts,
-            goodput=account.goodput if account else None,
-            lost_seconds=account.lost_seconds if account else None,
-        )
-        self.publisher.publish(result, staged)
-        self.result = result
-        return result
 
     def close(self) -> bool:
         """Whether the next round can begin with what is stored."""

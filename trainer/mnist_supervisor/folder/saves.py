@@ -3,6 +3,7 @@
 A snapshot takes the same way, but only once its round has failed.
 """
 
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -39,8 +40,15 @@ class Saves:
         self._writer = ThreadPoolExecutor(1, "parts")  # in order, and in the background
         self._parts: dict[int, dict[int, Json]] = {}
         """On worker 0, by save and by rank."""
+        self._part_began, self._part_seconds = math.inf, dict[int, float]()
         self.drained_workers: set[int] = set()
         """On worker 0, those that have nothing more to add to the snapshot."""
+
+    @property
+    def storing_seconds(self) -> float:
+        """What the last save took this worker, or what the present one has taken if that is more."""
+        parts = max(sum(self._part_seconds.copy().values()), time.monotonic() - self._part_began)
+        return parts + self._publisher.saving_seconds
 
     def take(self, rank: int, shared: SharedRankState, staged: Json) -> None:
         def count() -> None:
@@ -56,7 +64,7 @@ class Saves:
     def _store_part(self, rank: int, staged: Json) -> None:
         """Tells worker 0 of the part, stored or not."""
         part = {key: staged[key] for key in ("serial", "step", "parts", "error")}
-        path = Path(staged["path"])
+        path, self._part_began = Path(staged["path"]), time.monotonic()
         try:
             if rank == 0:  # which is worker 0's own, so this goes over no link
                 part |= {"header": staged["header"], "payload": _take_payload(path / PAYLOAD_FILE)}
@@ -65,6 +73,7 @@ class Saves:
         except Exception as error:  # a failed save never ends training
             part["error"] = str(error) if isinstance(error, StorageError) else one_line(repr(error))
         shutil.rmtree(path, ignore_errors=True)
+        self._part_began, self._part_seconds[rank] = math.inf, time.monotonic() - self._part_began
         self._post(part | {"kind": "part", "rank": rank})
 
     def collect(

@@ -40,6 +40,10 @@ class RankSample(NamedTuple):
     stopped_child: str = ""
     stuck_for: float = 0
     """For so many seconds at least, no thread of its processes can go on by itself."""
+    non_finite_step: int = 0
+    """At which its own loss was not finite, while that matters."""
+    is_cleared: bool = False
+    """It has finite weights beyond the step at which the run last diverged."""
 
     @classmethod
     def parse(cls, fields: list[Any]) -> "RankSample":

@@ -57,6 +57,8 @@ class SignsOfLife:
             stopped=state == "stopped",
             stopped_child=self._activity.stopped_child,
             stuck_for=min(max(0, stuck_until - now), _LONGEST_STUCK_SECONDS),
+            non_finite_step=shared.non_finite_step,
+            is_cleared=not shared.suspect_step,
         )
 
     def _has_worked(self, pid: int, stage: Stage, now: float, *, is_there: bool) -> bool:

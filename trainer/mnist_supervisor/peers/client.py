@@ -14,6 +14,7 @@ from mnist_store import SaverState
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import Inbox, Met, PeerEnded, PeerGone, PeerStopping, Saved
 from mnist_supervisor.health.evidence import HoldUp, RankSample
+from mnist_supervisor.health.usage import WorkerUsage
 from mnist_supervisor.peers.server import FORGET_SECONDS, identity
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class RendezvousClient:
         self._obstacles: set[str] = set()
         self._silent: list[int] = []
         self._hold_up: HoldUp | None = None
+        self._usage: WorkerUsage | None = None
         self.missing: list[int] = []
         log.info("waiting for the other workers at %s:%d", *config.master)
         threading.Thread(target=self._join, name="rendezvous", daemon=True).start()
@@ -53,8 +55,14 @@ class RendezvousClient:
             link.hang_up()
         elif link and self._answered:  # one at a time, so that a frozen server cannot make a send block
             self._answered = False
-            link.send("status", ranks=own)
+            usage, self._usage = self._usage, None
+            link.send("status", ranks=own, usage=usage)
         return ([], {0: self._messages}) if self._met else (own, {})
+
+    def share_usage(self, own: WorkerUsage) -> dict[int, WorkerUsage]:
+        """It goes with the next exchange. There is none to judge here."""
+        self._usage = own
+        return {}
 
     def share_silent(self, unheard: list[int]) -> list[int]:
         """Worker 0 if it is silent, and else those that it says are."""

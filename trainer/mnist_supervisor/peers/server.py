@@ -15,6 +15,7 @@ from mnist_store import SaverState
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import Inbox, Met, PeerEnded, PeerGone, PeerStopping
 from mnist_supervisor.health.evidence import HoldUp, RankSample
+from mnist_supervisor.health.usage import WorkerUsage
 from mnist_supervisor.peers.listener import LinkServer, listen
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class _Member:
     heard: float
     messages: int = 0
     samples: list[RankSample] = field(default_factory=list)
+    usage: WorkerUsage | None = None
 
 
 class RendezvousServer:
@@ -85,6 +87,13 @@ class RendezvousServer:
                 return own, {}
         samples = own + [sample for member in members.values() for sample in member.samples]
         return samples, {worker: member.messages for worker, member in members.items()}
+
+    def share_usage(self, own: WorkerUsage) -> dict[int, WorkerUsage]:
+        """The newest of each worker."""
+        with self._changed:
+            return {own.worker: own} | {
+                worker: each.usage for worker, each in self._members.items() if each.usage
+            }
 
     def share_silent(self, unheard: list[int]) -> list[int]:
         """Every silent worker, given those that this one does not hear itself."""
@@ -160,6 +169,7 @@ class RendezvousServer:
             member.heard, member.messages = time.monotonic(), member.messages + 1
             if message["kind"] == "status":
                 member.samples = [RankSample.parse(sample) for sample in message["ranks"]]
+                member.usage = WorkerUsage.parse(message["usage"]) if message["usage"] else member.usage
                 saved = self._checkpoint and self._checkpoint.to_json()
                 hold_up = (seen := self._hold_up) and seen.among(member.samples)
                 link.send("status", checkpoint=saved, silent=self._silent, hold_up=hold_up)

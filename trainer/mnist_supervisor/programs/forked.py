@@ -19,7 +19,6 @@ from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.folder.format import FolderFormat
 from mnist_supervisor.program import Program
 from mnist_supervisor.ranks.fork_server import RankSlot, StartRanks, print_to
-from mnist_supervisor.serve.console import Console
 
 if TYPE_CHECKING:  # the fork server need not wait for its import
     from mnist_supervisor.setup import Setup
@@ -44,7 +43,6 @@ def forked_program(config: WorkerConfig, load: LoadRank) -> Program:
             not_kept="the model is not kept",
         ),
         is_clean_exit=lambda *_: False,  # a rank says that it is done, and waits to be killed
-        print_progress=Console.show,
         omitted_figures=("steps_per_second",),  # so that its speed is shown in images
     )
 

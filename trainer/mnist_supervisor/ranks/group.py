@@ -18,6 +18,7 @@ from mnist_runtime.state import SharedRankState
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import Ended, Inbox, ProcessDied, wait_until
 from mnist_supervisor.health.evidence import RankSample
+from mnist_supervisor.health.non_finite import suspect_step
 from mnist_supervisor.health.signs_of_life import SignsOfLife
 from mnist_supervisor.host import is_alive, send_signal
 from mnist_supervisor.peers.listener import LinkServer
@@ -37,7 +38,7 @@ class RankGroup:
         self._folder = folder / str(config.round)
         for rank in config.ranks:
             (channel := self._folder / str(rank)).mkdir(parents=True)
-            SharedRankState.create(channel / STATE_FILE)
+            SharedRankState.create(channel / STATE_FILE).suspect_step = suspect_step(config)
             (channel / STACKS_FILE).touch()
         self._channels: dict[int, LinkServer] = {}
         self._stacks_server: LinkServer | None = None

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, TextIO
 
 from mnist_api.failure import TrainingError
@@ -15,6 +16,7 @@ from mnist_store import LogShipper, open_folder
 from mnist_store.logs import Backlog
 
 _LINE_SECONDS = 5
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
 _LONGEST_LINE = 1 << 16
 _LONGEST_SECRET = 1 << 13
 
@@ -103,18 +105,27 @@ class Console(logging.Handler):
             self._opening = threading.Thread(target=begin, daemon=True)
             self._opening.start()
 
-    def show(self, progress: Progress | None) -> None:
-        if progress is None or progress.loss is None:
+    def show(self, measure: Callable[[], Progress]) -> None:
+        """It leaves out what a script does not make known."""
+        if not (self._terminal or time.monotonic() - self._last_line >= _LINE_SECONDS):
             return
-        epoch = f"epoch {progress.epoch}/{progress.total_epochs}"
-        figures = f"loss {progress.loss:.4f}, {progress.samples_per_second or 0:,.0f} images/s"
+        if not (progress := measure()).step or not (progress.steps_per_second or progress.samples_per_second):
+            return
+        epoch = f"epoch {_part(progress.epoch, progress.total_epochs)}" if progress.epoch else ""
+        rate = progress.steps_per_second
+        speed = f"{rate:,.3g} steps/s" if rate and rate < 100 else f"{rate or 0:,.0f} steps/s"
+        figures = [
+            "" if progress.loss is None else f"loss {progress.loss:.4f}",
+            speed if rate else f"{progress.samples_per_second:,.0f} images/s",
+        ]
         if self._terminal:
             with self._writing, contextlib.suppress(OSError):
-                self._draw(progress, epoch, figures)
-        elif time.monotonic() - self._last_line >= _LINE_SECONDS and progress.step != self._last_step:
+                self._draw(progress, epoch, _listed(*figures))
+        elif progress.step != self._last_step:
             self._last_line, self._last_step = time.monotonic(), progress.step
-            left = f"{progress.eta_seconds or 0:.0f} s left"
-            self.write(f"{epoch}, step {progress.step}/{progress.total_steps}: {figures}, {left}")
+            left = "" if progress.eta_seconds is None else f"{progress.eta_seconds:.0f} s left"
+            place = _listed(epoch, f"step {_part(progress.step, progress.total_steps)}")
+            self.write(f"{place}: {_listed(*figures, left)}")
 
     def end_progress(self) -> None:
         """Call it once the ranks have ended, so that their last lines come before the report."""
@@ -143,13 +154,21 @@ class Console(logging.Handler):
             tqdm.set_lock(threading.RLock())  # its default is a semaphore, which needs a tidy exit
             self._bar = tqdm(
                 desc=epoch,
-                total=progress.total_steps,
+                bar_format="{desc}",
                 initial=progress.step,
                 file=sys.stdout,
                 leave=False,
                 dynamic_ncols=True,
-                bar_format="{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
             )
-        self._bar.n = progress.step
+        self._bar.n, self._bar.total = progress.step, progress.total_steps or None
+        self._bar.bar_format = _BAR if progress.total_steps else "{desc} step {n_fmt}{postfix}"
         self._bar.set_description_str(epoch, refresh=False)
         self._bar.set_postfix_str(figures)
+
+
+def _part(done: int, total: int) -> str:
+    return f"{done}/{total}" if total else str(done)
+
+
+def _listed(*parts: str) -> str:
+    return ", ".join(filter(None, parts))

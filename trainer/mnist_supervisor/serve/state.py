@@ -6,12 +6,17 @@ from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from mnist_api.diagnosis import Diagnosis
+from mnist_api.findings import Finding, all_findings, telling_ranks
+from mnist_api.reasons import Reason
 from mnist_api.worker import Heartbeat, Progress, Report, Stage
 from mnist_runtime.state import SharedRankState
 from mnist_store import SaverState
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.folder.history import LoggedValues
+from mnist_supervisor.health.findings import Findings
 from mnist_supervisor.health.goodput import GoodputMeter
+from mnist_supervisor.health.non_finite import NonFiniteWatch
 
 _DEAD_SECONDS = 10
 _RATE_LOOKS = 50
@@ -47,6 +52,8 @@ class WorkerState:
     met: bool = False
     ending: bool = False
     stopping: bool = False
+    is_finished: bool = False
+    last_report: Report | None = None
     missing_workers: list[int] = field(default_factory=list)
     silent_workers: list[int] = field(default_factory=list)
     checkpoint: SaverState | None = None
@@ -61,6 +68,7 @@ class WorkerState:
     def __post_init__(self) -> None:
         self.resume, self.meter = self.config.resume, GoodputMeter(self.config.account, self.shared[0])
         self.rates = [Rates(shared) for shared in self.shared]
+        self.findings, self.non_finite = Findings(self.config), NonFiniteWatch(self.config)
 
     @property
     def watchdog_alive(self) -> bool:
@@ -109,9 +117,27 @@ class WorkerState:
             metrics=finite or None,
         ).replace(**dict.fromkeys(self.omitted_figures))
 
+    def all_findings(self) -> list[Finding]:
+        measured = self.findings.of_the_whole_round() if self.is_finished else self.findings.current or []
+        return all_findings(
+            measured, account=self.meter.account, resume=self.resume, non_finite=self.non_finite.fault
+        )
+
+    def diagnosis(self) -> Diagnosis:
+        ending = self.last_report
+        return Diagnosis(
+            time=datetime.now(UTC),
+            reason=ending.reason if ending else Reason.COMPLETED if self.is_finished else None,
+            message=ending.message if ending else None,
+            progress=self.progress(),
+            findings=self.all_findings(),
+            ranks=self.findings.rank_times(),
+        )
+
     def heartbeat(self) -> Heartbeat:
         first_step = self.shared[0].figure("first_step_time")
         has_progress = self.knows_step(self.config.ranks[0]) or self.logged.by_rank
+        findings = None if self.findings.current is None else self.all_findings()
         return Heartbeat(
             stage=self._stage,
             stage_seconds=round(time.monotonic() - self._stage_began, 3),
@@ -122,6 +148,9 @@ class WorkerState:
             checkpoint=self.checkpoint,
             account=self.meter.account if 0 in self.config.ranks else None,
             resume=self.resume,
+            non_finite=self.non_finite.fault,
+            findings=findings,
+            rank_times=telling_ranks(self.findings.rank_times(), findings or ()) or None,
         )
 
     def complete(self, report: Report) -> Report:
@@ -133,4 +162,7 @@ class WorkerState:
             checkpoint=beat.checkpoint,
             account=beat.account,
             resume=beat.resume,
+            non_finite=beat.non_finite,
+            findings=beat.findings,
+            rank_times=beat.rank_times,
         )

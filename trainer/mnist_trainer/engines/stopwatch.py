@@ -1,9 +1,5 @@
-"""Splits each step's time into computing and waiting for peers.
+"""Splits each step's time into computing and waiting for data and peers. It is read some steps later."""
 
-On a GPU the host only queues work, so the marks are CUDA events, which are read a batch of steps later.
-"""
-
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +9,7 @@ from typing import Any
 
 import torch
 
+from mnist_runtime.clocks import GpuClock, HostClock
 from mnist_runtime.state import SharedRankState
 
 NO_TIMEOUT = timedelta(days=20)
@@ -26,12 +23,15 @@ class Stopwatch:
         self._waits: list[tuple[Any, Any]] = []
         self._wait_began: Any = None
         self._on_gpu = device.type == "cuda"
+        clock = GpuClock(device) if self._on_gpu else HostClock()
+        self._mark, self._between = clock.mark, clock.between
+        self._reads: list[tuple[Any, Any]] = []
         self._queued: deque[list[Any]] = deque()
         """On a GPU, the marks of each wait that the device may not have passed yet."""
 
     def restart(self) -> None:
         """Forgets all since the last reading, such as an evaluation."""
-        self._steps, self._waits = [self._mark()], []
+        self._steps, self._waits, self._reads = [self._mark()], [], []
 
     def begin_wait(self) -> None:
         self._wait_began = self._mark()
@@ -77,23 +77,20 @@ class Stopwatch:
         finally:
             self.end_wait(timed=timed)
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        began = self._mark()
+        yield
+        self._reads.append((began, self._mark()))
+
     def end_step(self) -> None:
         self._steps.append(self._mark())
 
-    def read(self) -> tuple[list[float], float]:
-        """The seconds of each step since `restart`, and how many of them were spent waiting."""
+    def read(self) -> tuple[list[float], float, float]:
+        """The seconds of each step since `restart`, and how many of them went to peers and to data."""
         self._steps[-1] = self._mark()  # the last step pays for the exchange that followed it
         if self._on_gpu:
             torch.cuda.synchronize(self._device)
         steps = [self._between(*marks) for marks in pairwise(self._steps)]
-        return steps, min(sum(steps), sum(self._between(*marks) for marks in self._waits))
-
-    def _mark(self) -> Any:
-        if not self._on_gpu:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
-
-    def _between(self, first: Any, second: Any) -> float:
-        return float(max(0, first.elapsed_time(second) / 1000 if self._on_gpu else second - first))
+        waited, read = (sum(self._between(*marks) for marks in each) for each in (self._waits, self._reads))
+        return steps, min(sum(steps), waited), min(max(0, sum(steps) - waited), read)

@@ -25,6 +25,10 @@ STATE_FORMAT = 2
 READABLE_FORMATS = (1, STATE_FORMAT)  # 1 has no rank_states, answers or best epoch
 
 
+class DivergedError(Exception):
+    """Its arguments are the step, and what is not finite."""
+
+
 class Checkpointer:
     """Rank 0's. It is handed a copy of the state, and stages it for the supervisor in the background."""
 
@@ -117,13 +121,7 @@ def require_finite(state: TrainingState, step: int) -> None:
     trained += [value for each in state.optimizer.values() for value in each.values()]
     has_nan = any(each.isnan().any() for each in state.weights.values() if isinstance(each, Tensor))
     if has_nan or not all(tensor.isfinite().all() for tensor in trained):
-        raise non_finite(f"the weights are not finite after step {step}")
-
-
-def non_finite(what: str) -> TrainingError:
-    return TrainingError(
-        Reason.NON_FINITE_LOSS, f"{what}: lower recipe.optimizer.learningRate, or use a wider precision"
-    )
+        raise DivergedError(step, "the weights are not finite")
 
 
 def weights_digest(weights: dict[str, Any]) -> str:

@@ -1,6 +1,8 @@
 """The training loop."""
 
 import functools
+import math
+import time
 from dataclasses import replace
 
 import torch
@@ -35,6 +37,8 @@ def train(run: RecipeRun) -> bool:
             if step + 1 == run.notes.next_step:
                 _note(run, losses[-1])
             run.group.shared.step = step + 1
+            if run.group.shared.profile_steps:
+                run.profiler.end_step()
         agreed = _sync(run, losses)
         if agreed.stop or not _evaluate_if_due(run):
             return False
@@ -57,6 +61,9 @@ def _sync(run: RecipeRun, losses: list[Tensor]) -> Agreement:
         return run.group.sum(torch.cat([run.group.on_device(*wishes), torch.stack(losses).double()]))
 
     agreed = run.step_sync.sync(run.recorder.counters.step + len(losses), total)
+    if not math.isfinite(sum(agreed.sums)):
+        own = enumerate(losses, run.recorder.counters.step + 1)
+        run.group.shared.non_finite_step = next((step for step, loss in own if not loss.isfinite()), 0)
     run.recorder.record_steps(agreed.sums, *run.group.stopwatch.read())
     return agreed
 
@@ -65,7 +72,12 @@ def _step(run: RecipeRun, step: int) -> Tensor:
     if run.captured:
         return run.captured.train_step(step, run.recorder.rate(step), functools.partial(_reseed, run, step))
     _reseed(run, step)
-    return run.engine.train_step(run.batches.train(step), run.recorder.rate(step))
+    if run.data.streamed:
+        with run.group.stopwatch.reading():
+            batches = run.batches.train(step)
+    else:  # taking them from memory is computing
+        batches = run.batches.train(step)
+    return run.engine.train_step(batches, run.recorder.rate(step))
 
 
 def _reseed(run: RecipeRun, step: int) -> None:
@@ -131,9 +143,10 @@ def _evaluate_if_due(run: RecipeRun) -> bool:
         return True
     run.group.shared.enter("Evaluating")
     _reseed(run, run.recorder.counters.step)
-    before = own_state.read(run.classifier)
+    before, began = own_state.read(run.classifier), time.monotonic()
     if not (finished := _evaluate(run)):
         own_state.write(run.classifier, before)  # the next start evaluates again, from the beginning
+    run.group.shared.evaluating_seconds += time.monotonic() - began
     return finished
 
 

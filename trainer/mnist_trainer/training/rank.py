@@ -8,13 +8,11 @@ import os
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 
 import torch
 
-from mnist_api.failure import TrainingError
-from mnist_api.reasons import Reason
+from mnist_runtime.divergence import Fault
 from mnist_runtime.session import Session
 from mnist_supervisor import host
 from mnist_trainer.config import TrainerConfig
@@ -24,6 +22,7 @@ from mnist_trainer.models.faults import describe_failure, fault_of_step
 from mnist_trainer.recipe.deepspeed_config import parse_deepspeed_config
 from mnist_trainer.recipe.schedules import warmup_steps
 from mnist_trainer.training import ending
+from mnist_trainer.training.checkpoints import DivergedError
 from mnist_trainer.training.device import device_name, gpu_uuid, open_device
 from mnist_trainer.training.group import Group
 from mnist_trainer.training.loop import train
@@ -31,7 +30,6 @@ from mnist_trainer.training.resume import ResumePlan, plan_start
 from mnist_trainer.training.run import RecipeRun
 
 log = logging.getLogger(__name__)
-_HISTORY_SECONDS = 2
 
 
 def run_rank(config: TrainerConfig, data: DataSet, channel: Path, rank: int, local_rank: int) -> None:
@@ -45,6 +43,8 @@ def run_rank(config: TrainerConfig, data: DataSet, channel: Path, rank: int, loc
         group = _connect(config, data, session, rank, local_rank)
         run = _start(config, data, session, group)  # held to the end, with its connections to the peers
         _train(run)
+    except DivergedError as error:
+        session.report_divergence(Fault(*error.args))
     except BaseException as error:
         _say(session, "raised", pid=os.getpid(), error=describe_failure(fault_of_step(error) or error))
         threading.Event().wait()  # in here, where the traceback keeps the connections to the peers open
@@ -84,7 +84,7 @@ def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group)
         )
     plan = group.share(plan_start(config, data, session.channel.ask) if group.rank == 0 else None)
     session.channel.tell("ready", folder=plan.folder, gpu=gpu_uuid(group.device))
-    run = RecipeRun(config, plan, data, group=group, channel=session.channel)
+    run = RecipeRun(config, plan, data, group=group, session=session)
     if group.rank == (config.ranks[0] if config.mode == "pod" else 0):
         _announce(config, plan, run)
     return run
@@ -92,13 +92,7 @@ def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group)
 
 def _train(run: RecipeRun) -> None:
     run.group.count(True)  # the watch for stalls begins when the slowest rank is ready
-    try:
-        (ending.finish if train(run) else ending.interrupt)(run)
-    except TrainingError as error:
-        # Rank 0 has met it too and has the curve that led to it, and the first to speak ends the run.
-        if error.reason == Reason.NON_FINITE_LOSS and run.group.rank and run.config.folder:
-            time.sleep(_HISTORY_SECONDS)
-        raise
+    (ending.finish if train(run) else ending.interrupt)(run)
     if run.config.mode == "launcher":
         with contextlib.suppress(RuntimeError):  # a launcher may end all ranks as soon as one has exited
             run.group.count(True)

@@ -10,7 +10,7 @@ from mnist_store import HistoryRow
 from mnist_trainer.data.order import SampleOrder, share
 from mnist_trainer.recipe.schedules import learning_rate
 from mnist_trainer.recipe.settings import Settings
-from mnist_trainer.training.checkpoints import non_finite
+from mnist_trainer.training.checkpoints import DivergedError
 from mnist_trainer.training.counters import TrainCounters
 from mnist_trainer.training.evaluation import Evaluation
 from mnist_trainer.training.group import Group
@@ -49,7 +49,7 @@ class MetricsRecorder:
     def rate(self, step: int) -> float:
         return learning_rate(self._settings.optimizer, step=step, total_steps=self._order.total_steps)
 
-    def record_steps(self, losses: list[float], seconds: list[float], waited: float) -> None:
+    def record_steps(self, losses: list[float], seconds: list[float], waited: float, read: float) -> None:
         shared, ended = self._shared, time.time() - sum(seconds)
         try:
             for loss, duration in zip(losses, seconds, strict=True):
@@ -57,8 +57,11 @@ class MetricsRecorder:
                 self._record_step(loss, duration, ended)
         finally:  # the curve shows how it came to a loss that is not finite
             self._send_rows()
-        shared.compute_seconds += sum(seconds) - waited
-        shared.wait_seconds = (shared.figure("wait_seconds") or 0) + waited
+        shared.compute_seconds += sum(seconds) - waited - read
+        shared.wait_seconds += waited
+        shared.data_seconds += read
+        if self.counters.step >= shared.suspect_step:
+            shared.suspect_step = 0
         shared.mark_step_time(ended)
         loss, images = map(sum, zip(*self._recent, strict=True))
         shared.epoch = self._order.epochs_begun(self.counters.step)
@@ -73,9 +76,9 @@ class MetricsRecorder:
                 validation
             )
         if not math.isfinite(test_loss):
-            raise non_finite(f"the test loss is {test_loss} after step {counters.step}")
+            raise DivergedError(counters.step, f"the test loss is {test_loss}")
         if not math.isfinite(counters.validation_loss or 0):
-            raise non_finite(f"the validation loss is {counters.validation_loss} after step {counters.step}")
+            raise DivergedError(counters.step, f"the validation loss is {counters.validation_loss}")
         counters.evaluated_step, counters.test_loss, counters.accuracy = counters.step, test_loss, accuracy
         shared.test_loss, shared.accuracy = test_loss, accuracy
         self._write_row(time.time())
@@ -91,7 +94,7 @@ class MetricsRecorder:
     def _record_step(self, loss: float, seconds: float, ended: float) -> None:
         counters, order = self.counters, self._order
         if not math.isfinite(loss):
-            raise non_finite(f"the loss is {loss} at step {counters.step + 1}")
+            raise DivergedError(counters.step + 1, f"the loss is {loss}")
         batch = order.batch(counters.step)
         if batch.start == 0:
             counters.epoch_loss, counters.epoch_samples = 0, 0

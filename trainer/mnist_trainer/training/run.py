@@ -1,7 +1,7 @@
 """Puts together all that the loop needs, from what rank 0 found in the storage."""
 
-from mnist_runtime.channel import RankChannel
 from mnist_runtime.notes import Notes
+from mnist_runtime.session import Session
 from mnist_runtime.sync import MOST_STEPS, StepSync
 from mnist_store import HistoryRow
 from mnist_trainer.config import TrainerConfig
@@ -27,9 +27,10 @@ class RecipeRun:
     """One rank's. It does not keep the plan, whose checkpoint and weights may be large."""
 
     def __init__(
-        self, config: TrainerConfig, plan: ResumePlan, data: DataSet, *, group: Group, channel: RankChannel
+        self, config: TrainerConfig, plan: ResumePlan, data: DataSet, *, group: Group, session: Session
     ) -> None:
-        self.config, self.group, self.channel = config, group, channel
+        self.config, self.group, self.channel = config, group, session.channel
+        self.profiler = session.profiler
         self.resolution, self.settings = plan.resolution, plan.resolution.settings
         self.data = fit_to_model(data, self.settings)
         if self.settings.keep_best and not data.validation:
