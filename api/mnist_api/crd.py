@@ -24,6 +24,7 @@ _COLUMNS = (
     ("ETA", "string", ".status.display.eta", 0),
     ("Restarts", "integer", ".status.restarts", 0),
     ("Reason", "string", ".status.reason", 0),
+    ("Finding", "string", ".status.display.finding", 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
     ("Engine", "string", ".spec.engine", 1),
     ("Throughput", "string", ".status.display.throughput", 1),

@@ -1,5 +1,6 @@
 """The rounded figures that `kubectl get` shows. One that a script does not give stays empty."""
 
+from mnist_api.findings import Finding
 from mnist_api.result import Result
 from mnist_api.status import Display, Status
 from mnist_api.worker import Progress
@@ -19,7 +20,12 @@ def display(status: Status, workers: int) -> Display:
         accuracy=_shown("{:.2%}", progress.accuracy),
         eta=None if eta is None else _duration(eta),
         throughput=_shown("{:,.0f}/s", progress.samples_per_second),
+        finding=finding_name(status.findings[0]) if status.findings else None,
     )
+
+
+def finding_name(finding: Finding) -> str:
+    return f"{finding.kind} on {finding.node}" if finding.node else str(finding.kind)
 
 
 def _at_the_end(result: Result) -> Progress:

@@ -87,6 +87,9 @@ class OperatorMetric(Enum):
     NODE_FAILURES = _of_run(
         "node_failures", "Failures blamed on a node. A fault that also came on another is not.", "node"
     )
+    FINDING = _of_run(
+        "finding", "The share of the run's time that a finding costs. 0 for a risk.", "kind", "rank", "node"
+    )
     RESTARTS = Metric(
         "mnist_run_restarts_total",
         "counter",

@@ -51,9 +51,9 @@ class NodeFault(Record):
     node: str
     """The node of the worker that failed first."""
     fault: str
-    """The reason, with the exception and its place, the signal or the exit code."""
+    """The reason, with the exception and its place, the signal or the exit code. Or the straggler's rank."""
     count: int
-    """How often."""
+    """How often. A straggler counts twice."""
 
 
 class CountedRounds(Record):
@@ -89,6 +89,8 @@ class Display(Record):
     """The time left."""
     throughput: str | None = None
     """Images a second."""
+    finding: str | None = None
+    """The first finding, with its node."""
 
 
 class Status(Record):
@@ -122,6 +124,8 @@ class Status(Record):
     """All restarts by reason, with those that do not count towards maxRestarts."""
     restarts_in_place: int = 0
     """Those of `restarts` that kept their pods."""
+    uncharged_restarts_in_place: int = 0
+    """The other restarts that kept their pods, after numbers that were not finite."""
     counted_rounds: CountedRounds | None = None
     """The restarts in place of the last attempt that had any, so that none is counted twice."""
     restarts_in_a_row: int = 0
@@ -135,7 +139,7 @@ class Status(Record):
     node_faults: list[NodeFault] = []
     """The last 64 kinds of failure that may be a node's doing."""
     avoided_nodes: list[str] = []
-    """Those blamed twice. Workers go there only if no other has room."""
+    """Those blamed twice, or left for a straggler. Workers go there only if no other has room."""
     progress: Progress | None = None
     """How far the training is."""
     checkpoint: CheckpointState | None = None
@@ -144,6 +148,8 @@ class Status(Record):
     """The worst verdict on the run's resumes. Absent until it has resumed."""
     findings: list[Finding] = []
     """What costs the run time or puts it at risk, the most costly first. At most 8."""
+    announced_findings: list[str] = []
+    """The findings that have had their Event, so that none has two. At most 32."""
     rank_times: list[RankTime] = []
     """Where the time of up to 8 ranks goes: those that findings name, and those that wait least and most."""
     non_finite: NonFinite | None = None

@@ -22,6 +22,8 @@ class CreateClaim:
 class CreateSpares:
     attempt: int
     count: int
+    away_from: tuple[str, ...] = ()
+    """The nodes that they may not go to."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Carries out a plan: the status, its Event, and the actions."""
+"""Carries out a plan: the status, its Events, and the actions."""
 
 import logging
 from datetime import datetime
@@ -6,26 +6,19 @@ from http import HTTPStatus
 
 from mnist_api.model import Json
 from mnist_api.names import API_VERSION, KIND, UID_LABEL
-from mnist_api.reasons import BLOCKING, PLANNED, Reason
-from mnist_api.resume import DIFFERS_EVENT
 from mnist_api.status import Status
 from mnist_operator import actions
 from mnist_operator.cache import Cache
 from mnist_operator.cluster import ApiError, ApiKind, Cluster
+from mnist_operator.events import Event, events
 from mnist_operator.manifests import children
 from mnist_operator.manifests.spares import spare_job
 from mnist_operator.observed import HALTED_ANNOTATION, WorkerPod
-from mnist_operator.policies import rounds
 from mnist_operator.settings import ChartSettings
-from mnist_operator.status import ends_attempt
 from mnist_operator.training import Training
 
 logger = logging.getLogger(__name__)
 
-# Whatever ends an attempt is announced when it has ended. These are announced when they begin.
-_STATES = (*BLOCKING, Reason.QUEUED, Reason.TRAINING, Reason.SUSPENDED)
-_NORMAL_REASONS = (*PLANNED, Reason.QUEUED, Reason.TRAINING, Reason.SUSPENDED, Reason.COMPLETED)
-_NODE_AVOIDED = "NodeAvoided"
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
@@ -52,35 +45,24 @@ class Executor:
         if (status.phase, status.reason) != (training.status.phase, training.status.reason):
             run = {"namespace": training.namespace, "run": training.name, "attempt": status.attempt}
             logger.info("%s", status.message, extra=run | {"phase": status.phase, "reason": status.reason})
-        before = training.status
-        for reason, times in rounds.newly_counted(before, status).items():
-            message = _of_restarts(training, status, reason, times)
-            await self._emit_event(training, reason, message, now, times)
-        if ends_attempt(before, status) or (status.reason != before.reason and status.reason in _STATES):
-            await self._emit_event(training, status.reason, status.message, now)
-        if (resume := status.resume) and resume.verdict == "Differs" and resume != before.resume:
-            await self._emit_event(training, DIFFERS_EVENT, resume.warning, now)
-        for node in sorted(set(status.avoided_nodes) - set(before.avoided_nodes)):
-            message = f"node {node} was blamed twice, so workers go there only if no other has room: check it"
-            await self._emit_event(training, _NODE_AVOIDED, message, now)
+        for event in events(training.status, status):
+            await self._emit_event(training, event, now)
         return True
 
-    async def _emit_event(
-        self, training: Training, reason: str | None, message: str | None, now: datetime, times: int = 1
-    ) -> None:
-        event = {
+    async def _emit_event(self, training: Training, event: Event, now: datetime) -> None:
+        resource = {
             "metadata": {"namespace": training.namespace, "generateName": f"{training.stem}-"},
             "involvedObject": training.reference | {"namespace": training.namespace},
-            "type": "Normal" if reason in _NORMAL_REASONS else "Warning",
-            "reason": reason,
-            "message": message,
+            "type": event.type,
+            "reason": event.reason,
+            "message": event.message,
             "source": {"component": "mnist-operator"},
             "firstTimestamp": _timestamp(now),
             "lastTimestamp": _timestamp(now),
-            "count": times,
+            "count": event.times,
         }
         try:
-            await self._cluster.create(ApiKind.EVENT, event)
+            await self._cluster.create(ApiKind.EVENT, resource)
         except ApiError as error:  # the status says the same
             logger.warning("an Event was lost: %s", error, extra={"uid": training.uid})
 
@@ -90,10 +72,10 @@ class Executor:
                 await self._start(training, action)
             case actions.CreateClaim():
                 await self._claim(training)
-            case actions.CreateSpares(attempt, count):
+            case actions.CreateSpares(attempt, count, away_from):
                 name = training.job_name(attempt)
                 if job := await self._cluster.get(ApiKind.JOB, training.namespace, name):
-                    await self._ensure_job(training, spare_job(job, count))
+                    await self._ensure_job(training, spare_job(job, count, away_from))
             case actions.HaltWorker(worker):
                 await self._halt(training, worker, now)
             case actions.DeleteWorker(pod, grace):
@@ -152,13 +134,6 @@ class Executor:
         if not (labelled and _owners(wanted) <= _owners(present)):
             raise RefusedError(f"{what} exists and is not this run's: delete it")
         return present
-
-
-def _of_restarts(training: Training, status: Status, reason: str, times: int) -> str:
-    last = status.last_failure
-    is_known = last and last.reason == reason and last != training.status.last_failure
-    what = last.message if last and is_known else "a worker failed: see the workers' logs"
-    return f"{what}; restarted in place{f' {times} times' if times > 1 else ''}"
 
 
 def _is_refusal(error: ApiError) -> bool:

@@ -86,6 +86,9 @@ class _Runs(Collector):
             yield OperatorMetric.LOST_TIME, seconds, cause
         for node, count in blames(status.node_faults).items():
             yield OperatorMetric.NODE_FAILURES, count, node
+        for each in status.findings:
+            rank = "" if each.rank is None else str(each.rank)
+            yield OperatorMetric.FINDING, each.share, each.kind, rank, each.node or ""
         yield from _progress_samples(training)
 
 

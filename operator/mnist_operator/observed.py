@@ -15,6 +15,7 @@ from mnist_operator.training import QUEUE_LABEL, Training
 
 SHAPE_ANNOTATION = f"{GROUP}/shape"
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
+AWAY_FROM_ANNOTATION = f"{GROUP}/away-from"
 HALTED_ANNOTATION = f"{GROUP}/halted-at"
 # How long after its grace period a working kubelet may take to say that a pod has ended.
 _KUBELET_LAG = timedelta(seconds=10)
@@ -161,7 +162,7 @@ class WorkerPod:
     lost_with_node: bool = False
     """Its node is down, and nothing shows that it still trains. See policies/liveness.py."""
     spare: bool = False
-    """It only holds room. See policies/size.py."""
+    """It only holds room. See policies/size.py and policies/straggler.py."""
 
     @property
     def report(self) -> Report | None:
@@ -309,6 +310,8 @@ class Job:
     failed_indexes: frozenset[int] = frozenset()
     failure: Note | None = None
     spare: bool = False
+    away_from: tuple[str, ...] = ()
+    """The nodes that its spares may not go to."""
 
     @classmethod
     def parse(cls, job: Json) -> Self:
@@ -329,6 +332,7 @@ class Job:
             failed_indexes=_indexes(status.get("failedIndexes") or ""),
             failure=Note.of(_true(conditions, "FailureTarget") or _true(conditions, "Failed")),
             spare=SPARE_LABEL in metadata["labels"],
+            away_from=tuple(metadata["annotations"].get(AWAY_FROM_ANNOTATION, "").split()),
         )
 
 

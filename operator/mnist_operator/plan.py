@@ -8,7 +8,7 @@ status: see reconcile.py.
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from mnist_api.reasons import BLOCKING, Reason
+from mnist_api.reasons import BLOCKING, UNCHARGED, Reason
 from mnist_api.status import Phase, Status
 from mnist_operator.actions import Action, CreateClaim, DeleteJob, StartAttempt
 from mnist_operator.observed import LINGER, Job, Observed, WorkerPod
@@ -18,12 +18,14 @@ from mnist_operator.policies import (
     cleanup,
     diagnosis,
     failure,
+    findings,
     liveness,
     queue,
     restart,
     rounds,
     size,
     startup,
+    straggler,
 )
 from mnist_operator.policies.cause import Cause, listed
 from mnist_operator.status import NO_STORAGE, explain, whole_second, with_derived_fields, with_worker_news
@@ -46,7 +48,7 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
         return Plan(status)
     observed = liveness.mark_lost(observed, status.attempt, now)
     if status.finished:
-        return _with_spares(training, _after_the_end(training, observed, now), observed)
+        return _with_spares(training, _after_the_end(training, observed, now), observed, now)
 
     if training.spec_error:  # running pods go on as they are
         decided = Plan(explain(status, status.phase or "Pending", Reason.INVALID_SPEC, training.spec_error))
@@ -63,7 +65,7 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
             decided = _end_attempt(training, status, cause, now)
         else:
             decided = _between_attempts(training, status, observed, now)
-        decided = _with_spares(training, decided, observed)
+        decided = _with_spares(training, decided, observed, now)
     workers = observed.workers_of(decided.status.attempt)
     reports_silence = decided.status.reason == Reason.WORKER_SILENT
     silent = liveness.silent_workers(observed, workers) if reports_silence else ()
@@ -74,8 +76,10 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
     return replace(decided, status=with_derived_fields(training, decided.status, workers, now))
 
 
-def _with_spares(training: Training, decided: Plan, observed: Observed) -> Plan:
-    return replace(decided, actions=[*decided.actions, *size.keep_spares(training, decided.status, observed)])
+def _with_spares(training: Training, decided: Plan, observed: Observed, now: datetime) -> Plan:
+    move = straggler.wanted_move(training, decided.status, observed, now)
+    wanted = move.spares if move else size.spares_to_grow(training, decided.status, observed)
+    return replace(decided, actions=[*decided.actions, *size.keep_spares(wanted, observed)])
 
 
 def _end_attempt(training: Training, status: Status, cause: Cause, now: datetime) -> Plan:
@@ -91,6 +95,7 @@ def _during_attempt(training: Training, status: Status, job: Job, observed: Obse
     """Takes in what the workers say. Then the attempt ends, or trains, or is still starting."""
     workers, heartbeat = observed.workers_of(job.attempt), observed.heartbeat
     status = with_worker_news(_with_job(status, job, workers), heartbeat)
+    status = findings.take_in(training, status, heartbeat, workers)
     status, too_many = rounds.count(training, status, workers, heartbeat, now)
     status = _read_final_report(training, status, workers, now)
     if status.finished:
@@ -108,6 +113,8 @@ def _during_attempt(training: Training, status: Status, job: Job, observed: Obse
 
 
 def _with_job(status: Status, job: Job, workers: list[WorkerPod]) -> Status:
+    if status.job_name is None:
+        status = findings.without_measurements(status)
     return (status if status.phase else _creating(status)).replace(
         job_name=job.name,
         next_attempt_time=None,
@@ -134,10 +141,14 @@ def _planned_end(
 
 def _while_training(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Plan:
     workers, growth = observed.workers_of(job.attempt), size.grow(training, status, job, observed)
-    if growth and now >= growth.due and not liveness.silence(training.status, observed, workers):
+    is_heard = not liveness.silence(training.status, observed, workers)
+    if growth and now >= growth.due and is_heard:
         return _resize(training, status, growth, now)
+    move = straggler.wanted_move(training, status, observed, now)
+    if move and is_heard and straggler.is_due(move, observed):
+        return _end_attempt(training, straggler.with_blame(status, move), move.cause, now)
     wakes = [restart.deadline(training, status), growth.due if growth and now < growth.due else None]
-    status = _running(training, status, job, observed, now)
+    status = _running(training, straggler.clear_nodes(status, now), job, observed, now)
     actions = _clear_earlier_attempts(training, status, observed, now)
     return Plan(status, actions, wake_at=min(filter(None, wakes), default=None))
 
@@ -184,8 +195,10 @@ def _running(training: Training, status: Status, job: Job, observed: Observed, n
     if training.spec.tracking and status.tracking and status.tracking.error:
         notes.append(f"tracking is behind, and will catch up ({status.tracking.error})")
     if (last := status.last_failure) and last.attempt == job.attempt:
-        count = f"{status.restarts} of {training.spec.recovery.max_restarts}"
-        notes.append(f"restarted in place ({count}) after this: {last.message}")
+        count = f" ({status.restarts} of {training.spec.recovery.max_restarts})"
+        notes.append(
+            f"restarted in place{'' if last.reason in UNCHARGED else count} after this: {last.message}"
+        )
     if observed.unreachable:
         notes.append("progress is stale, because the operator cannot reach worker 0")
     return explain(status, "Running", Reason.TRAINING, "; ".join(notes))
@@ -226,7 +239,7 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
         status = _explained(status.replace(next_attempt_time=None), "Pending", aside)
         return Plan(status, cleanup.stop(observed.workers, now), poll=True)
     status = _awaiting_attempt(training, status, observed)
-    if stopping:
+    if stopping or (status.reason == Reason.MOVED and cleanup.room_is_held(observed, now)):
         return Plan(status, actions, poll=True)
     if (due := status.next_attempt_time) and now < due:
         return Plan(status, actions, wake_at=due, poll=lingering or status.reason == Reason.YIELDED)
@@ -273,9 +286,11 @@ def _suspended(training: Training, status: Status, *, stopping: bool) -> Status:
 def _read_final_report(training: Training, status: Status, workers: list[WorkerPod], now: datetime) -> Status:
     for worker in workers:
         if worker.index == 0 and worker.exit and (report := worker.exit.report):
-            status = with_worker_news(status, report)
+            status = findings.take_in(training, with_worker_news(status, report), report, workers)
             if report.reason == Reason.COMPLETED and report.result:
-                return restart.complete(training, status, report.result, ended=worker.exit.time, now=now)
+                found = findings.of_result(training, status, report.result, workers)
+                status, result = status.replace(findings=found), report.result.replace(findings=found or None)
+                return restart.complete(training, status, result, ended=worker.exit.time, now=now)
     return status
 
 

@@ -1,8 +1,9 @@
-"""Fills in the parts of a status that follow from the rest: counts, conditions and rounded figures."""
+"""Fills in the parts of a status that follow from the rest: counts, findings, conditions and figures."""
 
 from datetime import datetime
 
-from mnist_api.display import display
+from mnist_api.display import display, finding_name
+from mnist_api.findings import Finding, Kind, all_findings
 from mnist_api.goodput import TimeAccount
 from mnist_api.masking import Secrets
 from mnist_api.names import UID_LABEL
@@ -15,6 +16,7 @@ from mnist_operator.observed import WorkerPod
 from mnist_operator.training import Training
 
 NO_STORAGE = "with no storage a restart begins at step 0 and the model is not kept: set spec.storage"
+_MOST_ANNOUNCED = 32
 
 
 def whole_second(time: datetime) -> datetime:
@@ -91,7 +93,8 @@ def with_derived_fields(
     if status.progress and (status.phase != "Running" or status.reason == Reason.WORKER_SILENT):
         at_rest = status.progress.replace(eta_seconds=None, samples_per_second=None, steps_per_second=None)
         status = status.replace(progress=at_rest)
-    status = _with_goodput(training.status, _masked(training, status), now).replace(
+    status = _with_goodput(training.status, _masked(training, status), now)
+    status = _with_findings(training, status).replace(
         observed_generation=training.generation,
         selector=f"{UID_LABEL}={training.uid}",
         tracking=status.tracking if training.spec.tracking else None,
@@ -112,6 +115,29 @@ def _masked(training: Training, status: Status) -> Status:
         message=status.message and mask(status.message),
         last_failure=last and last.replace(message=mask(last.message)),
     )
+
+
+def _with_findings(training: Training, status: Status) -> Status:
+    """Adds those that follow from the run's past, and notes which have yet to get their Event."""
+    if account := status.time_spent:  # a pod may say that it has lost less than nothing
+        lost = {cause: seconds for cause, seconds in account.lost_seconds.items() if seconds > 0}
+        account = account.replace(lost_seconds=lost)
+    found = all_findings(status.findings, account=account, resume=status.resume, non_finite=status.non_finite)
+    if found != training.status.findings:
+        found = _printable(training, found)
+    if (result := status.result) and result.findings:
+        result = result.replace(findings=_printable(training, result.findings))
+    names = (finding_name(each) for each in found if each.kind != Kind.RESUME_DIFFERS)  # it has its own
+    announced = list(dict.fromkeys([*status.announced_findings, *names]))[:_MOST_ANNOUNCED]
+    return status.replace(findings=found, announced_findings=announced, result=result)
+
+
+def _printable(training: Training, findings: list[Finding]) -> list[Finding]:
+    mask = Secrets.of(training.spec.to_json()).mask
+    return [
+        each.replace(message=one_line(mask(each.message), 500), remedy=one_line(mask(each.remedy), 500))
+        for each in findings
+    ]
 
 
 def _conditions(training: Training, status: Status, now: datetime) -> list[Condition]:

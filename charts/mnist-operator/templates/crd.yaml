@@ -66,6 +66,10 @@ spec:
       type: string
       jsonPath: .status.reason
       priority: 0
+    - name: Finding
+      type: string
+      jsonPath: .status.display.finding
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -832,6 +836,9 @@ spec:
               restartsInPlace:
                 description: Those of `restarts` that kept their pods.
                 type: integer
+              unchargedRestartsInPlace:
+                description: The other restarts that kept their pods, after numbers that were not finite.
+                type: integer
               countedRounds:
                 properties:
                   attempt:
@@ -923,10 +930,10 @@ spec:
                       description: The node of the worker that failed first.
                       type: string
                     fault:
-                      description: The reason, with the exception and its place, the signal or the exit code.
+                      description: The reason, with the exception and its place, the signal or the exit code. Or the straggler's rank.
                       type: string
                     count:
-                      description: How often.
+                      description: How often. A straggler counts twice.
                       type: integer
                   required:
                   - node
@@ -935,7 +942,7 @@ spec:
                   type: object
                 type: array
               avoidedNodes:
-                description: Those blamed twice. Workers go there only if no other has room.
+                description: Those blamed twice, or left for a straggler. Workers go there only if no other has room.
                 items:
                   type: string
                 type: array
@@ -1043,6 +1050,11 @@ spec:
                   - kind
                   - message
                   type: object
+                type: array
+              announcedFindings:
+                description: The findings that have had their Event, so that none has two. At most 32.
+                items:
+                  type: string
                 type: array
               rankTimes:
                 description: 'Where the time of up to 8 ranks goes: those that findings name, and those that wait least and most.'
@@ -1303,6 +1315,9 @@ spec:
                   throughput:
                     type: string
                     description: Images a second.
+                  finding:
+                    type: string
+                    description: The first finding, with its node.
                 type: object
                 description: Figures rounded for `kubectl get`. Programs should read progress and result.
               storage:

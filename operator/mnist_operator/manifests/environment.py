@@ -41,6 +41,7 @@ def rendezvous_variables(training: Training, attempt: int, grace_seconds: int) -
         field_variable("PET_NODE_RANK", index),
         literal("PET_NPROC_PER_NODE", spec.processes),
         field_variable(names.POD_IP_VARIABLE, "status.podIP"),
+        field_variable(names.NODE_NAME_VARIABLE, "spec.nodeName"),
         literal(names.ASSIGNMENT_VARIABLE, _assignment(training, attempt, grace_seconds)),
     ]
 
@@ -100,9 +101,11 @@ def _assignment(training: Training, attempt: int, grace_seconds: int) -> str:
         grace_seconds=grace_seconds,
         saved_step=status.saved_step,
         restarts=status.restarts,
-        restarts_in_place=status.restarts_in_place,
+        # All of them: a script's TORCHELASTIC_RESTART_COUNT must never go back.
+        restarts_in_place=status.restarts_in_place + status.uncharged_restarts_in_place,
         restarts_left=max(0, recovery.max_restarts - status.restarts) if recovery.in_place else 0,
         account=status.time_spent,
         resume=status.resume,
+        non_finite=status.non_finite,
     )
     return assignment.model_dump_json(by_alias=True, exclude_none=True)

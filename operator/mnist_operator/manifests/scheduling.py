@@ -1,10 +1,13 @@
 """The preferences and tolerations that are added after the user's podTemplate, whose lists replace ours."""
 
+from collections.abc import Sequence
+
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.pod import DOWN_TAINTS, by_node_name
 
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _OUT_OF_SIGHT_SECONDS = 3600
 
 
@@ -17,6 +20,23 @@ def avoiding(template: Json, nodes: list[str]) -> Json:
         return template
     ours = {"weight": 100, "preference": by_node_name("NotIn", nodes)}
     return merge(template, {"spec": {"affinity": {"nodeAffinity": {_PREFERRED: [*stated, ours]}}}})
+
+
+def excluding(template: Json, nodes: Sequence[str]) -> Json:
+    """Forbids these nodes to the pods of a template that the API server has accepted.
+
+    A node need meet only one of the terms, so each gets the requirement. An empty term fits no node.
+    """
+    if not nodes:
+        return template
+    stated = template["spec"].get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED)
+    ours = by_node_name("NotIn", nodes)
+    terms = [
+        term | {"matchFields": [*term.get("matchFields", []), *ours["matchFields"]]}
+        for term in filter(None, stated["nodeSelectorTerms"] if stated else ())
+    ]
+    required = {_REQUIRED: {"nodeSelectorTerms": terms or [ours]}}
+    return merge(template, {"spec": {"affinity": {"nodeAffinity": required}}})
 
 
 def outlasting_node_taints(template: Json) -> Json:

@@ -1,16 +1,20 @@
 """The Job of spare pods. They are placed as the workers are, and only sleep. See policies/size.py."""
 
+from collections.abc import Sequence
+
 from mnist_api.model import Json
 from mnist_api.names import SPARE_LABEL
 from mnist_api.pod import trainer_among
+from mnist_operator.manifests.scheduling import excluding
+from mnist_operator.observed import AWAY_FROM_ANNOTATION
 
 _LARGEST = 2**31 - 1
 _JOB_LABELS = ("controller-uid", "job-name")  # with and without a prefix, from the API server
 _KEPT = ("name", "resources", "securityContext", "restartPolicy")
 
 
-def spare_job(workers_job: Json, count: int) -> Json:
-    metadata, template = workers_job["metadata"], workers_job["spec"]["template"]
+def spare_job(workers_job: Json, count: int, away_from: Sequence[str] = ()) -> Json:
+    metadata, template = workers_job["metadata"], excluding(workers_job["spec"]["template"], away_from)
     pod = template["spec"]
     trainer = trainer_among(pod["containers"])
 
@@ -41,7 +45,8 @@ def spare_job(workers_job: Json, count: int) -> Json:
         "metadata": {
             "name": spare_name(metadata["name"]),
             "labels": _labels(metadata),
-            **{key: metadata[key] for key in ("namespace", "annotations", "ownerReferences")},
+            "annotations": metadata["annotations"] | {AWAY_FROM_ANNOTATION: " ".join(away_from)},
+            **{key: metadata[key] for key in ("namespace", "ownerReferences")},
         },
         "spec": {
             "completionMode": "Indexed",

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from mnist_api.findings import Kind
 from mnist_api.reasons import CHARGED, Reason
 from mnist_api.rounds import fault_in
 from mnist_api.status import NodeFault, Status
@@ -27,12 +28,32 @@ def sounds_like_hardware(message: str) -> bool:
 def record(status: Status, cause: Cause) -> Status:
     if cause.node is None or cause.is_witness or cause.reason not in _BLAMED:
         return status
-    fault = " ".join(filter(None, (cause.reason.value, fault_in(cause.message))))
-    same = [each for each in status.node_faults if (each.node, each.fault) == (cause.node, fault)]
-    new = NodeFault(node=cause.node, fault=fault, count=1 + sum(each.count for each in same))
+    return against(status, cause.node, " ".join(filter(None, (cause.reason.value, fault_in(cause.message)))))
+
+
+def slowness(rank: int | None) -> str:
+    """The fault of a node on which that rank stays a straggler."""
+    return f"{Kind.STRAGGLER} rank {rank}"
+
+
+def for_slowness(status: Status, node: str, rank: int | None) -> Status:
+    """It has been watched for minutes, so once is enough."""
+    return against(status, node, slowness(rank), _BLAMES_TO_AVOID)
+
+
+def against(status: Status, node: str, fault: str, times: int = 1) -> Status:
+    same = [each for each in status.node_faults if (each.node, each.fault) == (node, fault)]
+    new = NodeFault(node=node, fault=fault, count=times + sum(each.count for each in same))
     faults = [*(each for each in status.node_faults if each not in same), new][-_MOST_REMEMBERED:]
     avoided = sorted(node for node, count in blames(faults).items() if count >= _BLAMES_TO_AVOID)
     return status.replace(node_faults=faults, avoided_nodes=avoided)
+
+
+def why_avoided(status: Status, node: str) -> str:
+    """What follows the node's name."""
+    last = next((each.fault for each in reversed(status.node_faults) if each.node == node), "")
+    kind, _, rank = last.partition(" ")
+    return f"kept {rank} slower than the others" if kind == Kind.STRAGGLER else "was blamed twice"
 
 
 def move(before: Status, after: Status, observed: Observed) -> Cause | None:

@@ -35,6 +35,14 @@ def _end_sidecars(worker: WorkerPod, now: datetime, *, logs_stored: bool) -> Act
     return DeleteWorker(worker, grace=5) if worker.sidecar_runs and log_is_safe else HaltWorker(worker)
 
 
+def room_is_held(observed: Observed, now: datetime) -> bool:
+    """By pods that are about to end. New workers might meanwhile find room only on a node to avoid."""
+    pods = [each for each in (*observed.workers, *observed.spares) if each.node and not each.orphaned]
+    return any(
+        each.alive(now) or (each.exit and not each.ended and now < each.exit.time + LINGER) for each in pods
+    )
+
+
 def creates_no_more_pods(job: Job, workers: list[WorkerPod]) -> bool:
     accounted = job.failed_indexes | {worker.index for worker in workers if worker.done or worker.deleted_by}
     return job.failure is not None or (len(accounted) >= job.size and not job.queued)

@@ -15,6 +15,7 @@ _PERMANENT, _TAKEN_AWAY, _OWN_FAULT, _DELETED, _STALLED, _INTERRUPTED, _PEER_LOS
 _RANK_OF_REPORT = {
     **dict.fromkeys(PERMANENT, _PERMANENT),
     **dict.fromkeys(CHARGED, _OWN_FAULT),
+    Reason.NON_FINITE: _OWN_FAULT,
     Reason.STALLED: _STALLED,
     Reason.INTERRUPTED: _INTERRUPTED,
     Reason.PEER_LOST: _PEER_LOST,
@@ -97,6 +98,8 @@ def _of_report(worker: WorkerPod, report: Report, step: int | None) -> tuple[int
         return None
     culprit = worker.index if report.culprit is None else report.culprit
     message = one_line(report.message, 700)
+    if reason == Reason.NON_FINITE and report.non_finite and report.non_finite.rank is None:
+        return _OWN_FAULT, Cause(reason, message, step=step)  # worker 0 tells of it, and no rank had it first
     message = message if "worker" in message.lower() else f"worker {worker.index}: {message}"
     return _RANK_OF_REPORT[reason], Cause(reason, message, culprit, step, is_witness=report.is_witness)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from datetime import datetime
 
-from mnist_api.reasons import Reason
+from mnist_api.reasons import UNCHARGED, Reason
 from mnist_api.rounds import IN_PLACE, FailedRound
 from mnist_api.status import CountedRounds, Status
 from mnist_api.worker import Heartbeat, one_line
@@ -11,6 +11,8 @@ from mnist_operator.observed import WorkerPod
 from mnist_operator.policies import failure, restart
 from mnist_operator.policies.cause import Cause
 from mnist_operator.training import Training
+
+_MOST_UNCHARGED = 10_000  # in one attempt, as maxRestarts does not bound what a pod says of these
 
 
 def count(
@@ -26,20 +28,29 @@ def count(
     unheard = Counter({each.value: heard.by_cause.get(each, 0) for each in IN_PLACE}) - counted
     if not unheard:
         return status, None
-    left, new = max(0, training.spec.recovery.max_restarts - status.restarts), Counter[str]()
+    left, charged = max(0, training.spec.recovery.max_restarts - status.restarts), Counter[str]()
+    uncharged, refused = Counter[str](), []
     for reason, times in unheard.items():
-        new[reason] = min(times, left - new.total())
+        if reason in UNCHARGED:
+            uncharged[reason] = min(times, _MOST_UNCHARGED - counted[reason])
+        else:
+            charged[reason] = min(times, left - charged.total())
+            refused += [reason] if charged[reason] < times else []
+    if not (new := charged + uncharged) and not refused:
+        return status, None
     status = status.replace(
-        restarts=status.restarts + new.total(),
-        restarts_in_place=status.restarts_in_place + new.total(),
+        restarts=status.restarts + charged.total(),
+        restarts_in_place=status.restarts_in_place + charged.total(),
+        uncharged_restarts_in_place=status.uncharged_restarts_in_place + uncharged.total(),
         restarts_by_cause=dict(Counter(status.restarts_by_cause) + new),
         counted_rounds=CountedRounds(attempt=workers[0].attempt, by_cause=dict(counted + new)),
     )
     recent = [each for each in heard.recent[-unheard.total() :] if each.reason in IN_PLACE]
     causes = [failure.with_node(_cause_of(each), workers) for each in recent]
     too_many = None
-    if unheard.total() > left:
-        too_many = causes.pop() if causes else Cause(Reason(next(iter(unheard))), "a worker failed")
+    if refused:
+        places = [place for place, each in enumerate(causes) if each.reason not in UNCHARGED]
+        too_many = causes.pop(places[-1]) if places else Cause(Reason(refused[0]), "a worker failed")
     for cause in causes if workers[0].attempt == status.attempt else ():
         status = status.replace(restarts_in_a_row=restart.restarts_in_a_row(status, now))
         status = restart.with_failure(status, cause, now)

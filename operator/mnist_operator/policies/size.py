@@ -54,7 +54,7 @@ def shrink(training: Training, job: Job, workers: list[WorkerPod], obstacle: Cau
 
 def grow(training: Training, status: Status, job: Job, observed: Observed) -> Resize | None:
     """For an attempt that trains. Each resize doubles the time that the next size lasts at least."""
-    placed = _placed_spares(job, observed)
+    placed = placed_spares(job.attempt, observed) if job.size < training.spec.workers else []
     starts = [each.started_at for each in placed if each.started_at]
     if not starts or status.active_since is None:
         return None
@@ -75,7 +75,7 @@ def describe(training: Training, job: Job, observed: Observed, now: datetime) ->
     awaited = [each for each in observed.spare_jobs if each.attempt == job.attempt]
     if training.location is None:
         why = "it does not grow, as that takes a restart"
-    elif _placed_spares(job, observed):
+    elif placed_spares(job.attempt, observed):
         why = "there is room again, and it will grow"
     elif awaited and not observed.spares and now >= awaited[0].created + _POD_PATIENCE:
         why = f"the cluster refuses more pods, see `kubectl describe job {awaited[0].name}`"
@@ -84,19 +84,31 @@ def describe(training: Training, job: Job, observed: Observed, now: datetime) ->
     return f"{_share(training, job.size)}: {why}"
 
 
-def keep_spares(training: Training, status: Status, observed: Observed) -> list[Action]:
+def spares_to_grow(training: Training, status: Status, observed: Observed) -> CreateSpares | None:
     """They come only once the workers have their nodes, or they could take a worker's place."""
     job = observed.job(status.attempt) if status.phase == "Running" and training.location else None
     missing = training.spec.workers - job.size if job else 0
-    wanted = [each for each in observed.spare_jobs if missing > 0 and each.attempt == status.attempt]
+    return CreateSpares(status.attempt, missing) if missing > 0 else None
+
+
+def keep_spares(wanted: CreateSpares | None, observed: Observed) -> list[Action]:
+    """Deletes all others. Those of one attempt have one name, so new ones wait until the old are gone."""
+    kept = wanted and spare_job_for(wanted, observed)
     actions: list[Action] = [
-        DeleteJob(each) for each in observed.spare_jobs if each not in wanted and not each.deleting
+        DeleteJob(each) for each in observed.spare_jobs if each is not kept and not each.deleting
     ]
-    return [*actions, CreateSpares(status.attempt, missing)] if missing > 0 and not wanted else actions
+    if wanted and not any(each.attempt == wanted.attempt for each in observed.spare_jobs):
+        actions.append(wanted)
+    return actions
 
 
-def _placed_spares(job: Job, observed: Observed) -> list[WorkerPod]:
-    spares = [each for each in observed.spares if each.attempt == job.attempt]
+def spare_job_for(wanted: CreateSpares, observed: Observed) -> Job | None:
+    key = wanted.attempt, wanted.away_from
+    return next((each for each in observed.spare_jobs if (each.attempt, each.away_from) == key), None)
+
+
+def placed_spares(attempt: int, observed: Observed) -> list[WorkerPod]:
+    spares = [each for each in observed.spares if each.attempt == attempt]
     live = [each for each in spares if not (each.done or each.deleted_by or each.marked_down)]
     return [each for each in live if each.node and not observed.is_down(each.node)]
 
