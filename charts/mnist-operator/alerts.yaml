@@ -67,21 +67,22 @@ groups:
             status.restartsByCause and status.lastFailure say why. Set spec.suspend while you mend it,
             or the run may use up spec.recovery.maxRestarts.
 
-      # Step times cannot tell, because every rank waits for the slowest.
-      - alert: MnistRunStraggler
+      # A risk costs nothing yet. A run that does not train keeps its last findings, which then harm nobody.
+      - alert: MnistRunFinding
         expr: |
-          max by (run_namespace, run, rank) (rate(mnist_train_compute_seconds_total[5m]))
-          > on (run_namespace, run) group_left
-          1.5 * min by (run_namespace, run) (
-            max by (run_namespace, run, rank) (rate(mnist_train_compute_seconds_total[5m])) > 0
+          max by (run_namespace, run, kind, node) (
+            mnist_run_finding >= 0.2 or mnist_run_finding{kind=~"MemoryGrowth|LowSharedMemory"}
           )
-        for: 10m
-        labels: {severity: info}
+          and on (run_namespace, run) mnist_run_phase{phase="Running"} == 1
+        for: 5m
+        labels: {severity: warning}
         annotations:
-          summary: Rank {{ $labels.rank }} holds back run {{ $labels.run_namespace }}/{{ $labels.run }}.
+          summary: >-
+            Run {{ $labels.run_namespace }}/{{ $labels.run }} has the finding
+            {{ $labels.kind }}{{ with $labels.node }} on node {{ . }}{{ end }}.
           description: >-
-            It computes over 1.5 times as long as the fastest rank. Look for a busy node, CPU throttling or
-            a slower GPU, and move the run with spec.nodeSelector or raise spec.resources.
+            It {{ if $value }}costs {{ $value | humanizePercentage }} of the run's time{{ else }}may crash the run{{ end }}.
+            `kubectl mnist why -n {{ $labels.run_namespace }} {{ $labels.run }}` gives the cause and the remedy.
 
       # The second half is for runs that save only by steps.
       - alert: MnistCheckpointStale

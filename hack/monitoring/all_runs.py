@@ -17,6 +17,7 @@ _RUN_LINK = (
     f"/d/{panels.ONE_RUN_UID}?${{datasource:queryparam}}&${{__url_time_range}}"
     "&var-namespace=${__data.fields.run_namespace:percentencode}&var-run=${__data.fields.run:percentencode}"
 )
+_LINK_TO_RUN = models.DynamicConfigValue("links", [{"title": "Open this run", "url": _RUN_LINK}])
 
 
 def _per_run(metric: Run | Rank, *labels: str, where: str = "") -> str:
@@ -48,7 +49,7 @@ def all_runs() -> models.Dashboard:
     builder = panels.board(
         panels.ALL_RUNS_UID, "MNIST operator / All runs", "Every MnistTraining that exists.", since="now-6h"
     ).with_variable(namespaces)
-    rows = {"Runs": [*_totals(), _table()], "Over time": _over_time(), "Operator": _operator()}
+    rows = {"Runs": [*_totals(), _table(), _findings()], "Over time": _over_time(), "Operator": _operator()}
     return panels.with_rows(builder, rows)
 
 
@@ -105,12 +106,21 @@ def _table() -> table.Panel:
         .with_transformation(models.DataTransformerConfig(id_val="merge", options={}))
         .with_transformation(models.DataTransformerConfig(id_val="organize", options=columns))
         .filterable(True)
-        .override_by_name("Run", [setting("links", [{"title": "Open this run", "url": _RUN_LINK}])])
+        .override_by_name("Run", [_LINK_TO_RUN])
         .override_by_name("Phase", phase)
         .override_by_name("Progress", [setting("unit", "percentunit"), setting("decimals", 0)])
         .override_by_name("Goodput", [setting("unit", "percentunit"), setting("decimals", 1)])
         .override_by_name("Accuracy", [setting("unit", "percentunit"), setting("decimals", 2)])
     )
+
+
+def _findings() -> table.Panel:
+    ended = f"on ({', '.join(RUN_LABELS)}) {_in_phase('Succeeded', 'Failed')} == 1"
+    return panels.findings(
+        "Of the runs that have not ended. `kubectl mnist why RUN` gives the remedies.",
+        f"{_per_run(Run.FINDING, 'kind', 'rank', 'node')} unless {ended}",
+        {"run_namespace": "Namespace", "run": "Run"},
+    ).override_by_name("Run", [_LINK_TO_RUN])
 
 
 def _over_time() -> list[Any]:

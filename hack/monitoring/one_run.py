@@ -40,7 +40,15 @@ _ZERO = f"0 * {_value(Run.INFO)}"
 _ACCURACY = _value(Run.RESULT_ACCURACY, Rank.ACCURACY)
 _RESTARTS = f"max by (cause) ({_series(Run.RESTARTS)})"
 _THROUGHPUT = f"sum({_by_rank(Rank.THROUGHPUT)})"
-_STEP_TIME = _rate(Rank.STEP_DURATION, "_sum")
+# A rank's time is in exactly one of these.
+_PARTS = {
+    Rank.DATA_WAIT: ("Waiting for data", "High: the loader or its storage is slow."),
+    Rank.COMPUTE: ("Computing", "One above the others: that rank is slow."),
+    Rank.PEER_WAIT: ("Waiting for peers", "All high: the network is slow. One low: the others wait for it."),
+    Rank.EVALUATING: ("Evaluating", "Other ranks may wait meanwhile."),
+    Rank.SAVING: ("Saving", "Waiting for checkpoints and snapshots."),
+    Rank.PAUSED: ("Other pauses", "As for compiling, a download or a sleep."),
+}
 
 
 def one_run() -> models.Dashboard:
@@ -61,6 +69,7 @@ def one_run() -> models.Dashboard:
         "Summary": _summary(),
         "Curves": _curves(),
         "Speed": _speed(),
+        "Where the time goes": _time(),
         "Restarts and checkpoints": _recovery(),
         "GPU": _gpu(),
     }
@@ -146,28 +155,33 @@ def _speed() -> list[Any]:
     quantiles = {
         name: f"histogram_quantile({share}, {buckets})" for name, share in [("median", 0.5), ("99%", 0.99)]
     }
-    compute = f"{_rate(Rank.COMPUTE)} / ({_rate(Rank.STEP_DURATION, '_count')} > 0)"
     steps = f"clamp_min(deriv({_series(Rank.STEP)}[$__rate_interval]), 0)"
-    waiting = f"{_rate(Rank.PEER_WAIT)} / ({_STEP_TIME} > 0)"
     return [
         graph("Throughput", "Images a second, over all ranks.", {"images": _THROUGHPUT}, unit="short"),
         graph("Steps a second", "Of a recipe or a script.", {"steps": f"max({steps})"}, unit="short").min(0),
         graph("Step time", "Over all ranks.", quantiles, unit="s"),
-        graph(
-            "Slowest rank",
-            "Computing time in one step. Every rank waits for the highest line.",
-            {"rank {{rank}}": compute},
-            unit="s",
-            width=12,
-        ).min(0),
-        graph(
-            "Waiting for peers",
-            "The share of a step. All high: the network is slow. One low: that rank is.",
-            {"rank {{rank}}": waiting},
-            unit="percentunit",
-            width=12,
-        ).min(0),
     ]
+
+
+def _time() -> list[Any]:
+    whole = f"({' + '.join(map(_rate, _PARTS))} > 0)"
+    shares = [
+        graph(
+            title,
+            f"The share of each rank's time. {hint}",
+            {"rank {{rank}}": f"{_rate(part)} / {whole}"},
+            unit="percentunit",
+        )
+        .min(0)
+        .max(1)
+        for part, (title, hint) in _PARTS.items()
+    ]
+    findings = panels.findings(
+        "status.findings at the end of the time range. `kubectl mnist why RUN` gives the remedies.",
+        f"max by (kind, rank, node) ({_series(Run.FINDING)})",
+        {},
+    )
+    return [findings, *shares]
 
 
 def _recovery() -> list[Any]:

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any, TypeVar
 
-from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 ALL_RUNS_UID = "mnist-all-runs"
 ONE_RUN_UID = "mnist-run"
@@ -78,6 +79,25 @@ def counts(title: str, description: str, lines: Mapping[str, str], *, width: int
         .line_interpolation(styles.LineInterpolation.STEP_AFTER)
         .decimals(0)
         .min(0)
+    )
+
+
+def findings(description: str, expr: str, more_columns: Mapping[str, str]) -> table.Panel:
+    """Of mnist_run_finding, the most costly first. `more_columns` has the titles of other labels."""
+    titles = {**more_columns, "kind": "Finding", "rank": "Rank", "node": "Node", "Value": "Cost"}
+    columns = {
+        "excludeByName": {"Time": True},
+        "indexByName": {field: index for index, field in enumerate(titles)},
+        "renameByName": titles,
+    }
+    or_none = f'{expr} or on () label_replace(vector(0), "kind", "none", "", "")'
+    setting = models.DynamicConfigValue
+    return (
+        placed(table.Panel(), "Findings", description, width=24, height=6)
+        .with_target(query(or_none).instant().format(PromQueryFormat.TABLE))
+        .with_transformation(models.DataTransformerConfig(id_val="organize", options=columns))
+        .sort_by([common.TableSortByFieldState().display_name("Cost").desc(True)])
+        .override_by_name("Cost", [setting("unit", "percentunit"), setting("decimals", 0)])
     )
 
 

@@ -46,8 +46,8 @@ def sample(value: float = 1, **labels: str) -> list[Json]:
     ]
 
 
-def compute(rank: str, values: str, pod: str = "a") -> Json:
-    return series("train_compute_seconds_total", values, rank=rank, pod=pod)
+def finding(kind: str, values: str, **labels: str) -> Json:
+    return series("run_finding", values, kind=kind, **labels)
 
 
 def checkpoints(age: str, interval: int, failures: str = "0x60") -> list[Json]:
@@ -69,6 +69,8 @@ ADMITTED = [
 RESTARTS = "run_restarts_total"
 LOOP = [series(RESTARTS, "_x10 1 1 2x50", cause="Killed"), series(RESTARTS, "_x15 1x50", cause="Evicted")]
 OPERATOR = "operator_queue_depth"
+SLOW = {"kind": "Straggler", "node": "b"}
+STRAGGLER = finding("Straggler", "0.3x60", rank="1", node="b")
 
 # The alert, the case, its series, the minute, and the alert's labels if it fires.
 CASES: list[tuple[str, str, list[Json], int, dict[str, str] | None]] = [
@@ -109,14 +111,25 @@ CASES: list[tuple[str, str, list[Json], int, dict[str, str] | None]] = [
         55,
         None,
     ),
-    ("RunStraggler", "slow", [compute("0", "0+30x60"), compute("1", "0+55x60")], 20, RUN | {"rank": "1"}),
-    ("RunStraggler", "even", [compute("0", "0+50x60"), compute("1", "0+55x60")], 20, None),
+    ("RunFinding", "costly", [phase("Running"), STRAGGLER], 6, RUN | SLOW),
+    ("RunFinding", "new", [phase("Running"), STRAGGLER], 4, None),
+    ("RunFinding", "cheap", [phase("Running"), finding("SlowInput", "0.1x60")], 20, None),
+    ("RunFinding", "of the past", [phase("Running"), finding("ResumeDiffers", "0x60")], 20, None),
+    ("RunFinding", "ended", [phase("Running", "0x60"), phase("Succeeded"), STRAGGLER], 20, None),
+    *(
+        ("RunFinding", kind, [phase("Running"), finding(kind, "0x60")], 6, RUN | {"kind": kind})
+        for kind in ("MemoryGrowth", "LowSharedMemory")
+    ),
     (
-        "RunStraggler",
-        "scaled down",
-        [compute("0", "_x5 0+55x60", pod="b"), compute("0", "0+30x4 stale"), compute("1", "0+30x4 stale")],
-        18,
-        None,
+        "RunFinding",
+        "the ranks of a node take turns",
+        [
+            phase("Running"),
+            finding("Straggler", "0.3x2 stale", rank="2", node="b"),
+            finding("Straggler", "_x3 0.3x9", rank="3", node="b"),
+        ],
+        6,
+        RUN | SLOW,
     ),
     ("CheckpointStale", "by time", checkpoints("0+60x60", 60), 10, RUN),
     ("CheckpointStale", "by steps", checkpoints("0+60x60", 0, "0+1x60"), 15, RUN),
@@ -198,6 +211,39 @@ def test_restart_continues_each_curve(tmp_path: Path) -> None:
             lines = 2 if "{{rank}}" in query.legend else 1
             expected[f"count(count_over_time(({query.expr})[30m:1m]))"] = sample(lines)
     promtool_test(tmp_path, whole_run(restarts=True), expected, at=30)
+
+
+def test_shares_of_a_rank_are_of_its_own_whole_time(tmp_path: Path) -> None:
+    seconds = {
+        "Waiting for data": ("data_wait", 15, 0),
+        "Computing": ("compute", 30, 15),
+        "Waiting for peers": ("peer_wait", 0, 45),
+        "Evaluating": ("evaluating", 7.5, 0),
+        "Saving": ("saving", 3.75, 0),
+        "Other pauses": ("other", 3.75, 0),
+    }
+    exprs = {query.title: query.expr for query in QUERIES}
+    inputs, expected = [], {}
+    for title, (name, *ranks) in seconds.items():
+        inputs += [
+            series(f"train_{name}_seconds_total", f"0+{s}x9", rank=str(r)) for r, s in enumerate(ranks)
+        ]
+        shares = [each for r, s in enumerate(ranks) for each in sample(s / 60 * 16, rank=str(r))]
+        expected[f"round(16 * {exprs[title]})"] = shares
+    promtool_test(tmp_path, inputs, expected, at=8)
+
+
+@pytest.mark.parametrize(("at", "is_listed"), [(5, True), (15, False)])
+def test_finding_stays_on_its_runs_dashboard_and_leaves_that_of_all_at_the_end(
+    tmp_path: Path, at: int, is_listed: bool
+) -> None:
+    tables = {query.dashboard: query.expr for query in QUERIES if query.title == "Findings"}
+    row = SLOW | {"rank": "1"}
+    expected = {
+        tables["mnist-run"]: sample(0.3, **row),
+        tables["mnist-all-runs"]: sample(0.3, **RUN, **row) if is_listed else sample(0, kind="none"),
+    }
+    promtool_test(tmp_path, [STRAGGLER, phase("Succeeded", "0x9 1x9")], expected, at)
 
 
 @pytest.mark.parametrize("restarts", [False, True])

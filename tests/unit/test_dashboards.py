@@ -59,7 +59,7 @@ def test_any_prometheus_can_be_chosen(board: Json) -> None:
 
 
 def test_table_links_to_the_run_dashboards_variables() -> None:
-    (link,) = re.findall(r'"/d/(.*)"', (CHART / "dashboards" / "mnist-all-runs.json").read_text())
+    (link,) = set(re.findall(r'"/d/(.*)"', (CHART / "dashboards" / "mnist-all-runs.json").read_text()))
     target = json.loads((CHART / "dashboards" / "mnist-run.json").read_text())
     assert link.startswith(f"{target['uid']}?")
     assert re.findall(r"var-(\w+)=", link) == [
