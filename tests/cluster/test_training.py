@@ -34,6 +34,7 @@ def test_example_trains_keeps_its_model_and_leaves_only_its_claim(namespace):
         "ETA",
         "RESTARTS",
         "REASON",
+        "FINDING",
         "AGE",
     ]
     assert {"example", "Succeeded", f"{result['accuracy']:.2%}"} <= set(row)

@@ -27,6 +27,12 @@ add("names", nargs="*", help="of the scripts, in place of all")
 add("--faults", type=int, default=10, help="kills for each script, and as many stops")
 add("--seed", type=int, default=0)
 add("--real", action="store_true", help="start the real command each time, which is slower")
+add = campaigns.add_parser(
+    "diagnosis", help="runs that are slow, hang or diverge, and healthy ones"
+).add_argument
+add("count", type=int, nargs="?", default=100)
+add("--seed", type=int, default=0, help="of the first run; the others count on from it")
+add("--jobs", type=int, default=4, help="runs at a time")
 campaigns.add_parser("frameworks_on_nodes", help="two of those, through a drain and a power loss")
 campaigns.add_parser("hidden", help="mnist-train verify on each kind of hidden state")
 campaigns.add_parser("upgrade", help="runs of a release, while the chart is upgraded").add_argument("release")

@@ -61,12 +61,13 @@ class UsageMeter:
     def __init__(self, config: WorkerConfig, shared: list[SharedRankState]) -> None:
         self._config, self._shared = config, shared
         self._memory, self._next_memory = Memory(), 0.0
-        self._cores, self._cpu_stat = host.cores(pod=config.mode == "pod"), host.limiting_cpu_stat()
+        self._cores, self._cpu_stat = 1.0, host.limiting_cpu_stat()
 
     def read(self, now: float, *, storing: float) -> WorkerUsage:
         config = self._config
         if now >= self._next_memory:
             self._memory, self._next_memory = self._read_memory(), now + _MEMORY_SECONDS
+            self._cores = host.cores(pod=config.mode == "pod")  # a pod can be resized while it runs
         return WorkerUsage(
             worker=config.worker,
             ranks=tuple(map(_of_rank, config.ranks, self._shared)),
@@ -78,9 +79,9 @@ class UsageMeter:
         )
 
     def _read_memory(self) -> Memory:
-        """Only a pod's own count shows the pages that forked workers copy. A laptop has other programs."""
+        """Only a container's own count shows the pages that forked workers copy. Others are shared."""
         limit, available = host.memory_limit(), host.memory_available()
-        used = host.memory_in_use() if self._config.mode == "pod" and limit else None
+        used = host.memory_in_use() if os.getpid() == 1 else None
         if used is None:
             used = sum(_private_bytes(shared.pid) for shared in self._shared if shared.pid)
         memory = Memory(used, available, limit)
