@@ -15,10 +15,12 @@ from mnist_cli.delete import delete, prune
 from mnist_cli.fetch import fetch
 from mnist_cli.logs import logs
 from mnist_cli.options import cluster_options
+from mnist_cli.profile import profile
 from mnist_cli.stacks import stacks
 from mnist_cli.submit import submit
 from mnist_cli.track import track
 from mnist_cli.watch import watch
+from mnist_cli.why import why
 from mnist_client.messages import tell
 
 _NAME = "kubectl mnist"
@@ -26,7 +28,7 @@ _FILES, _NO_FILES = 0, 4  # cobra's directives for the shell
 
 
 @click.group(
-    commands=[submit, watch, logs, stacks, fetch, compare, track, delete, prune, check],
+    commands=[submit, watch, logs, why, stacks, profile, fetch, compare, track, delete, prune, check],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="mnist-operator", prog_name="kubectl-mnist")

@@ -8,9 +8,10 @@ import click
 from mnist_api.check import LinkReading
 from mnist_api.fields import parse_assignments
 from mnist_api.names import GPU_RESOURCE
+from mnist_api.terminal import table
 from mnist_api.worker import one_line
 from mnist_cli.options import output_option, pass_client, repeated_option, seconds
-from mnist_cli.text import say, say_json, table
+from mnist_cli.text import say, say_json
 from mnist_client import Client
 from mnist_client.check.assessment import PoolReport, device_label
 from mnist_client.check.request import CPU_LOAD, GPU_LOAD, SETTABLE, Check

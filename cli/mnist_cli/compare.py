@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
+from mnist_api.terminal import table
 from mnist_api.worker import one_line
 from mnist_cli.options import complete_runs, output_option, pass_client
-from mnist_cli.text import say, say_json, table
+from mnist_cli.text import say, say_json
 from mnist_client import Client
 from mnist_client.comparison import LOGGED, Entry, differing_paths, is_high_good
 

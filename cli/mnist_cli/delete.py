@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from mnist_api.model import Json
+from mnist_api.terminal import table
 from mnist_cli.options import complete_runs, output_option, pass_client, storage_options
-from mnist_cli.text import say, say_json, table
+from mnist_cli.text import say, say_json
 from mnist_client import Client, Deletion, MnistError
 from mnist_client.messages import count, tell
 

@@ -39,6 +39,7 @@ def watch_to_the_end(watched: Run | Sweep, *, output: str | None) -> int:
     if is_sweep:
         tell(f"To see the results: {hint('compare', name)}")
     elif not runs[0].result:
+        tell(f"To see why: {hint('why', name)}")
         tell(f"To see the workers' output: {hint('logs', name)}")
     elif runs[0].status.storage:
         tell(f"To get {'its files' if 'script' in runs[0].spec else 'the model'}: {hint('fetch', name)}")

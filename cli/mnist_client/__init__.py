@@ -3,6 +3,7 @@
 from mnist_api.errors import MnistError
 from mnist_api.result import Result
 from mnist_api.status import Status
+from mnist_api.why import Why
 from mnist_client.check.request import Check
 from mnist_client.client import Client
 from mnist_client.delete.deletion import Deletion, Item
@@ -22,4 +23,5 @@ __all__ = [
     "Status",
     "Sweep",
     "WaitTimeoutError",
+    "Why",
 ]

@@ -31,7 +31,7 @@ _HEADINGS = {
 _FIGURES = {
     name: str(each.alias)
     for name, each in Result.model_fields.items()
-    if name not in ("format_version", "metrics", "lost_seconds", "resume")
+    if name not in ("format_version", "metrics", "lost_seconds", "resume", "findings")
 }
 _HIGH_IS_GOOD = re.compile(r"accuracy|(^|_)acc($|_)|f1|persecond|goodput")
 _LOW_IS_GOOD = re.compile(r"loss|perplexity|error|seconds")

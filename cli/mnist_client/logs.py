@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from mnist_api.errors import MnistError
 from mnist_api.names import CONTAINER
 from mnist_api.status import Status
+from mnist_api.terminal import printable
 from mnist_client.kube.connection import ClusterError, Connection, LogStream
 from mnist_client.kube.nodes import Kubelets, NodeDownError
 from mnist_client.kube.objects import Pod, list_pods
 from mnist_client.kube.runs import OUTAGE_SECONDS, RunResource, find_run
-from mnist_client.messages import printable, tell, warn
+from mnist_client.messages import tell, warn
 
 _POLL_SECONDS = 1
 # For a pod that goes on after its run has ended.

@@ -2,13 +2,10 @@
 
 import difflib
 import logging
-import re
 import sys
 from collections.abc import Iterable
 
 from mnist_api.worker import one_line
-
-_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class _StandardError(logging.Handler):
@@ -31,12 +28,6 @@ def tell(line: str) -> None:
 
 def warn(line: str) -> None:
     log.warning(one_line(line, 4096))
-
-
-def printable(line: str) -> str:
-    """Removes what could steer a terminal from a cluster's text, and keeps the indentation."""
-    line = _ESCAPE_SEQUENCE.sub("", line)
-    return "".join(char if char.isprintable() or char == "\t" else " " for char in line).rstrip()
 
 
 def suggestion(wrong: str, names: Iterable[str], *, cutoff: float = 0.6) -> str | None:

@@ -9,6 +9,7 @@ from mnist_api.model import Json
 from mnist_api.ownership import walk
 from mnist_api.result import Result
 from mnist_api.status import Status
+from mnist_api.why import Why
 from mnist_client.backends.base import Backend
 from mnist_client.fetch.copy import FetchRequest
 from mnist_client.fetch.destination import staged
@@ -65,6 +66,10 @@ class Run:
         if check and (status := self.last_seen.status).phase == "Failed":
             raise RunFailedError(f"{self.name} failed ({status.reason}): {status.message}", status)
         return self
+
+    def why(self) -> Why:
+        """Its findings with their remedies, where each rank's time goes, and what holds it up. Print it."""
+        return self.backend.why(self._refresh())
 
     def history(self) -> list[dict[str, float]]:
         """A row for each step, for `pandas.DataFrame`. While the run trains it is about 10 s behind."""

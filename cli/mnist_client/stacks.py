@@ -1,4 +1,4 @@
-"""What a run's processes are doing now. It asks through exec, so only those who may exec can."""
+"""What a run's processes are doing now."""
 
 import json
 from collections import defaultdict
@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from mnist_api.errors import MnistError
 from mnist_api.names import STACKS_MODULE
-from mnist_client.kube.connection import ClusterError, Connection
-from mnist_client.kube.objects import Pod, list_pods
+from mnist_client.kube.connection import Connection
+from mnist_client.kube.objects import Pod
 from mnist_client.kube.runs import get_run
+from mnist_client.kube.workers import ask_worker, running_workers
 
 _AT_ONCE = 16
 _ANSWER_SECONDS = 60
@@ -40,14 +41,7 @@ class Stacks:
 
 
 def read_stacks(cluster: Connection, name: str) -> Stacks:
-    run = get_run(cluster, name)
-    pods = [pod for pod in list_pods(cluster, run.pod_selector) if pod.running]
-    if not pods:
-        raise MnistError(
-            f"no worker of {name} is running: `{cluster.hint('logs', name)}` has any hang's stacks"
-        )
-    attempt = max(pod.attempt for pod in pods)
-    pods = sorted((pod for pod in pods if pod.attempt == attempt), key=lambda pod: pod.worker)
+    pods = list(running_workers(cluster, get_run(cluster, name)).values())
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         answers = dict(zip(pods, pool.map(lambda pod: _ask(cluster, pod), pods), strict=True))
     unanswered = {pod.worker: answer for pod, answer in answers.items() if isinstance(answer, str)}
@@ -61,14 +55,10 @@ def read_stacks(cluster: Connection, name: str) -> Stacks:
 def _ask(cluster: Connection, pod: Pod) -> list[ProcessStack] | str:
     """Or why there is no answer."""
     try:
-        with cluster.within(_ANSWER_SECONDS).execute(pod.name, *pod.python, STACKS_MODULE) as output:
+        with ask_worker(cluster.within(_ANSWER_SECONDS), pod, STACKS_MODULE, what="stacks") as output:
             text = output.read()
         found = [ProcessStack(*(each[field] for field in ProcessStack._fields)) for each in json.loads(text)]
     except MnistError as error:
-        if isinstance(error, ClusterError) and error.forbidden:
-            return f"you may not exec into pod {pod.name}: ask for the right to create pods/exec"
-        if "No module named" in str(error):
-            return f"the image of pod {pod.name} is too old to give stacks: start the run with a newer one"
         return str(error)
     except (ValueError, KeyError, TypeError):
         return f"the answer of pod {pod.name} cannot be read: use a plugin of the operator's version"

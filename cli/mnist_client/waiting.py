@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import TextIO, TypedDict
 
 from rich.console import Console, Group
@@ -13,10 +14,12 @@ from rich.live import Live
 from rich.text import Text
 
 from mnist_api.errors import MnistError
+from mnist_api.terminal import printable
+from mnist_api.why import cost
+from mnist_api.worker import one_line
 from mnist_client.backends.base import Backend
 from mnist_client.dashboard import Dashboard, plain_line
 from mnist_client.kube.runs import RunResource
-from mnist_client.messages import printable
 
 Show = Callable[[list[RunResource]], None]
 _MOST_DASHBOARDS = 4
@@ -88,12 +91,28 @@ def _screen(progress: bool | TextIO) -> Iterator[Show]:
     stream = sys.stderr if progress is True else progress
     if progress is True and Console().is_jupyter:
         with _in_notebook() as show:
-            yield show
+            yield _with_findings(show, partial(print, flush=True))
     elif stream.isatty() and not (console := Console(file=stream)).is_dumb_terminal:
         with Live(board := _Board(), console=console, refresh_per_second=2):
-            yield board.update
+            yield _with_findings(board.update, lambda line: console.print(Text(line, style="yellow")))
     else:
-        yield _line_by_line(stream)
+        yield _with_findings(_line_by_line(stream), partial(print, file=stream, flush=True))
+
+
+def _with_findings(show: Show, say: Callable[[str], object]) -> Show:
+    """Also says each finding once, however its figures change and however often it comes back."""
+    said = set[tuple[str, str, int | None]]()
+
+    def show_both(runs: list[RunResource]) -> None:
+        show(runs)
+        for run in runs:
+            for each in run.status.findings:
+                if (key := (run.uid, each.kind, each.rank)) not in said:
+                    said.add(key)
+                    remedy = f": {each.remedy}" if each.remedy else ""
+                    say(one_line(f"{run.name} {each.kind} ({cost(each)}): {each.message}{remedy}", 2048))
+
+    return show_both
 
 
 @contextmanager

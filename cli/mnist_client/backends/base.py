@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from mnist_api.model import Json
+from mnist_api.why import Why
 from mnist_client.check.assessment import PoolReport
 from mnist_client.check.request import Check
 from mnist_client.delete.deletion import Deletion
@@ -37,6 +38,8 @@ class Backend(Target, Protocol):
     def lines(
         self, run: RunResource, workers: tuple[int, ...], tail: int, follow: bool
     ) -> Iterator[LogLine]: ...
+
+    def why(self, run: RunResource) -> Why: ...
 
     def fetch(self, request: FetchRequest, into: Path) -> None: ...
 

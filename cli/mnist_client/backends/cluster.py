@@ -24,6 +24,7 @@ from mnist_client.submit.data import local_dataset, local_weights
 from mnist_client.submit.dataset import Dataset
 from mnist_client.submit.draft import Draft
 from mnist_client.submit.start import preview, start
+from mnist_client.why import explain_run
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -61,6 +62,7 @@ class ClusterBackend:
     edit = _method(edit_run)
     ask_storage = _method(ask_about)
     lines = _method(pod_lines)
+    why = _method(explain_run)
     fetch = _method(fetch_from_cluster)
     deletion = _method(plan_deletion)
     unused = _method(find_unused)

@@ -19,9 +19,12 @@ from mnist_api.code import ARCHIVES_FOLDER
 from mnist_api.errors import MnistError
 from mnist_api.fields import assign
 from mnist_api.flags import data_source
+from mnist_api.log_excerpt import telling_lines
 from mnist_api.manifest import parse_spec
+from mnist_api.masking import Secrets
 from mnist_api.model import Json
 from mnist_api.tracking import TRACKING_MODULE
+from mnist_api.why import LogExcerpt, Why
 from mnist_api.worker import one_line
 from mnist_client.backends.local_run import RECORDS, LocalRun
 from mnist_client.check.assessment import PoolReport
@@ -35,6 +38,7 @@ from mnist_client.storage_pod.store import StoreCommands
 from mnist_client.submit.base_spec import require_a_model
 from mnist_client.submit.dataset import Dataset
 from mnist_client.submit.draft import Draft, fresh_name
+from mnist_client.why import from_status, needs_evidence
 
 _POLL_SECONDS = 0.25
 _TERM = re.compile(r"(!?)\s*([\w./-]+)\s*(?:(==?|!=)\s*([\w.-]*))?")
@@ -139,6 +143,15 @@ class LocalBackend:
                 *whole, rest = (rest + log.read()).split("\n")
                 yield from (LogLine("", 0, 0, text) for text in whole)
                 time.sleep(_POLL_SECONDS if follow else 0)
+
+    def why(self, run: RunResource) -> Why:
+        why, status = from_status(run), run.status
+        has_failed, failure = status.phase == "Failed", status.last_failure
+        if has_failed or (failure and needs_evidence(why)):
+            message = failure.message if failure and not has_failed else status.message or ""
+            lines = telling_lines(self._run(run.name).log_end(), message, went_on=not has_failed)
+            why = why.replace(log=LogExcerpt(lines=lines) if lines else None)
+        return why.masked(Secrets.of(run.spec))
 
     def fetch(self, request: FetchRequest, into: Path) -> None:
         if into.resolve().is_relative_to((self._root / request.name).resolve()):

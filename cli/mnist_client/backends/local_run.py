@@ -14,18 +14,22 @@ from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from mnist_api.diagnosis import Diagnosis
 from mnist_api.display import display
 from mnist_api.errors import MnistError
+from mnist_api.findings import all_findings, telling_ranks
 from mnist_api.model import Json
-from mnist_api.names import ASSIGNMENT_VARIABLE, PROGRESS_ROUTE
-from mnist_api.reasons import Reason
-from mnist_api.status import Status, StorageStatus
+from mnist_api.names import ASSIGNMENT_VARIABLE, DIAGNOSIS_SUFFIX, HISTORY_FOLDER, PROGRESS_ROUTE
+from mnist_api.reasons import UNCHARGED, Reason
+from mnist_api.rounds import Rounds
+from mnist_api.status import Failure, Status, StorageStatus
 from mnist_api.worker import Heartbeat, Report, one_line
 from mnist_client.kube.runs import RunResource
 
 RECORDS = ".runs"
 _FORMAT = 1
 _STOP_SECONDS = 60
+_LOG_END_BYTES = 4 << 20
 # With these, mnist-train would take itself for a pod's worker, or for a rank of whatever started this Python.
 _OF_A_LAUNCHER = re.compile(
     rf"{ASSIGNMENT_VARIABLE}|(LOCAL_|PMIX?_)?RANK|WORLD_SIZE|OMPI_COMM_WORLD_\w+|PMI_(SIZE|FD)|SLURM_PROCID"
@@ -90,6 +94,12 @@ class LocalRun:
         status = status.replace(display=display(status, workers))
         return RunResource(record["resource"] | {"status": status.to_json()})
 
+    def log_end(self) -> str:
+        """The last few megabytes that its last process has printed."""
+        with self.log.open("rb") as log:
+            log.seek(max(self._read().get("offset", 0), self.log.stat().st_size - _LOG_END_BYTES))
+            return log.read().decode(errors="replace")
+
     def _start_if_due(self) -> None:
         record, report = self._read(), self._read_report()
         spec = dict(record["resource"]["spec"])
@@ -142,8 +152,19 @@ class LocalRun:
             last = one_line(self.log.read_text(errors="replace").strip().rpartition("\n")[2], 300)
             message = f"its process ended after printing {last!r}: resume() goes on from its last checkpoint"
             status = Status(phase="Failed", reason=Reason.KILLED, message=message)
-        ended = report.time if report and status.finished else None
+        if report is None:
+            return self._with_diagnosis(status)
+        ended = report.time if status.finished else None
         return _with_progress(status.replace(completion_time=ended), report)
+
+    def _with_diagnosis(self, status: Status) -> Status:
+        """A process that was killed leaves no report, so what it knew is only in the run's folder."""
+        with suppress(OSError, ValueError):
+            newest = max((self.folder / HISTORY_FOLDER).glob(f"*{DIAGNOSIS_SUFFIX}"))
+            left = Diagnosis.model_validate_json(newest.read_bytes())
+            times = telling_ranks(left.ranks, left.findings)
+            return status.replace(progress=left.progress, findings=left.findings, rank_times=times)
+        return status
 
     def _read_report(self) -> Report | None:
         with suppress(FileNotFoundError, ValueError):
@@ -174,17 +195,38 @@ def _environment() -> dict[str, str]:
 def _with_progress(status: Status, latest: Heartbeat | Report | None) -> Status:
     if latest is None:
         return status
-    restarts = latest.rounds.count if latest.rounds else 0
+    rounds, result = latest.rounds or Rounds(), status.result
+    # A report that was too long has these only in its result.
+    resume = latest.resume or (result.resume if result else None)
+    measured = latest.findings or (result and result.findings) or []
+    findings = all_findings(measured, account=latest.account, resume=resume, non_finite=latest.non_finite)
+    charged = sum(times for cause, times in rounds.by_cause.items() if cause not in UNCHARGED)
     return status.replace(
         progress=latest.progress,
         checkpoint=latest.checkpoint,
-        resume=latest.resume,
+        resume=resume,
+        findings=findings,
+        rank_times=telling_ranks(latest.rank_times or [], findings),
+        non_finite=latest.non_finite,
         tracking=latest.tracking,
         first_step_time=latest.first_step_time,
         goodput=latest.account and latest.account.goodput,
-        restarts=restarts,
-        restarts_in_place=restarts,
+        time_spent=latest.account,
+        restarts=charged,
+        restarts_in_place=charged,
+        restarts_by_cause=rounds.by_cause,
+        last_failure=_last_failure(status, latest),
     )
+
+
+def _last_failure(status: Status, latest: Heartbeat | Report) -> Failure | None:
+    if status.phase == "Failed" and isinstance(latest, Report):
+        step = latest.progress.step if latest.progress else None
+        return Failure(reason=latest.reason, message=latest.message, attempt=0, step=step, time=latest.time)
+    if not (latest.rounds and latest.rounds.recent):
+        return None
+    last = latest.rounds.recent[-1]
+    return Failure(reason=last.reason, message=last.message, attempt=0, step=last.step, time=last.time)
 
 
 def _heartbeat(port: int) -> Heartbeat | None:

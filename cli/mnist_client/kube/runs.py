@@ -39,6 +39,15 @@ class RunResource(KubeObject):
         return f"{names.UID_LABEL}={self.uid},!{names.SPARE_LABEL}"
 
     @property
+    def processes(self) -> int:
+        """Ranks in each worker."""
+        return int(self.spec.get("gpusPerWorker") or self.spec.get("processesPerWorker") or 1)
+
+    @property
+    def world_size(self) -> int:
+        return int(self.status.size or self.spec.get("workers", 1)) * self.processes
+
+    @property
     def storage(self) -> Json:
         """Its spec's, else the chart's default."""
         return self.spec.get("storage") or (self.status.defaults or {}).get("storage") or {}

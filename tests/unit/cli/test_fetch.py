@@ -29,6 +29,7 @@ FILES = {
     "model.pt": "weights" * 1000,
     "result.json": "{}",
     "history/0.jsonl": "rows",
+    "history/000000-000000-0123abcd.diagnosis.json": "{}",
     "extra.json": "whatever a newer trainer leaves",
 }
 

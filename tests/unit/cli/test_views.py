@@ -91,6 +91,25 @@ def test_watch_outlives_a_broken_connection_and_prints_each_change_once(plugin, 
     ]
 
 
+def test_watch_says_each_finding_once_though_its_figures_change(plugin, watches):
+    def slow(step, *findings):
+        resource = training(step, 0.5)
+        resource["status"]["findings"] = list(findings)
+        return "MODIFIED", resource
+
+    first = {
+        "kind": "Straggler",
+        "rank": 1,
+        "share": 0.3,
+        "message": "it is\x1b[2J slow",
+        "remedy": "move it",
+    }
+    done = "MODIFIED", run(phase="Succeeded", reason="Completed", findings=[first])
+    watches.append([slow(1, first), slow(2), slow(3, first | {"share": 0.4}, first | {"rank": 2}), done])
+    said = [line for line in plugin("watch", "demo").out.splitlines() if "Straggler" in line]
+    assert said == 2 * ["demo Straggler (costs 30% of the time): it is [2J slow: move it"]
+
+
 def test_watch_fails_when_the_run_is_deleted_or_the_cluster_stays_away(plugin, cluster, watches):
     watches.append([("DELETED", run())])
     assert "was deleted before its end" in plugin("watch", "demo", code=1).err
