@@ -14,6 +14,8 @@ _FORK_SAFETY = "OBJC_DISABLE_INITIALIZE_FORK_SAFETY"
 def main() -> NoReturn:
     if sys.argv[1:2] and sys.argv[1] in COMMANDS:
         sys.exit(_use_finished_run(sys.argv[1:]))
+    if sys.argv[1:2] == ["why"]:
+        sys.exit(_why(sys.argv[2:]))
     if sys.argv[1:2] == ["track"]:
         _track()
     if sys.argv[1:2] == ["verify"]:
@@ -42,19 +44,30 @@ def _make_worker(invocation: Invocation) -> Supervised:
 
 
 def _use_finished_run(arguments: list[str]) -> int:
+    _require("trainer", "torch", "numpy", "PIL", "jinja2")
+    from mnist_trainer.results.commands import run_command
+
+    return run_command(arguments)
+
+
+def _why(arguments: list[str]) -> int:
+    _require("supervisor", "google_crc32c")
+    from mnist_trainer.results.why import run_why
+
+    return run_why(arguments)
+
+
+def _require(extra: str, *modules: str) -> None:
+    """An install of the plugin alone has this command too, and a fetched run invites it."""
     from importlib.util import find_spec
 
     from mnist_api.reasons import Reason
     from mnist_api.worker import exit_code
 
-    # An install of the plugin alone has this command too, and a fetched run invites it.
-    for module in ("torch", "numpy", "PIL", "jinja2"):
+    for module in modules:
         if find_spec(module) is None:
-            print(f"error: {module} is not installed: pip install 'mnist-operator[trainer]'", file=sys.stderr)
-            return exit_code(Reason.INVALID_CONFIG)
-    from mnist_trainer.results.commands import run_command
-
-    return run_command(arguments)
+            print(f"error: {module} is not installed: pip install 'mnist-operator[{extra}]'", file=sys.stderr)
+            sys.exit(exit_code(Reason.INVALID_CONFIG))
 
 
 if __name__ == "__main__":

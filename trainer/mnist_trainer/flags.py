@@ -38,7 +38,8 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
         description="Trains a MnistTraining on this machine, or as one worker or rank under a launcher. "
         "With a COMMAND, such as python train.py, it runs that once for each rank in place of a recipe.",
         epilog="For a finished run: mnist-train evaluate RUN, predict RUN IMAGE..., report RUN, export RUN, "
-        "track RUN. Before a long run of a script: mnist-train verify -- COMMAND.",
+        "track RUN. For a run that is slow or has failed: mnist-train why RUN. "
+        "Before a long run of a script: mnist-train verify -- COMMAND.",
         allow_abbrev=False,
     )
     add = parser.add_argument

@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
+from mnist_api.diagnosis import Diagnosis
 from mnist_api.failure import TrainingError
 from mnist_api.names import RECORD_FILE, WORK_MARKER
 from mnist_store import LogShipper, RunStore, clear_folder, open_folder
 from mnist_store.commands import contents, remove
+from mnist_store.diagnosis import write_diagnosis
 from mnist_store.own_files import foreign_file
 from tests.unit.storage.samples import result, row, save
 
@@ -34,6 +37,7 @@ def train(run, *, script=False, finish=True):
     store, shipper = RunStore.begin(folder, None), LogShipper(folder, None, 0)
     store.write_manifest("spec:\n  script: {}" if script else "spec: {}")
     store.append_history([row(1)])
+    write_diagnosis(folder, store.start, Diagnosis(time=datetime.now(UTC)))
     save(store, 1)
     store.write_notes(1, b"{}")
     if script:

@@ -8,6 +8,7 @@ from statistics import fmean
 Point = tuple[float, float]
 LEFT, RIGHT, TOP, BOTTOM = 56, 344, 10, 190
 _MOST_POINTS, _MOST_DOTS = 200, 40
+_LARGEST = 1e300  # beyond it, sums overflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +29,17 @@ class Chart:
 def make_chart(
     title: str, series: dict[str, list[Point]], *, steps: int, shares: bool = False
 ) -> Chart | None:
-    """`shares` lie between 0 and 1, and their axis fits the values. Any other begins at 0."""
-    series = {name: _averaged(points) for name, points in series.items() if points}
+    """`shares` lie between 0 and 1, and their axis fits the values. Any other includes 0."""
+    drawable = {name: [each for each in points if abs(each[1]) < _LARGEST] for name, points in series.items()}
+    series = {name: _averaged(points) for name, points in drawable.items() if points}
     if not (values := [y for points in series.values() for _, y in points]):
         return None
-    low, high = (max(0, min(values) - 0.002), min(1, max(values) + 0.002)) if shares else (0, max(values))
+    low, high = min(0, *values), max(0, *values)
+    if shares:
+        low, high = max(0, min(values) - 0.002), min(1, max(values) + 0.002)
     gap = _round_gap((high - low) / 5 or 1)
-    lowest, highest = math.floor(low / gap), max(1, math.ceil(high / gap - 1e-9))
+    lowest = math.floor(low / gap)
+    highest = max(lowest + 1, math.ceil(high / gap - 1e-9))
     y_ticks = [count * gap for count in range(lowest, highest + 1)]
     x_ticks = range(0, steps + 1, max(1, int(_round_gap(steps / 5))))
     to_x, to_y = _axis(0, steps, LEFT, RIGHT), _axis(y_ticks[0], y_ticks[-1], BOTTOM, TOP)

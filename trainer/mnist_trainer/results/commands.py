@@ -1,12 +1,9 @@
 """The command line of evaluate, predict, report and export."""
 
 import argparse
-import io
 import json
 import logging
 import math
-import os
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +14,20 @@ from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.names import MANIFEST_FILE, MODEL_FILES, REPORT_FILE, RESULT_FILE
 from mnist_api.ownership import is_report
 from mnist_api.reasons import Reason
-from mnist_api.worker import exit_code
+from mnist_api.result import SCRIPT_RESULT_FORMAT, Result
+from mnist_store import Folder
 from mnist_trainer.data import progress
 from mnist_trainer.data.dataset import Split, invalid_data
 from mnist_trainer.flags import Parser, add_data_flag
 from mnist_trainer.results import samples
-from mnist_trainer.results.saved import SavedRun, load_classifier, log_probabilities, open_saved
+from mnist_trainer.results.running import RUN_HELP, complain, exit_code_of
+from mnist_trainer.results.saved import (
+    SavedRun,
+    load_classifier,
+    log_probabilities,
+    open_finished,
+    open_saved,
+)
 from mnist_trainer.results.scores import Scores, percent, score
 from mnist_trainer.results.stored_scores import illustrated, read_scores
 from mnist_trainer.user_code import for_saved_run
@@ -34,22 +39,15 @@ _EXPORTS = ("onnx", "safetensors")
 
 def run_command(arguments: list[str]) -> int:
     """Returns the exit code."""
-    logging.basicConfig(level=logging.WARNING, format="%(message)s")
     logging.getLogger(progress.__name__).setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may be beyond the locale
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        flags = _parser().parse_args(arguments)
-        code: int = flags.action(open_saved(flags.run, flags.code), flags)
-        sys.stdout.flush()
-    except TrainingError as error:
-        return _complain(error)
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:  # as under `| head`; Python's own last flush must not meet it again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    return code
+    return exit_code_of(lambda: _run(_parser().parse_args(arguments)))
+
+
+def _run(flags: argparse.Namespace) -> int:
+    folder, result = open_finished(flags.run)
+    if flags.action is _report and result.format_version == SCRIPT_RESULT_FORMAT:
+        return _report_of_script(folder, result, flags)
+    return int(flags.action(open_saved(flags.run, flags.code), flags))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -61,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", description="Writes a finished run's model for other programs.")
     for command, action in ((evaluate, _evaluate), (predict, _predict), (report, _report), (export, _export)):
         command.set_defaults(action=action)
-        command.add_argument("run", metavar="RUN", help="the run's folder, or its s3:// URL")
+        command.add_argument("run", metavar="RUN", help=RUN_HELP)
         text = "where a factory's Python files are, if not in the run's folder or this one"
         command.add_argument("--code", type=Path, action="append", default=[], metavar="PATH", help=text)
     for command in (evaluate, report):
@@ -81,11 +79,6 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--format", type=str.lower, choices=_EXPORTS, help="by default that of --to, or onnx")
     export.add_argument("--to", type=Path, metavar="FILE", help="the file to write (NAME.FORMAT)")
     return parser
-
-
-def _complain(error: TrainingError) -> int:
-    print(f"error: {for_saved_run(error.message)}", file=sys.stderr)
-    return exit_code(error.reason)
 
 
 def _shown(text: object) -> str:
@@ -148,7 +141,7 @@ def _predict(run: SavedRun, flags: argparse.Namespace) -> int:
         try:
             fitted = fit_picture(path, card, as_is=flags.as_is)
         except TrainingError as error:
-            code = _complain(error)
+            code = complain(error)
             continue
         classifier = classifier or load_classifier(run)
         logarithms = log_probabilities(classifier, fitted.image[None])[0].tolist()
@@ -231,11 +224,23 @@ def _report(run: SavedRun, flags: argparse.Namespace) -> int:
     if split is not None:
         scores = _score(run, split)
         scores = replace(scores, mistakes=illustrated(scores.mistakes, split))
-    remote = "://" in run.folder.location
-    target = flags.output or Path("." if remote else run.folder.location, REPORT_FILE)
+    return _write_report(
+        render_report(run, scores, scored_on=_scored_on(flags), unscored=unscored), run.folder, flags
+    )
+
+
+def _report_of_script(folder: Folder, result: Result, flags: argparse.Namespace) -> int:
+    from mnist_trainer.results.report import render_script_report
+
+    for name in filter(vars(flags).get, ("split", "dataset", "on", "encoding")):
+        raise invalid_config(f"{flags.run} is a script's run, which has no images to score: remove --{name}")
+    return _write_report(render_script_report(folder, result), folder, flags)
+
+
+def _write_report(page: str, folder: Folder, flags: argparse.Namespace) -> int:
+    target = flags.output or Path("." if "://" in folder.location else folder.location, REPORT_FILE)
     if not flags.output:
         _require_ours(target, is_report, "--output")
-    page = render_report(run, scores, scored_on=_scored_on(flags), unscored=unscored)
     try:
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:

@@ -30,6 +30,7 @@ from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.progress import with_progress
 from mnist_trainer.data.streaming.pictures import Pictures, Rows
 from mnist_trainer.results.card import CARD_FORMAT, Card, with_secrets
+from mnist_trainer.results.running import open_run_folder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,17 +69,17 @@ class SavedRun:
         return data
 
 
-def open_saved(location: str, code: Sequence[Path]) -> SavedRun:
-    """Also puts the places where its factories may be on the path."""
-    if location.endswith(MODEL_FILE) and Path(location).is_file():
-        location = str(Path(location).parent)
-    if "://" not in location and not Path(location).is_dir():
-        raise invalid_config(
-            f"{location} is no folder: name a run's --output, or what kubectl mnist fetch wrote"
-        )
-    folder = storage.open_folder(location)
+def open_finished(location: str) -> tuple[storage.Folder, Result]:
+    """A recipe's run or a script's."""
+    folder = open_run_folder(location)
     if (result := storage.read_result(folder)) is None:
         raise invalid_config(f"{location} holds no {RESULT_FILE}: name the folder of a finished run")
+    return folder, result
+
+
+def open_saved(location: str, code: Sequence[Path]) -> SavedRun:
+    """Also puts the places where its factories may be on the path."""
+    folder, result = open_finished(location)
     if result.format_version == SCRIPT_RESULT_FORMAT:
         raise invalid_config(
             f"{location} is a script's run, whose model only that script knows: see its work folder"
@@ -90,7 +91,7 @@ def open_saved(location: str, code: Sequence[Path]) -> SavedRun:
     # Last, so that a stray file there cannot shadow a library.
     sys.path += [str(each.parent if each.is_file() else each) for each in code]
     sys.path += [folder.location, *_stored_code(folder), "."]
-    where, fix = f"{location}/{CARD_FILE}", "is damaged: fetch or copy it again"
+    where, fix = f"{folder.location}/{CARD_FILE}", "is damaged: fetch or copy it again"
     card = decode_versioned(Card, content, where=where, newest=CARD_FORMAT, if_damaged=fix)
     return SavedRun(folder=folder, card=card, result=result)
 
