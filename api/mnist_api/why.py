@@ -15,7 +15,7 @@ from mnist_api.terminal import printable, table
 from mnist_api.worker import CheckpointState, Progress, one_line
 
 JUDGED_STEPS, JUDGED_SECONDS = 10, 5.5
-"""With less than these in a rank's times, the workers have not judged yet, so a lack of findings means nothing."""
+"""With less in a rank's times, the workers have not judged yet, so a lack of findings means nothing."""
 _LONGEST_LINE = 2048
 _ENDED = ("Succeeded", "Failed", "Stopped", "Unfinished")
 
