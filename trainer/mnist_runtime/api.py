@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from mnist_runtime import session as sessions
 from mnist_runtime.errors import RunError
 from mnist_runtime.logged import as_value
 from mnist_runtime.session import attach
@@ -49,8 +50,9 @@ def log(named: Mapping[str, Any] | None = None, /, **values: Any) -> None:
     if named:
         values = {str(name): value for name, value in named.items()} | values
     for name, value in values.items():
-        values[name] = as_value(name, value)
-    if session := attach():
+        if type(value) is not float:
+            values[name] = as_value(name, value)
+    if session := sessions.attached or attach():
         session.log(values)
 
 

@@ -39,23 +39,21 @@ class DivergenceCheck:
         """Whether the first bad weights end the round. A script that we do not drive may be about to undo
         them, as a search for the learning rate does, and so has until it saves, ends or has gone on for long.
         """
-        self._is_logged = self._sees_backward = self._is_in_search = False
+        self._is_logged = self._is_in_search = False
         self._bad_since: float | None = None
 
     def see_own_loss(self, root: Any, step: int) -> None:
-        """At the start of a backward pass."""
-        self._sees_backward = True
+        """At the start of a backward pass, unless it is known to be finite."""
         if root.is_cpu:
-            if not root.ndim and not math.isfinite(loss := root.tolist()):
-                self._see(loss, step, is_own=True)
-        elif root.is_cuda and not root.ndim and not _is_capturing():
+            self._see(root.tolist(), step, is_own=True)
+        elif root.is_cuda and not _is_capturing():
             self._pending.append((as_value("loss", root), step))
 
     def see_logged_loss(self, loss: float, step: int) -> None:
         """From any thread. It may be a mean over the ranks."""
         if not math.isfinite(loss):
             self._is_logged = True
-            self._see(loss, step, is_own=not self._sees_backward)
+            self._see(loss, step, is_own=False)
 
     def collect(self) -> None:
         """Takes in the losses that a GPU has delivered. For one thread at a time."""

@@ -20,6 +20,8 @@ _SLOTS_IN_A_BLOCK = 2048
 _NOT_ARRIVED = 0x7FF4_6D6E_6973_7421
 """A signalling NaN, which no arithmetic gives."""
 _POLL_SECONDS = 50e-6
+_tensor: Any = None
+"""torch's class, once a tensor has been logged."""
 
 Entry = tuple[int, int, float, float | None, dict[str, Any]]
 """The step, the epoch, the time, the learning rate and the values."""
@@ -114,6 +116,9 @@ class _Captured(float):
 
 def as_value(name: object, value: Any) -> Value:
     """The number, or the start of its copy from a device. It never waits for one."""
+    global _tensor
+    if type(value) is _tensor and value.is_cpu and not value.ndim:  # the usual case, in the fewest calls
+        return float(value.tolist())
     if type(value) is float:
         return value
     if not hasattr(value, "is_cpu"):
@@ -124,9 +129,9 @@ def as_value(name: object, value: Any) -> Value:
         raise ValueError(f"log() got {value.numel()} numbers for {name!r}: give one, such as their mean")
     if hasattr(value, "to_local"):  # the whole of a DTensor would need the peers
         value = value.detach().to_local()
+    _tensor = (torch := sys.modules["torch"]).Tensor
     if value.is_cpu:
         return float(value.item())
-    torch = sys.modules["torch"]
     # In a compiled function, the copy would be compiled too, and again for each slot.
     start = torch._disable_dynamo(_start_copy) if has_compiled() else _start_copy
     return start(torch, value)
@@ -158,17 +163,9 @@ def _start_copy(torch: Any, tensor: Any) -> Value:
 
 class LogBuffer:
     def __init__(self) -> None:
-        self._waiting: deque[Entry] = deque(maxlen=_MOST_WAITING)
+        self.waiting: deque[Entry] = deque(maxlen=_MOST_WAITING)
         self._names: set[str] = set(COLUMNS)
         self._warned: set[str] = set()
-
-    def add(self, entry: Entry) -> None:
-        values = entry[-1]
-        if _Captured.were_made:
-            self._drop_captured(values)
-        if not self._names.issuperset(values):
-            self._admit(values)
-        self._waiting.append(entry)
 
     def take(self, *, wait: bool) -> list[Entry]:
         """In order, up to the first that a device has not delivered, unless told to wait for it.
@@ -176,13 +173,19 @@ class LogBuffer:
         Without `wait` it makes no CUDA call.
         """
         taken: list[Entry] = []
-        while self._waiting:
-            values = self._waiting[0][-1]
+        while self.waiting:
+            values = self.waiting[0][-1]
+            if _Captured.were_made:
+                self._drop_captured(values)
+            if not self._names.issuperset(values):
+                self._admit(values)
             for name, value in values.items():
+                if type(value) is float:
+                    continue
                 if (number := resolve(value) if wait else peek(value)) is None:
                     return taken
                 values[name] = number
-            taken.append(self._waiting.popleft())
+            taken.append(self.waiting.popleft())
         return taken
 
     def _drop_captured(self, values: dict[str, Any]) -> None:

@@ -18,11 +18,12 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from mnist_runtime import build_locks, collectives, torch_hooks
+from mnist_runtime import session as sessions
 from mnist_runtime.clocks import GpuClock
 from mnist_runtime.logged import Value, as_value, peek
 from mnist_runtime.session import Session, attach
 
-_is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+_is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 _frame_compiler = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
 """Gives None while torch.compile looks at no calls. Old releases of torch cannot tell."""
 _OPTIMIZER_GLOBALS = vars(sys.modules[Optimizer.__module__])
@@ -47,6 +48,9 @@ class OptimizerObserver:
         self._is_first, self._counted, self._has_clock = True, 0, False
         self._steps_loaded: Value | None = None
         """What the first optimizer's state said after its first step, until that is in the count."""
+        self._steps_in_a_row = 0
+        self._only_call: tuple[int, int] | None = None
+        """If each of the last steps was just this call. The next like it is then a step too."""
         self._see: Callable[[Optimizer], None] = self._see_first
         self._compiled = _CompiledStep()
         self._await_compiled_step()
@@ -102,26 +106,36 @@ class OptimizerObserver:
 
     def _note(self, optimizer: Optimizer) -> None:
         self._untaken[key := id(optimizer)] = reference = weakref.ref(optimizer)
-        if not (session := attach()):
+        if not (session := sessions.attached or attach()):
             return
         session.divergence.updated[key] = reference
         if not self._has_clock:
             self._has_clock = True
             _time_on_its_gpu(session, optimizer)
-        if session.counts_optimizer_steps:
-            is_first_of_step = self._count_call(session, optimizer)
-        else:  # a loop counts, and has taken those of the step before
+        group = groups[0] if (groups := optimizer.param_groups) else {}
+        if not session.counts_optimizer_steps:  # a loop counts, and has taken those of the step before
             is_first_of_step = len(self._untaken) == 1
-        if is_first_of_step and (rate := _learning_rate(optimizer)) not in (None, session.learning_rate):
+        elif is_first_of_step := self._only_call == (key, id((group.get("params") or (None,))[0])):
+            session.end_step(session.shared.step + 1)
+        else:
+            is_first_of_step = self._count_call(session, optimizer)
+        if not is_first_of_step or (type(rate := group.get("lr")) is float and rate == session.learning_rate):
+            return
+        if (rate := _as_number(rate)) is not None:
             session.shared.learning_rate = session.learning_rate = rate
 
     def _count_call(self, session: Session, optimizer: Optimizer) -> bool:
         """Returns whether it begins a step."""
         if self._is_first:
             self._is_first, self._steps_loaded = False, _steps_in_state(optimizer)
+        self._only_call = None
         if _is_inner_call(sys._getframe()) or not self._round.begins_with(optimizer):
+            self._steps_in_a_row = 0
             return False
         self._count_step(session)
+        self._steps_in_a_row += 1
+        if self._steps_in_a_row > 2 and self._steps_loaded is None:
+            self._only_call = self._round.only_call
         return True
 
     def _count_step(self, session: Session) -> None:
@@ -146,6 +160,11 @@ class _Round:
         self._calls_before: set[tuple[int, int]] = set()
         self._first: weakref.ref[Optimizer] | None = None
         self._first_parameter = 0
+
+    @property
+    def only_call(self) -> tuple[int, int] | None:
+        """Of this step and the one before."""
+        return next(iter(self._calls)) if self._calls == self._calls_before else None
 
     def begins_with(self, optimizer: Optimizer) -> bool:
         """Notes a call, and says whether it is the first of a step."""
@@ -215,9 +234,8 @@ def _parameter_ids(optimizer: Optimizer) -> Iterator[int]:
     return (id(parameter) for group in optimizer.param_groups for parameter in group.get("params", ()))
 
 
-def _learning_rate(optimizer: Optimizer) -> float | None:
-    """Of the first group, unless it lies on a device."""
-    rate: Any = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+def _as_number(rate: Any) -> float | None:
+    """A learning rate, unless it lies on a device."""
     if not isinstance(rate, float):
         is_on_host = isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1
         rate = float(rate.item()) if is_on_host else math.nan

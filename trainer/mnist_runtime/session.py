@@ -3,12 +3,12 @@
 import atexit
 import contextlib
 import fcntl
-import math
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from math import isfinite
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,7 +24,8 @@ _ENTRIES_IN_A_MESSAGE = 200
 _STEPS_WITHOUT_LOOP = 200  # after which `mnist-train verify` takes it that a script has no steps()
 _UPDATE_SECONDS = 0.2
 _TRAINING = STAGES.index("Training")
-_session: "Session | None" = None
+attached: "Session | None" = None
+"""Code that runs in every step reads this, as a call would show in the time of a short one."""
 _tried = False
 
 
@@ -60,9 +61,9 @@ class Session:
         if self.is_muted:
             return
         step = shared.step + self.step_in_progress
-        self._log.add((step, shared.epoch, time.time(), self.learning_rate, values))
+        self._log.waiting.append((step, shared.epoch, time.time(), self.learning_rate, values))
         # One that is no float has yet to come from its device.
-        if type(loss := values.get("loss")) is float and not math.isfinite(loss):
+        if type(loss := values.get("loss")) is float and not isfinite(loss):
             self.divergence.see_logged_loss(loss, step)
             if not self.step_in_progress:
                 self._halt_at(self.divergence.after_step())
@@ -127,7 +128,7 @@ class Session:
         entries = self._log.take(wait=wait)
         self.divergence.collect()
         for step, *_, values in entries:
-            if not math.isfinite(loss := values.get("loss", 0)):
+            if not isfinite(loss := values.get("loss", 0)):
                 self.divergence.see_logged_loss(loss, step)
         for at in range(0, len(entries), _ENTRIES_IN_A_MESSAGE):
             self.channel.tell("logged", entries=entries[at : at + _ENTRIES_IN_A_MESSAGE])
@@ -141,7 +142,7 @@ class Session:
                 self.look_for_work()
 
     def _close(self) -> None:
-        if _session is self:
+        if attached is self:
             has_failed = hasattr(sys, "last_value")
             with self._busy:
                 self._closed = True
@@ -154,20 +155,16 @@ class Session:
             self.channel.ask("leaving")
 
 
-def current() -> Session | None:
-    return _session
-
-
 def attach() -> Session | None:
     """None without a supervisor, and in a loader's worker or any other helper of the training process."""
-    global _session, _tried
+    global attached, _tried
     if not _tried:
         _tried = True
         if (folder := os.environ.get(CHANNEL_VARIABLE)) and not _is_loader_worker() and _claim(Path(folder)):
-            _session = Session(Path(folder))
-            _session.look_for_work = ActivityMonitor(_session.shared, _session.timer).look
+            attached = Session(Path(folder))
+            attached.look_for_work = ActivityMonitor(attached.shared, attached.timer).look
             os.register_at_fork(after_in_child=_forget)
-    return _session
+    return attached
 
 
 def _is_loader_worker() -> bool:
@@ -185,5 +182,5 @@ def _claim(folder: Path) -> bool:
 
 
 def _forget() -> None:
-    global _session
-    _session = None
+    global attached
+    attached = None

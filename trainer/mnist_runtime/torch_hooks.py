@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from math import isfinite
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from mnist_runtime import session as sessions
 from mnist_runtime.compiled import never_compiled
-from mnist_runtime.session import current
 from mnist_runtime.timing import PEERS, READ, StepTimer
 
 _set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
@@ -27,7 +28,7 @@ def watch_loaders() -> None:
 
     @functools.wraps(next_batch)
     def read(iterator: Any) -> Any:
-        if (session := current()) is None:
+        if (session := sessions.attached) is None:
             return next_batch(iterator)
         session.shared.activity += 1
         session.loader_workers = iterator._num_workers
@@ -49,12 +50,16 @@ def watch_backward() -> None:
 
     @never_compiled
     def wrapped_backward(roots: Any, *arguments: Any, **options: Any) -> Any:
-        session = current()
-        if not (session and roots and options.get("accumulate_grad")) or session.timer.is_in_backward:
+        session = sessions.attached
+        if not (session and roots and options.get("accumulate_grad")):
             return run(roots, *arguments, **options)
-        compiler, root = _set_compiler(None), roots[0]
+        is_loss = type(root := roots[0]) is Tensor and not root.ndim
+        is_fine = is_loss and root.is_cpu and isfinite(root.tolist())
+        if is_fine and not _has_peers:
+            return run(roots, *arguments, **options)
+        compiler = _set_compiler(None)
         try:
-            if type(root) is Tensor:
+            if is_loss and not is_fine:
                 session.divergence.see_own_loss(root, session.shared.step + 1)
             wait = _WaitAfterBackward(session.timer, root) if _has_peers else None
         finally:
@@ -73,6 +78,8 @@ class _WaitAfterBackward:
 
     def __init__(self, timer: StepTimer, root: Any) -> None:
         self._timer, self._began, self._hook = timer, list[Any](), None
+        if timer.is_in_backward:  # as under activation checkpointing
+            return
         if timer.may_begin() and (node := getattr(root, "grad_fn", None)) and not _compiles_backward():
             timer.is_in_backward, self._hook = True, node.register_prehook(self._queue)
 
@@ -120,7 +127,7 @@ def watch_gpu_collectives() -> None:
 def _waiting(call: Callable[..., Any]) -> Callable[..., Any]:
     @never_compiled
     def wrapped_collective(*arguments: Any, **options: Any) -> Any:
-        if (session := current()) is None or not (timer := session.timer).may_begin():
+        if (session := sessions.attached) is None or not (timer := session.timer).may_begin():
             return call(*arguments, **options)
         timer.is_in_span, began = True, timer.mark()
         try:

@@ -83,7 +83,7 @@ def _evaluate(model):
 
 def _compile(_):
     """A real compiler, in a child process as torch's own is."""
-    source = '#include <regex>\n#include <iostream>\nint main() { std::cout << std::regex_match("a", std::regex("a*")); }'
+    source = '#include <regex>\nint main() { return std::regex_match("a", std::regex("a*")); }'
     subprocess.run(["g++", "-O1", "-xc++", "-", "-o", os.devnull], input=source.encode(), check=True)
 
 

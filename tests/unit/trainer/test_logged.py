@@ -71,7 +71,7 @@ def gpu(monkeypatch):
 
 
 def log(buffer, **values):
-    buffer.add((0, 0, 0.0, None, {name: as_value(name, value) for name, value in values.items()}))
+    buffer.waiting.append((0, 0, 0.0, None, {name: as_value(name, value) for name, value in values.items()}))
 
 
 def taken(buffer, *, wait=False):

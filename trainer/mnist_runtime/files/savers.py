@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mnist_runtime import session as sessions
 from mnist_runtime.files.journal import LARGE_BYTES, STAGING_SUFFIX, is_shared
 from mnist_runtime.files.scope import scope, sync, writable_file
 from mnist_runtime.files.writing import Protected, Write
-from mnist_runtime.session import current
 from mnist_runtime.timing import SAVING
 
 _groups = itertools.count(1)
@@ -96,7 +96,7 @@ def _protected(
 
 def _as_a_save(file: Any = "") -> contextlib.AbstractContextManager[None]:
     """Times it, and keeps weights that are not finite from being saved. Not for a buffer in memory."""
-    if (session := current()) is None or not isinstance(file, (str, os.PathLike, Protected)):
+    if (session := sessions.attached) is None or not isinstance(file, (str, os.PathLike, Protected)):
         return contextlib.nullcontext()
     if session.timer.may_begin():
         session.before_saving()

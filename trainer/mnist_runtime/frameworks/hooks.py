@@ -12,13 +12,12 @@ def around(owner: Any, name: str) -> Callable[[_Hook], _Hook]:
     original = getattr(owner, name)
 
     def install(hook: _Hook) -> _Hook:
-        @functools.wraps(original)
-        def hooked(*arguments: Any, **options: Any) -> Any:
+        def method(*arguments: Any, **options: Any) -> Any:
             return hook(original, *arguments, **options)
 
         # A partial is quicker, but would not become a method.
-        quick = functools.update_wrapper(functools.partial(hook, original), original)
-        setattr(owner, name, hooked if isinstance(owner, type) else quick)
+        hooked = method if isinstance(owner, type) else functools.partial(hook, original)
+        setattr(owner, name, functools.update_wrapper(hooked, original))
         return hook
 
     return install

@@ -55,16 +55,14 @@ class NonFiniteWatch:
         first = [rank for rank, own in bad.items() if own == min(bad.values()) <= step]
         # One rank of several, or the only one. Under a launcher the others are out of sight.
         rank = first[0] if len(first) == 1 and len(ranks) == config.world_size else None
-        return self._decide(
-            NonFinite(step=step, rank=rank, node=None if rank is None else node_of(rank)), what
-        )
+        fault = NonFinite(step=step, rank=rank, node=None if rank is None else node_of(rank))
+        where = f", on {len(first)} ranks at once" if len(first) > 1 else ""
+        if rank is not None and config.world_size > 1:
+            where = f", first on {who(rank, fault.node)}"
+        return self._decide(fault, f"{what} at step {step}{where}")
 
-    def _decide(self, fault: NonFinite, what: str) -> Report:
+    def _decide(self, fault: NonFinite, message: str) -> Report:
         config, last = self._config, self.fault
-        where = "" if fault.rank is None else f", first on {who(fault.rank, fault.node)}"
-        if fault.rank is None and config.world_size > 1 and config.mode != "launcher":
-            where = ", on several ranks at once"
-        message = f"{what} at step {fault.step}{where}"
         culprit = None if fault.rank is None else config.worker_of(fault.rank)
         if last and not last.passed:
             again = "again" if last.step == fault.step else f"as at step {last.step} before"
