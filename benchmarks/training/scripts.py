@@ -9,16 +9,23 @@ from benchmarks.table import Row
 from benchmarks.training import timeline
 from benchmarks.training.bench import ROOT, Bench
 from benchmarks.training.turns import Entrant, race
+from mnist_supervisor.ranks.command import HUGE_PAGES
 
 _SCRIPT = (sys.executable, str(ROOT / "benchmarks/baselines/script.py"))
 _FRAMEWORK_SCRIPT = str(ROOT / "benchmarks/baselines/framework_script.py")
 _LAUNCHER = (sys.executable, "-m", "torch.distributed.run", "--master-port=29399")
+_SECOND_LAUNCHER = (*_LAUNCHER[:-1], "--master-port=29398")
 _TORCHRUN = (*_LAUNCHER, _SCRIPT[1])
 _STEP_SECONDS, _BATCH = 0.005, 64
 _STEPS_BETWEEN_SAVES = 300
 # Without the first, torchrun's store would wait for DNS to name the loopback address.
 _VARIABLES = {"RES_OPTIONS": "attempts:0", "PYTHONSAFEPATH": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _VARIABLES |= {"OMP_NUM_THREADS": "1"}  # or Accelerate would choose a number, under torchrun alone
+
+
+def _like_ours(*command: str) -> list[str]:
+    """With the huge pages that mnist-train gives a script, so that only our own cost is left."""
+    return ["env", *(f"{name}={value}" for name, value in HUGE_PAGES.items()), *command]
 
 
 def _race(*commands: Sequence[str]) -> list[tuple[float, float]]:
@@ -52,13 +59,16 @@ def _ours(bench: Bench, *script: str) -> list[str]:
     return [*command, "--", *script]
 
 
-def _step_row(what: str, steps: np.ndarray, their_steps: np.ndarray, target: float) -> Row:
-    return Row.of_repeats(
-        steps / their_steps,
-        what=f"A step of {what}, against torchrun",
-        at_most=target,
-        detail=f"{1000 * np.median(steps):.2f} against {1000 * np.median(their_steps):.2f} ms",
+def _step_rows(
+    what: str, steps: np.ndarray, torchrun: np.ndarray, tuned: np.ndarray, target: float
+) -> Iterator[Row]:
+    rivals = (
+        (f"A step of {what}, against torchrun", torchrun, target),
+        ("The same, if torchrun gets huge pages too", tuned, None),
     )
+    for title, theirs, most in rivals:
+        detail = f"{1000 * np.median(steps):.2f} against {1000 * np.median(theirs):.2f} ms"
+        yield Row.of_repeats(steps / theirs, what=title, at_most=most, detail=detail)
 
 
 def under_frameworks(bench: Bench) -> Iterator[Row]:
@@ -66,11 +76,15 @@ def under_frameworks(bench: Bench) -> Iterator[Row]:
     for name, title in (("trainer", "`Trainer`"), ("lightning", "Lightning")):
         words = _FRAMEWORK_SCRIPT, name, width
         races = [
-            _race([*_LAUNCHER, *words], _ours(bench, sys.executable, *words))
+            _race(
+                [*_LAUNCHER, *words],
+                _like_ours(*_SECOND_LAUNCHER, *words),
+                _ours(bench, sys.executable, *words),
+            )
             for _ in range(bench.brief_repeats)
         ]
-        (_, their_steps), (_, steps) = np.array(races).transpose(1, 2, 0)
-        yield _step_row(f"a {title} script, with saves and checks", steps, their_steps, 1.03)
+        (_, their_steps), (_, tuned), (_, steps) = np.array(races).transpose(1, 2, 0)
+        yield from _step_rows(f"a {title} script, with saves and checks", steps, their_steps, tuned, 1.03)
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -78,13 +92,14 @@ def rows(bench: Bench) -> Iterator[Row]:
         return _ours(bench, *_SCRIPT, *flags)
 
     width = _fit_width()
+    theirs = [*_TORCHRUN, width], _like_ours(*_SECOND_LAUNCHER, _SCRIPT[1], width)
     races = np.array(
-        [_race([*_TORCHRUN, width], ours(width), ours(width, "--steps")) for _ in range(bench.brief_repeats)]
+        [_race(*theirs, ours(width), ours(width, "--steps")) for _ in range(bench.brief_repeats)]
     )
-    (their_starts, their_steps), *others = races.transpose(1, 2, 0)
+    (their_starts, their_steps), (_, tuned), *others = races.transpose(1, 2, 0)
     targets = {"an unchanged script": 1.02, "a script with `steps()`, `log()`, saves and checks": 1.03}
     for (what, target), (starts, steps) in zip(targets.items(), others, strict=True):
-        yield _step_row(what, steps, their_steps, target)
+        yield from _step_rows(what, steps, their_steps, tuned, target)
         yield Row.of_repeats(
             starts / their_starts,
             what=f"Launch to first step of {what}, against torchrun",

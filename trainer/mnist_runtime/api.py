@@ -50,8 +50,7 @@ def log(named: Mapping[str, Any] | None = None, /, **values: Any) -> None:
     if named:
         values = {str(name): value for name, value in named.items()} | values
     for name, value in values.items():
-        if type(value) is not float:
-            values[name] = as_value(name, value)
+        values[name] = as_value(name, value)
     if session := sessions.attached or attach():
         session.log(values)
 

@@ -117,10 +117,10 @@ class _Captured(float):
 def as_value(name: object, value: Any) -> Value:
     """The number, or the start of its copy from a device. It never waits for one."""
     global _tensor
-    if type(value) is _tensor and value.is_cpu and not value.ndim:  # the usual case, in the fewest calls
-        return float(value.tolist())
     if type(value) is float:
         return value
+    if type(value) is _tensor and value.is_cpu and not value.ndim:  # the usual case, in the fewest calls
+        return float(value.tolist())
     if not hasattr(value, "is_cpu"):
         if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
             raise TypeError(f"log() got a {type(value).__name__} for {name!r}: give a number or a tensor")

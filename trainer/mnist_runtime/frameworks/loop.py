@@ -4,6 +4,8 @@ import sys
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
+
 from mnist_runtime.frameworks.calls import PACKAGE, Call
 from mnist_runtime.frameworks.metrics import is_number
 from mnist_runtime.logged import as_value
@@ -138,7 +140,9 @@ class FrameworkLoop(SupervisedLoop):
 
     def add_loss(self, loss: Any) -> None:
         """A batch's share of its step's loss."""
-        if is_number(loss):
+        if type(loss) is Tensor and loss.is_cpu and not loss.ndim:  # the usual case, in the fewest calls
+            self._losses.append(loss.tolist())
+        elif is_number(loss):
             self._losses.append(loss.detach() if getattr(loss, "requires_grad", False) else loss)
 
     def end_batch(self) -> None:

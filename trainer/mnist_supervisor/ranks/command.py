@@ -25,6 +25,8 @@ from mnist_supervisor import host
 from mnist_supervisor.config import RANK_PORTS, WorkerConfig
 from mnist_supervisor.ranks.fork_server import RankSlot, StartRanks
 
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""Has malloc ask for transparent huge pages, as numpy does. Tensors on a CPU then fault and miss less."""
 _PYTHON = re.compile(r"python[\d.]*")
 
 
@@ -113,7 +115,7 @@ def environment(
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
         "USER": "mnist",  # torch names a cache after it, and a pod's uid has no name
     }
-    defaults |= host.interface_variables(own_address)
+    defaults |= host.interface_variables(own_address) | ({} if config.spec.gpus_per_worker else HUGE_PAGES)
     fixed = {
         "MASTER_ADDR": start["address"],
         "MASTER_PORT": start["port"],
