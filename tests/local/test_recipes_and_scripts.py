@@ -144,11 +144,12 @@ def test_busy_child_process_is_work(trainers, kind):
     assert trainers.pods(kind.slow, SLOW="1")[0].completes().steps == 3
 
 
-def test_non_finite_loss_fails_the_run_and_is_never_saved(trainers, kind):
-    [worker] = trainers.pods(kind.spec(checkpoint={"everySteps": 1}), FAULT="nan", restarts=3)
+def test_non_finite_loss_that_returns_fails_the_run_and_is_never_saved(trainers, kind):
+    [worker] = trainers.pods(kind.spec(checkpoint={"everySteps": 1}), FAULT="nan")
     report = worker.ends("NonFiniteLoss", 1)
-    assert ("the loss is nan at step 11" in report.message, report.rounds) == (True, None)
-    assert newest_checkpoint(open_folder(str(trainers.pod_folder))).step <= 10
+    assert ("the loss is nan at step 11" in report.message, report.rounds.by_cause) == (True, {"NonFinite": 1})
+    kept = newest_checkpoint(open_folder(str(trainers.pod_folder))).step
+    assert (kept <= 10, report.message.endswith(f"the checkpoint of step {kept} is kept")) == (True, True)
     assert read_history(open_folder(str(trainers.pod_folder)))[-1].step >= 10
 
 

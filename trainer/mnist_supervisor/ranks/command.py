@@ -115,7 +115,9 @@ def environment(
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
         "USER": "mnist",  # torch names a cache after it, and a pod's uid has no name
     }
-    defaults |= host.interface_variables(own_address) | ({} if config.spec.gpus_per_worker else HUGE_PAGES)
+    defaults |= host.interface_variables(own_address)
+    if not config.spec.gpus_per_worker:
+        defaults |= HUGE_PAGES
     fixed = {
         "MASTER_ADDR": start["address"],
         "MASTER_PORT": start["port"],
