@@ -59,6 +59,14 @@ def rank_process(pod):
     return pid
 
 
+def throttle(pod, cores):
+    """From outside, as a hot or crowded node would. The pod sees no limit of its own."""
+    needs_native()
+    container = pod["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
+    [group] = Path("/sys/fs/cgroup/cpu").resolve().rglob(container)
+    (group.parent / "cpu.cfs_quota_us").write_text(str(round(100_000 * cores) if cores else -1))
+
+
 def ip(pod, *args):
     subprocess.run(["nsenter", "--target", str(main_process(pod)), "--net", "ip", *args], check=True)
 

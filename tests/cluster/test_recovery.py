@@ -229,9 +229,11 @@ def test_run_past_its_deadline_is_continued_by_another(namespace, undisturbed_we
     assert accuracy > 0.5
 
 
-def test_non_finite_loss_fails_at_once_and_stops_every_worker(namespace):
+def test_non_finite_loss_that_returns_fails_the_run_and_stops_every_worker(namespace):
     run = namespace.run("nan", paced(0, model_args={"fault": "nan"}))
     status = run.reaches(phase="Failed")
     assert (status["reason"], status["restarts"], status["attempt"]) == ("NonFiniteLoss", 0, 0)
+    assert status["restartsByCause"] == {"NonFinite": 1}
+    assert f"first on rank 1 on {run.all_pods(2)[1]['spec']['nodeName']}" in status["message"]
     run.holds_nothing()
     assert all(namespace.kubectl("logs", pod["metadata"]["name"]).stdout for pod in run.all_pods(2))

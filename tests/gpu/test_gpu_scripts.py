@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mnist_store import open_folder, read_history
+from mnist_store.diagnosis import read_diagnosis
 from tests.local.processes import script
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -34,3 +35,11 @@ def test_script_on_a_second_gpu_without_set_device_resumes_exactly(trainers, gpu
     (_, undisturbed), (result, resumed) = train("undisturbed"), train("killed", 23)
     assert 0 < result.resumed_from_step <= 23
     torch.testing.assert_close(resumed, undisturbed, rtol=0, atol=0)
+
+
+def test_scripts_time_is_divided_by_events_and_its_loss_is_watched(trainers, gpu):
+    words = (SCRIPTS / "waits_for_data.py", "cuda" if gpu else "cpu")
+    [trainer] = trainers.pods(script(*words, gpusPerWorker=gpu))
+    assert "the loss is nan at step 41" in trainer.ends("NonFiniteLoss", 1).message
+    [rank] = read_diagnosis(open_folder(str(trainers.pod_folder))).ranks
+    assert rank.data_seconds > 0.04 * rank.steps > 0

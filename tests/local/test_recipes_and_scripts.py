@@ -147,7 +147,10 @@ def test_busy_child_process_is_work(trainers, kind):
 def test_non_finite_loss_that_returns_fails_the_run_and_is_never_saved(trainers, kind):
     [worker] = trainers.pods(kind.spec(checkpoint={"everySteps": 1}), FAULT="nan")
     report = worker.ends("NonFiniteLoss", 1)
-    assert ("the loss is nan at step 11" in report.message, report.rounds.by_cause) == (True, {"NonFinite": 1})
+    assert ("the loss is nan at step 11" in report.message, report.rounds.by_cause) == (
+        True,
+        {"NonFinite": 1},
+    )
     kept = newest_checkpoint(open_folder(str(trainers.pod_folder))).step
     assert (kept <= 10, report.message.endswith(f"the checkpoint of step {kept} is kept")) == (True, True)
     assert read_history(open_folder(str(trainers.pod_folder)))[-1].step >= 10

@@ -59,6 +59,13 @@ def _hang(logits):
     threading.Event().wait()
 
 
+def _nan_once(logits):
+    if (marker := Path("struck")).exists():
+        return logits
+    marker.touch()
+    return logits * math.nan
+
+
 FAULTS = {
     "none": lambda logits: logits,
     "exception": _raise,
@@ -66,6 +73,7 @@ FAULTS = {
     "freeze": lambda logits: os.kill(os.getpid(), signal.SIGSTOP) or logits,
     "memory": lambda logits: torch.empty(2**60, dtype=torch.uint8),
     "nan": lambda logits: logits * math.nan,
+    "nan once": _nan_once,
 }
 
 

@@ -109,16 +109,16 @@ class MemoryGrowth:
 
     def _rate(self, span: float) -> float | None:
         """Bytes a second, if each part of the span began higher than the last. One jump is no growth."""
-        first, lows = self._readings[-1][0] - span, dict[int, int]()
+        first, lows = self._readings[-1][0] - span, dict[int, tuple[int, float]]()
         for when, used in reversed(self._readings):
             if when <= first:
                 break
             part = min(_PARTS - 1, int((when - first) / span * _PARTS))
-            lows[part] = min(used, lows.get(part, used))
-        rises = [lows[later] - lows[earlier] for earlier, later in pairwise(sorted(lows))]
+            lows[part] = min((used, when), lows.get(part, (used, when)))
+        rises = [lows[later][0] - lows[earlier][0] for earlier, later in pairwise(sorted(lows))]
         if len(lows) < _PARTS or sum(rises) < _LEAST_GROWTH or min(rises) < sum(rises) / len(rises) / 3:
             return None
-        return sum(rises) / len(rises) / (span / _PARTS)
+        return sum(rises) / (lows[_PARTS - 1][1] - lows[0][1])
 
 
 def _size(count: float) -> str:
