@@ -92,6 +92,10 @@ class NonFinite(Record):
     """How often the run has gone back for such numbers."""
     passed: bool = False
     """Whether it has since got past that step without them."""
+    repeated: bool = True
+    """False if the steps were not the same when they were taken again. No rank is blamed then."""
+    seed: int = 0
+    """Stands for the seed of the start that had them."""
 
 
 def newer_non_finite(known: NonFinite | None, heard: NonFinite | None) -> NonFinite | None:
@@ -157,14 +161,17 @@ def _of_non_finite(fault: NonFinite | None, account: TimeAccount | None) -> Find
     first = "" if fault.rank is None else f", first on {who(fault.rank, fault.node)}"
     times = f" ({fault.count} such faults so far)" if fault.count > 1 else ""
     machine = f"node {fault.node}" if fault.node else "the machine" if first else "the machines"
+    again, fix = "when it was taken again", f"check the hardware of {machine}"
+    if not fault.repeated:
+        again = "with the other random numbers or data of the second time"
+        fix = "seed the script, so that a fault of its own can be told from one of the machine"
     return Finding(
         kind=Kind.NON_FINITE,
         rank=fault.rank,
         node=fault.node,
         share=_share(account.lost_seconds.get(Reason.NON_FINITE, 0), account) if account else 0,
-        message=f"step {fault.step} gave numbers that were not finite{first}, "
-        f"and did not when it was taken again{times}",
-        remedy=f"check the hardware of {machine}",
+        message=f"step {fault.step} gave numbers that were not finite{first}, and did not {again}{times}",
+        remedy=fix,
     )
 
 

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from mnist_api.manifest import parse_spec
+from mnist_runtime.profiler import Profiler
 from mnist_runtime.state import SharedRankState
 from mnist_store import Checkpoint
 from mnist_trainer.config import read_config
@@ -44,7 +45,9 @@ def run_case(folder, name, case, data, *, rank, world_size):
     shared, device = SharedRankState.blank(), torch.device("cpu")
     group = Group(rank=rank, world_size=world_size, device=device, shared=shared)
     config = dataclasses.replace(read_config(parse_flags([])), spec=spec)
-    run = RecipeRun(config, plan, data, group=group, channel=SimpleNamespace(tell=lambda *_, **__: None))
+    channel = SimpleNamespace(tell=lambda *_, **__: None)
+    session = SimpleNamespace(channel=channel, profiler=Profiler(group.shared, folder))
+    run = RecipeRun(config, plan, data, group=group, session=session)
     assert train(run)
     state = run.engine.export()
     if rank == 0:

@@ -19,7 +19,7 @@ from tests.soak.diagnosis import check_passing_nan_changes_nothing, draw, mistak
 pytestmark = pytest.mark.preloaded
 
 OWN_SAVES = """
-import math, os, torch
+import math, os, threading, torch
 torch.manual_seed(0)
 model, saved = torch.nn.Linear(2, 1), os.environ["MNIST_OUTPUT_DIR"] + "/last.pt"
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -27,10 +27,9 @@ for step in range(20):
     optimizer.zero_grad()
     (model(torch.ones(2)).sum() * (math.nan if step == 12 else 1)).backward()
     optimizer.step()
-    try:
-        torch.save({"step": step, "weight": model.weight}, saved)
-    except BaseException:
-        print("caught")
+    state = {"step": step, "weight": model.weight}
+    (saving := threading.Thread(target=torch.save, args=[state, saved])).start()
+    saving.join()
 """
 
 
@@ -81,11 +80,7 @@ def test_unchanged_script_cannot_save_weights_that_are_not_finite(trainers):
     trainer = trainers.local(script("-c", OWN_SAVES), "--output", "out")
     assert "the loss is nan at step 13" in trainer.ends("NonFiniteLoss", 1).message
     saved = torch.load(trainers.folder / "out/work/last.pt")
-    assert (saved["step"], bool(saved["weight"].isfinite().all()), "caught" in trainer.log) == (
-        11,
-        True,
-        False,
-    )
+    assert (saved["step"], bool(saved["weight"].isfinite().all())) == (11, True)
     assert read_diagnosis(open_folder(str(trainers.folder / "out"))).reason == "NonFiniteLoss"
 
 

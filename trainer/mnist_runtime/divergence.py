@@ -10,7 +10,7 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from mnist_runtime.logged import Value, as_value, peek
@@ -18,7 +18,10 @@ from mnist_runtime.state import SharedRankState
 
 _SEARCHERS = ("optuna.", "ray.tune.", "hyperopt.", "skopt.", "wandb.agents.")
 _PATIENT_SECONDS, _PATIENT_STEPS = 30, 50
-_MOST_PENDING = 1000
+_MOST_PENDING, _MOST_ACCUMULATED, _DEEPEST = 1000, 256, 8
+_STATISTICS = ("running_mean", "running_var")
+UNSEEN = object()
+"""In place of what a script saves, if that cannot be looked into."""
 
 
 class Fault(NamedTuple):
@@ -33,7 +36,8 @@ class DivergenceCheck:
         """The optimizers that have stepped since the last look."""
         self._latest: list[weakref.ref[Any]] = []
         self._pending: deque[tuple[Value, int]] = deque(maxlen=_MOST_PENDING)
-        self._with_infinities: set[int] = set()
+        self._modules: list[weakref.ref[Any]] = []
+        self._exempt: set[int] = set()
         self.suspicion: Fault | None = None
         self.is_strict = False
         """Whether the first bad weights end the round. A script that we do not drive may be about to undo
@@ -69,12 +73,12 @@ class DivergenceCheck:
             self._take_updated()
             self.suspicion = Fault(step, f"the loss is {loss}")
 
-    def begin_loop(self, optimizers: Iterable[Any]) -> None:
-        """A parameter may hold infinities from the start, as a mask does."""
-        parameters = (each for own in optimizers for each in _parameters(own))
-        self._with_infinities = {id(each) for each in parameters if _worst(each) == math.inf}
-        self._latest = [weakref.ref(each) for each in optimizers]
+    def begin_loop(self, optimizers: list[Any], modules: list[Any]) -> None:
+        """What is not finite from the start, as a mask may be, is meant to be so."""
+        self._latest, self._modules = [*map(weakref.ref, optimizers)], [*map(weakref.ref, modules)]
         self.updated.clear()
+        self._exempt = {id(each) for each in _weights(optimizers, modules) if _worst(each)}
+        self.is_strict = True
 
     def after_step(self) -> Fault | None:
         """While there is a suspicion, and at the step by which an earlier fault would have come back."""
@@ -85,10 +89,20 @@ class DivergenceCheck:
         has_lasted &= self._shared.step - fault.step > _PATIENT_STEPS and not self._is_in_search
         return fault if self.is_strict or self._is_logged or has_lasted else None
 
-    def before_keeping(self) -> Fault | None:
-        """Before a save, and at the script's end."""
-        fault = self._look(with_state=True)
+    def before_keeping(self, *, with_state: bool = True) -> Fault | None:
+        """Before a save, and at the script's end, where the optimizers' state no longer matters."""
+        fault = self._look(with_state=with_state)
         return None if self._is_in_search and not (self.is_strict or self._is_logged) else fault
+
+    def before_own_save(self, content: Any) -> Fault | None:
+        """A script may well save good weights after bad ones, or data with NaN while its weights are good."""
+        if not (self.updated or self._latest or self._modules):
+            return None
+        if _may_hold_nan(content):
+            return self.before_keeping()
+        if not _alive([*self.updated.values(), *self._latest]):
+            self._bad_since = None  # it was a trial that the script has thrown away
+        return None
 
     def _take_updated(self) -> bool:
         if updated := list(self.updated.values()):
@@ -99,11 +113,12 @@ class DivergenceCheck:
     def _look(self, *, with_state: bool = False) -> Fault | None:
         """What it has found stands if the script then frees the weights."""
         shared, has_updated = self._shared, self._take_updated()
-        optimizers = [own for each in self._latest if (own := each()) is not None]
-        if optimizers and not _is_capturing():
-            if not any(self._is_spoiled(each, with_state=with_state) for each in optimizers):
+        optimizers, modules = _alive(self._latest), _alive(self._modules if self.is_strict else [])
+        if (optimizers or modules) and not _is_capturing():
+            if not self._is_spoiled(optimizers, modules, with_state=with_state):
                 self._bad_since = None
-                if has_updated:  # or the gradients of that loss may be still to come
+                # Until an update, the gradients of that loss may be still to come.
+                if has_updated or (self.suspicion and shared.step > self.suspicion.step + _MOST_ACCUMULATED):
                     self.suspicion, self._is_logged, shared.non_finite_step = None, False, 0
             elif self._bad_since is None:
                 self._bad_since, self._is_in_search = time.monotonic(), is_in_search()
@@ -112,14 +127,12 @@ class DivergenceCheck:
             shared.suspect_step = 0
         return None if self._bad_since is None else self.suspicion
 
-    def _is_spoiled(self, optimizer: Any, *, with_state: bool) -> bool:
-        for parameter in _parameters(optimizer):
-            worst = _worst(parameter)
-            if math.isnan(worst) or (worst and self.is_strict and id(parameter) not in self._with_infinities):
-                return True
-        states = (each for each in optimizer.state.values() if with_state and isinstance(each, dict))
-        moments = (each for state in states for each in state.values() if hasattr(each, "is_floating_point"))
-        return any(math.isnan(_worst(each)) for each in moments)
+    def _is_spoiled(self, optimizers: list[Any], modules: list[Any], *, with_state: bool) -> bool:
+        """Infinities count only where those that are meant are known."""
+        worst = (_worst(each) for each in _weights(optimizers, modules) if id(each) not in self._exempt)
+        if any(math.isnan(each) or (each and self.is_strict) for each in worst):
+            return True
+        return with_state and _may_hold_nan([[*each.state.values()] for each in optimizers], if_unsure=False)
 
 
 def is_in_search() -> bool:
@@ -127,14 +140,39 @@ def is_in_search() -> bool:
     return any(each.startswith(_SEARCHERS) for each in modules)
 
 
-def _parameters(optimizer: Any) -> Iterator[Any]:
-    return (each for group in getattr(optimizer, "param_groups", ()) for each in group.get("params", ()))
+def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [found for each in references if (found := each()) is not None]
+
+
+def _weights(optimizers: list[Any], modules: list[Any]) -> Iterable[Any]:
+    """With the statistics of BatchNorm, which a step spoils for good even if it is skipped."""
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    found = [each for group in groups for each in group.get("params", ())]
+    for module in modules:
+        found += module.parameters()
+        found += (each for name, each in module.named_buffers() if name.endswith(_STATISTICS))
+    return {id(each): each for each in found}.values()
+
+
+def _may_hold_nan(content: Any, *, if_unsure: bool = True, depth: int = _DEEPEST) -> bool:
+    torch = sys.modules["torch"]
+    if isinstance(content, torch.Tensor):
+        return math.isnan(_worst(content))
+    if isinstance(content, torch.nn.Module):
+        parts = _weights([], [content])
+    elif isinstance(content, Mapping | list | tuple):
+        parts = content.values() if isinstance(content, Mapping) else content
+    else:
+        return if_unsure and (content is UNSEEN or hasattr(type(content), "state_dict"))
+    return depth > 0 and any(_may_hold_nan(each, if_unsure=if_unsure, depth=depth - 1) for each in parts)
 
 
 def _worst(tensor: Any) -> float:
     """NaN if this rank's part holds one, else infinity if it holds one, else 0."""
     from mnist_runtime.digests import local_part
 
+    if sys.modules["torch"].nn.parameter.is_lazy(tensor):
+        return 0
     part = local_part(tensor)
     if not part.is_floating_point() or part.element_size() < 2 or not part.untyped_storage().size():
         return 0

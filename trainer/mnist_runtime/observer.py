@@ -111,6 +111,7 @@ class OptimizerObserver:
         session.divergence.updated[key] = reference
         if not self._has_clock:
             self._has_clock = True
+            session.shared.first_seed = torch.initial_seed() % (1 << 31)
             _time_on_its_gpu(session, optimizer)
         group = groups[0] if (groups := optimizer.param_groups) else {}
         if not session.counts_optimizer_steps:  # a loop counts, and has taken those of the step before
@@ -209,8 +210,11 @@ def _meet() -> None:
 
 def _time_on_its_gpu(session: Session, optimizer: Optimizer) -> None:
     parameters = (each for group in optimizer.param_groups for each in group.get("params", ()))
-    if (first := next(parameters, None)) is not None and first.is_cuda:
-        session.timer.use(GpuClock(first.device))
+    first = next((each for each in parameters if each.is_cuda), None)
+    if first is not None or (
+        torch.cuda.is_initialized() and torch.cuda.memory_allocated()
+    ):  # it is offloaded
+        session.timer.use(GpuClock(torch.cuda.current_device() if first is None else first.device))
         torch_hooks.watch_gpu_collectives()
 
 

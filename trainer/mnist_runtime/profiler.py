@@ -32,7 +32,12 @@ class Profiler:
             self._try(self._start)
             return
         self._steps_left -= 1
-        if self._steps_left <= 0 or _resident_bytes() > self._most_bytes:
+        if self._steps_left <= 0:
+            self.stop()
+        self.stop_if_large()
+
+    def stop_if_large(self) -> None:
+        if self._running is not None and _resident_bytes() > self._most_bytes:
             self.stop()
 
     def stop(self) -> None:

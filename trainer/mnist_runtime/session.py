@@ -110,6 +110,10 @@ class Session:
             self._send(wait=True)
         self._halt_at(self.divergence.before_keeping())
 
+    def before_own_save(self, content: Any) -> None:
+        """The same for a save that the script makes itself, in any thread."""
+        self._halt_at(self.divergence.before_own_save(content))
+
     def _halt_at(self, fault: Fault | None) -> None:
         """An exception could be caught, and a `finally` might save."""
         if fault:
@@ -151,7 +155,7 @@ class Session:
             with contextlib.suppress(RuntimeError):  # the device may be what has failed
                 self._show_steps()
             if not has_failed and self.shared.stage != "Stopping":
-                self._halt_at(self.divergence.before_keeping())
+                self._halt_at(self.divergence.before_keeping(with_state=False))
             self.channel.ask("leaving")
 
 

@@ -30,6 +30,7 @@ _JOINS = {
         ("launchers.in_place:leave_to_script", "a launcher may start ranks of its own"),
         ("observer:join", "this script's steps cannot be counted"),
     ],
+    "torch.distributed.checkpoint.state_dict_saver": [("files.savers:watch_distributed_saves", _SAVES)],
     "safetensors": [("files.savers:protect_safetensors", _SAVES)],
     "deepspeed.runtime.engine": [("files.savers:protect_deepspeed", _SAVES)],
     "accelerate.state": [("launchers.accelerate:join_on_cpu", "ranks without a GPU may train apart")],

@@ -17,7 +17,7 @@ _GROUPS_BYTES = 2048
 _COUNTS = ("pid", "stage_index", "step", "first_step", "total_steps", "epoch", "total_epochs", "samples")
 _SIGNS = ("heartbeat", "activity", "waiting", "may_spin", "stacks_asked")
 _REQUESTS = ("stop_requested", "handles_stop", "saves_begun", "saves_ended", "profile_steps")
-_DIAGNOSIS = ("loader_workers", "non_finite_step", "suspect_step")
+_DIAGNOSIS = ("loader_workers", "non_finite_step", "suspect_step", "first_seed")
 TIME_PARTS = (
     *("data_seconds", "compute_seconds", "wait_seconds"),
     *("evaluating_seconds", "save_seconds", "other_seconds"),
@@ -47,6 +47,7 @@ class SharedRankState(ctypes.Structure):
     | loader_workers | Of the DataLoader that it trains on, or -1 |
     | non_finite_step | The first step whose loss was not finite on this rank, until its weights prove fine |
     | suspect_step | Set by the supervisor, and cleared once the rank has got that far with finite weights |
+    | first_seed | Stands for torch's at a script's first step, so it differs between starts without a seed |
     | step_seconds | The time in all the steps that `step_buckets` counts |
     """
 

@@ -50,7 +50,7 @@ class StepTimer:
 
     def may_begin(self) -> bool:
         """A span within another belongs to that one."""
-        return not self.is_in_span and (self.is_in_backward or threading.get_ident() == self.thread)
+        return not self.is_in_span and threading.get_ident() == self.thread
 
     def end_span(self, kind: int, began: Any) -> None:
         self.is_in_span = False

@@ -34,6 +34,8 @@ def watch_loaders() -> None:
         session.loader_workers = iterator._num_workers
         if not (timer := session.timer).may_begin():
             return next_batch(iterator)
+        if session.shared.profile_steps:  # an evaluation has no steps, and may be long
+            session.profiler.stop_if_large()
         timer.is_in_span, began = True, timer.mark()
         try:
             return next_batch(iterator)
@@ -127,7 +129,9 @@ def watch_gpu_collectives() -> None:
 def _waiting(call: Callable[..., Any]) -> Callable[..., Any]:
     @never_compiled
     def wrapped_collective(*arguments: Any, **options: Any) -> Any:
-        if (session := sessions.attached) is None or not (timer := session.timer).may_begin():
+        timer = (session := sessions.attached) and session.timer
+        # On a GPU, the backward pass runs in another thread.
+        if not timer or not (timer.may_begin() or (timer.is_in_backward and not timer.is_in_span)):
             return call(*arguments, **options)
         timer.is_in_span, began = True, timer.mark()
         try:

@@ -234,6 +234,8 @@ class Round:
         if config.round and not state.met and time.monotonic() >= self._meeting_deadline:
             self._report(report(Reason.RENDEZVOUS_TIMEOUT, "the workers did not meet again"))
         state.resume, state.missing_workers = self._publisher.check.verdict, self._peers.missing
+        if self.folder.checkpoint:
+            state.non_finite.is_exact = not (state.resume and state.resume.verdict == "Differs")
         state.checkpoint = saved = self._publisher.state or state.checkpoint
         state.refresh()
         self.folder.logged.write()
@@ -351,7 +353,7 @@ class Round:
         saved = self._publisher.state or state.checkpoint
         if ending.reason == Reason.NON_FINITE_LOSS and saved and saved.step is not None:
             ending = ending.replace(message=f"{ending.message}; the checkpoint of step {saved.step} is kept")
-        state.last_report = ending
+        state.last_report = origins_report if ending.reason == Reason.PEER_LOST else ending
         self._publisher.close(_HISTORY_SECONDS)
         state.checkpoint = self._publisher.state or state.checkpoint
         return ending.replace(checkpoint=state.checkpoint, resume=state.resume)

@@ -1122,6 +1122,12 @@ spec:
                   passed:
                     description: Whether it has since got past that step without them.
                     type: boolean
+                  repeated:
+                    description: False if the steps were not the same when they were taken again. No rank is blamed then.
+                    type: boolean
+                  seed:
+                    description: Stands for the seed of the start that had them.
+                    type: integer
                 required:
                 - step
                 type: object

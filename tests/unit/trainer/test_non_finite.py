@@ -20,7 +20,7 @@ class Rank:
     def __init__(self, *, strict, first=1.0):
         self.shared, self.weight = SharedRankState.blank(), torch.tensor([first, 1.0], requires_grad=True)
         self.check, self.optimizer = DivergenceCheck(self.shared), torch.optim.Adam([self.weight])
-        self.check.begin_loop([self.optimizer])
+        self.check.begin_loop([self.optimizer], [])
         self.check.is_strict = strict
 
     def step(self, factor=1.0, *, skips=False):
@@ -69,6 +69,36 @@ def test_unchanged_script_may_undo_its_divergence_but_not_save_it_or_go_on_for_l
     assert [rank.step(math.nan) for _ in range(52)][-2:] == [None, (62, "the loss is nan")]
 
 
+def test_own_save_is_judged_by_what_it_holds_and_by_the_weights():
+    rank, spoiled = Rank(strict=False), {"model": [torch.tensor(math.nan)]}
+    rank.step()
+    assert rank.check.before_own_save(spoiled) is None  # it is data
+    rank.step(math.nan)
+    assert rank.check.before_own_save({"best": torch.ones(1)}) is None
+    assert [rank.check.before_own_save(each).step for each in (spoiled, divergence.UNSEEN)] == [2, 2]
+
+
+@pytest.mark.parametrize("spoiled", ["running_var", "weight"])
+def test_loops_model_is_watched_without_an_optimizer(spoiled):
+    model = torch.nn.Sequential(torch.nn.LazyLinear(2), torch.nn.BatchNorm1d(2))
+    model.register_buffer("no_score_yet", torch.tensor(math.nan))
+    (check := DivergenceCheck(SharedRankState.blank())).begin_loop([], [model])
+    assert check.before_keeping() is None
+    getattr(model[1], spoiled).data[0] = math.nan
+    assert check.before_keeping().what == "the weights are not finite"
+
+
+@pytest.mark.parametrize(
+    ("seed", "is_exact", "rank"), [(5, None, 1), (6, None, None), (6, True, 1), (5, False, None)]
+)
+def test_rank_is_blamed_only_if_the_second_time_was_the_same(seed, is_exact, rank):
+    config = replace(pod_config(), non_finite=NonFinite(step=2, rank=1, seed=5))
+    watch = NonFiniteWatch(config, SharedRankState(first_seed=seed))
+    watch.is_exact = is_exact
+    watch.clear()
+    assert (watch.fault.passed, watch.fault.rank, watch.fault.repeated) == (True, rank, bool(rank))
+
+
 def ranks(*bad_steps, cleared=False):
     return [
         RankSample(rank, "Training", 9, 0, waiting=False, non_finite_step=step, is_cleared=cleared)
@@ -77,7 +107,7 @@ def ranks(*bad_steps, cleared=False):
 
 
 def decide(bad_steps, last=None, **fields):
-    watch = NonFiniteWatch(config := replace(pod_config(**fields), non_finite=last))
+    watch = NonFiniteWatch(config := replace(pod_config(**fields), non_finite=last), SharedRankState.blank())
     watch.hear(0, 0, min(filter(None, bad_steps), default=9), "the loss is nan")
     assert watch.check(1, ranks(*bad_steps), str) is None  # the others' word may be on its way
     return watch, config, watch.check(2, ranks(*bad_steps), lambda rank: f"gpu-{rank // 2}")
@@ -120,7 +150,9 @@ def test_fault_fails_the_run_if_it_returns_or_keeps_coming(last, reason, count):
 
 
 def test_fault_has_passed_once_every_rank_has_finite_weights_beyond_it():
-    watch = NonFiniteWatch(config := replace(pod_config(), non_finite=NonFinite(step=2)))
+    watch = NonFiniteWatch(
+        config := replace(pod_config(), non_finite=NonFinite(step=2)), SharedRankState.blank()
+    )
     rank = Rank(strict=True)
     rank.shared.suspect_step = suspect_step(config)
     assert [(rank.step(), rank.shared.suspect_step)[1] for _ in range(4)] == [4, 4, 4, 0]

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from mnist_runtime import session as sessions
+from mnist_runtime.divergence import UNSEEN
 from mnist_runtime.files.journal import LARGE_BYTES, STAGING_SUFFIX, is_shared
 from mnist_runtime.files.scope import scope, sync, writable_file
 from mnist_runtime.files.writing import Protected, Write
+from mnist_runtime.frameworks.hooks import around
 from mnist_runtime.timing import SAVING
 
 _groups = itertools.count(1)
@@ -36,10 +38,21 @@ def protect_deepspeed(engine: Any) -> None:
 
     @functools.wraps(save)
     def save_checkpoint(*arguments: Any, **options: Any) -> Any:
-        with _as_a_save(), together():
+        with _as_a_save(UNSEEN), together():
             return save(*arguments, **options)
 
     engine.DeepSpeedEngine.save_checkpoint = save_checkpoint
+
+
+def watch_distributed_saves(saver: Any) -> None:
+    """`saver` is the module of torch.distributed.checkpoint.save."""
+
+    def watched(save: Callable[..., Any], state_dict: Any, *arguments: Any, **options: Any) -> Any:
+        with _as_a_save(state_dict):
+            return save(state_dict, *arguments, **options)
+
+    for name in ("save", "async_save"):
+        around(saver, name)(watched)
 
 
 @contextlib.contextmanager
@@ -83,23 +96,23 @@ def _protected(
 
     @functools.wraps(save)
     def protected(*arguments: Any, **options: Any) -> Any:
+        content = arguments[0] if arguments and keyword == "f" else UNSEEN  # safetensors has bytes by now
         if len(arguments) > 1:
-            with _as_a_save(arguments[1]), whole(arguments[1]) as file:
+            with _as_a_save(content, arguments[1]), whole(arguments[1]) as file:
                 return save(arguments[0], file, *arguments[2:], **options)
         if keyword in options:
-            with _as_a_save(options[keyword]), whole(options[keyword]) as file:
+            with _as_a_save(content, options[keyword]), whole(options[keyword]) as file:
                 return save(*arguments, **options | {keyword: file})
         return save(*arguments, **options)
 
     return protected
 
 
-def _as_a_save(file: Any = "") -> contextlib.AbstractContextManager[None]:
+def _as_a_save(content: Any, file: Any = "") -> contextlib.AbstractContextManager[None]:
     """Times it, and keeps weights that are not finite from being saved. Not for a buffer in memory."""
     if (session := sessions.attached) is None or not isinstance(file, (str, os.PathLike, Protected)):
         return contextlib.nullcontext()
-    if session.timer.may_begin():
-        session.before_saving()
+    session.before_own_save(content)
     return session.timer.span(SAVING)
 
 

@@ -163,8 +163,9 @@ class SupervisedLoop(Loop):
         if checkpoints.trial and checkpoints.notes.next_step < 0:
             checkpoints.notes.begin(checkpoints.step, self._state.weights([]))
         self._stops = StopHandler(self._session.shared)
-        self._session.divergence.begin_loop([*self._state.optimizers.values()])
-        self._session.divergence.is_strict = True
+        self._session.divergence.begin_loop(
+            [*self._state.optimizers.values()], [*self._state.modules.values()]
+        )
         self._show_plan()
         checkpoints.plan()
 

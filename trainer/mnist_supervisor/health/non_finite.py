@@ -5,6 +5,7 @@ from collections.abc import Callable
 from mnist_api.findings import NonFinite, who
 from mnist_api.reasons import Reason
 from mnist_api.worker import Report
+from mnist_runtime.state import SharedRankState
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.health.evidence import RankSample
 from mnist_supervisor.health.explanations import report
@@ -25,8 +26,11 @@ def suspect_step(config: WorkerConfig) -> int:
 
 
 class NonFiniteWatch:
-    def __init__(self, config: WorkerConfig) -> None:
-        self._config, self.fault = config, config.non_finite
+    def __init__(self, config: WorkerConfig, shared: SharedRankState) -> None:
+        """`shared` is the state of the worker's first rank."""
+        self._config, self._shared, self.fault = config, shared, config.non_finite
+        self.is_exact: bool | None = None
+        """Whether the round repeats the last, as far as is known. None if it resumed no checkpoint."""
         self._heard: dict[int, tuple[int, str]] = {}
         self._first_heard = 0.0
 
@@ -36,8 +40,10 @@ class NonFiniteWatch:
 
     def clear(self) -> None:
         """The run has got past its last fault."""
-        if self.fault and not self._heard:
-            self.fault = self.fault.replace(passed=True)
+        if (fault := self.fault) and not (fault.passed or self._heard):
+            if not (self._shared.first_seed == fault.seed if self.is_exact is None else self.is_exact):
+                fault = fault.replace(repeated=False, rank=None, node=None)
+            self.fault = fault.replace(passed=True)
 
     def check(
         self, now: float, ranks: list[RankSample], node_of: Callable[[int], str | None]
@@ -71,5 +77,5 @@ class NonFiniteWatch:
             return report(Reason.NON_FINITE_LOSS, f"{message}, after {last.count} such faults: {_FIX}")
         if config.mode == "launcher":
             return report(Reason.NON_FINITE_LOSS, f"{message}: {_FIX}")
-        self.fault = fault.replace(count=last.count + 1 if last else 1)
+        self.fault = fault.replace(count=last.count + 1 if last else 1, seed=self._shared.first_seed)
         return report(Reason.NON_FINITE, message, culprit=culprit)

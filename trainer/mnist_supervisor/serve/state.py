@@ -68,7 +68,7 @@ class WorkerState:
     def __post_init__(self) -> None:
         self.resume, self.meter = self.config.resume, GoodputMeter(self.config.account, self.shared[0])
         self.rates = [Rates(shared) for shared in self.shared]
-        self.findings, self.non_finite = Findings(self.config), NonFiniteWatch(self.config)
+        self.findings, self.non_finite = Findings(self.config), NonFiniteWatch(self.config, self.shared[0])
 
     @property
     def watchdog_alive(self) -> bool:

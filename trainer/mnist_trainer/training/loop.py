@@ -141,6 +141,7 @@ def _evaluate_if_due(run: RecipeRun) -> bool:
     """False if a stop has cut it short."""
     if not _is_evaluation_due(run):
         return True
+    run.profiler.stop()  # or it would record all of the evaluation
     run.group.shared.enter("Evaluating")
     _reseed(run, run.recorder.counters.step)
     before, began = own_state.read(run.classifier), time.monotonic()
