@@ -75,7 +75,7 @@ def _with_non_finite(status: Status, heard: NonFinite | None, nodes: _Nodes) -> 
     known = status.non_finite
     if heard is None or newer_non_finite(known, heard) is known:
         return status
-    if known and known.count == heard.count:  # by now its rank may be on another node
+    if known and known.count == heard.count and heard.repeated:  # by now its rank may be on another node
         fault = known.replace(passed=True)
     else:
         rank = heard.rank if heard.rank in nodes else None
