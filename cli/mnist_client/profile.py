@@ -8,7 +8,7 @@ import threading
 import time
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,7 +82,10 @@ def _download_all(cluster: Connection, pods: dict[int, Pod | None], steps: int, 
 
     with ThreadPoolExecutor(len(pods)) as pool:
         try:
-            return {rank: why for rank, why in zip(pods, pool.map(download, pods), strict=True) if why}
+            downloads = {rank: pool.submit(download, rank) for rank in pods}
+            while wait(downloads.values(), 0.2).not_done:  # an endless wait can miss a Ctrl-C
+                pass
+            return {rank: why for rank, each in downloads.items() if (why := each.result())}
         finally:  # or Ctrl-C would wait for the steps
             given_up.set()
 

@@ -497,7 +497,7 @@ train(3, skips=False)
 
 def test_loss_that_is_not_finite_counts_only_once_it_reaches_the_weights_even_in_the_last_step(trainers):
     trainer = trainers.local(script("-c", PASSING_NAN))
-    assert "the loss is nan at step 9" in trainer.ends("NonFiniteLoss", 1).message
+    assert "the loss is nan at step 8" in trainer.ends("NonFiniteLoss", 1).message
     assert "survived\n" in trainer.log
 
 

@@ -28,7 +28,10 @@ class Toy(nn.Sequential):
             return FAULTS[os.environ.pop("EVALUATION_FAULT", "none")](logits)
         time.sleep(0 if Path("hurry").exists() else float(os.environ.get("PACE", 0)))
         self.passes += 1
-        return FAULTS[os.environ.get("FAULT", "none")](logits) if self.passes == 12 else logits
+        # A NaN comes back at its step. The others come at a process's twelfth pass, wherever it has resumed.
+        fault = os.environ.get("FAULT", "none")
+        is_due = self[2].num_batches_tracked == 11 if fault == "nan" else self.passes == 12
+        return FAULTS[fault](logits) if is_due else logits
 
 
 class Forgetful(Toy):

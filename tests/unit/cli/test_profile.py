@@ -100,7 +100,7 @@ def test_steps_are_bounded_and_a_worker_must_run(plugin, workers, cluster):
 
 def test_interrupt_ends_the_exec_and_leaves_no_file(plugin, workers, monkeypatch, tmp_path_factory):
     kubectl = tmp_path_factory.mktemp("bin") / "kubectl"
-    kubectl.write_text(f"#!/bin/sh\nprintf half\nkill -INT {os.getpid()}\nexec sleep 3600\n")
+    kubectl.write_text(f"#!/bin/sh\nprintf half\nkill -INT {os.getpid()}\nexec sleep 600\n")
     kubectl.chmod(0o755)
     monkeypatch.setenv("PATH", str(kubectl.parent), prepend=os.pathsep)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it

@@ -112,6 +112,12 @@ def test_fault_that_returns_fails_the_run_and_blames_no_node():
         pytest.param([PASSED.replace(rank=None)], 0, "Training", id="no rank had it first"),
         pytest.param([PASSED.replace(rank=2)], 0, "Training", id="no such rank"),
         pytest.param([PASSED, FAULT.replace(count=2)], 1, "Training", id="the second has yet to pass"),
+        pytest.param(
+            [PASSED.replace(passed=False), PASSED.replace(repeated=False, rank=None)],
+            0,
+            "Training",
+            id="no repeat",
+        ),
         pytest.param([PASSED, PASSED.replace(count=2)], 2, "Moved", id="two move the run"),
     ],
 )

@@ -140,6 +140,8 @@ def test_without_restarts_in_place_the_operator_takes_over():
     ("last", "reason", "count"),
     [
         (NonFinite(step=7), "NonFiniteLoss", 1),
+        (NonFinite(step=5), "NonFiniteLoss", 1),
+        (NonFinite(step=4), "NonFinite", 2),
         (NonFinite(step=3, passed=True), "NonFinite", 2),
         (NonFinite(step=3, passed=True, count=8), "NonFiniteLoss", 8),
     ],

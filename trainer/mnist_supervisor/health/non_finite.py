@@ -40,7 +40,7 @@ class NonFiniteWatch:
 
     def clear(self) -> None:
         """The run has got past its last fault."""
-        if (fault := self.fault) and not (fault.passed or self._heard):
+        if (fault := self.fault) and not fault.passed and fault is self._config.non_finite:
             if not (self._shared.first_seed == fault.seed if self.is_exact is None else self.is_exact):
                 fault = fault.replace(repeated=False, rank=None, node=None)
             self.fault = fault.replace(passed=True)
@@ -49,15 +49,17 @@ class NonFiniteWatch:
         self, now: float, ranks: list[RankSample], node_of: Callable[[int], str | None]
     ) -> Report | None:
         config, heard = self._config, self._heard
+        if len(ranks) == config.world_size and all(each.is_cleared for each in ranks):
+            self.clear()
         if not heard:
-            if len(ranks) == config.world_size and all(each.is_cleared for each in ranks):
-                self.clear()
             return None
         is_known = all(each.rank in heard for each in ranks) and config.workers == 1  # no sample is behind
         if not is_known and now - self._first_heard < _HEARING_SECONDS:
             return None
         step, what = min(heard.values())
         bad = {each.rank: each.non_finite_step for each in ranks if each.non_finite_step}
+        if bad and step > suspect_step(config):  # so soon after it that no sample has shown it
+            self.clear()
         first = [rank for rank, own in bad.items() if own == min(bad.values()) <= step]
         # One rank of several, or the only one. Under a launcher the others are out of sight.
         rank = first[0] if len(first) == 1 and len(ranks) == config.world_size else None
