@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.local.conftest import real_mnist, trainers  # noqa: F401 (fixtures)
+from tests.local.conftest import parents, real_mnist, trainers  # noqa: F401 (fixtures)
 
 
 @pytest.fixture(autouse=True)
