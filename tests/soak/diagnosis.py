@@ -106,7 +106,7 @@ def mistake(plan, trainer):
 
 
 def weights(trainer):
-    return trainer.completes().weights_sha256 or re.search(r"(?m)^weights .*", trainer.log)[0]
+    return trainer.completes().weights_sha256 or re.findall(r"(?m)^weights .*", trainer.log)[-1]
 
 
 def check_passing_nan_changes_nothing(trainers, plan, disturbed):
