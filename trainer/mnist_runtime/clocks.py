@@ -45,3 +45,9 @@ class GpuClock:
 
 
 Clock = HostClock | GpuClock
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Nothing can be read from a GPU then."""
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())

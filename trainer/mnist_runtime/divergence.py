@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from mnist_runtime.clocks import is_capturing
 from mnist_runtime.logged import Value, as_value, peek
 from mnist_runtime.state import SharedRankState
 
@@ -50,7 +51,7 @@ class DivergenceCheck:
         """At the start of a backward pass, unless it is known to be finite."""
         if root.is_cpu:
             self._see(root.tolist(), step, is_own=True)
-        elif root.is_cuda and not _is_capturing():
+        elif root.is_cuda and not is_capturing():
             self._pending.append((as_value("loss", root), step))
 
     def see_logged_loss(self, loss: float, step: int) -> None:
@@ -114,7 +115,7 @@ class DivergenceCheck:
         """What it has found stands if the script then frees the weights."""
         shared, has_updated = self._shared, self._take_updated()
         optimizers, modules = _alive(self._latest), _alive(self._modules if self.is_strict else [])
-        if (optimizers or modules) and not _is_capturing():
+        if (optimizers or modules) and not is_capturing():
             if not self._is_spoiled(optimizers, modules, with_state=with_state):
                 self._bad_since = None
                 # Until an update, the gradients of that loss may be still to come.
@@ -179,9 +180,3 @@ def _worst(tensor: Any) -> float:
     if math.isfinite(part.sum().item()):  # which is quick, and takes no memory
         return 0
     return math.nan if part.isnan().any() else math.inf if part.isinf().any() else 0
-
-
-def _is_capturing() -> bool:
-    """Nothing can be read from a GPU then."""
-    cuda = sys.modules["torch"].cuda
-    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())

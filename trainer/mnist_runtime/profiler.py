@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Final
 
+from mnist_runtime.clocks import is_capturing
 from mnist_runtime.state import SharedRankState
 
 REQUEST_FILE: Final = "profile"
@@ -25,8 +26,7 @@ class Profiler:
 
     def end_step(self) -> None:
         """For each step at whose end `profile_steps` is set."""
-        cuda = sys.modules["torch"].cuda
-        if cuda.is_initialized() and cuda.is_current_stream_capturing():
+        if is_capturing():
             return
         if self._running is None:
             self._try(self._start)

@@ -15,6 +15,7 @@ from mnist_supervisor import host
 from mnist_supervisor.config import WorkerConfig
 
 log = logging.getLogger(__name__)
+SHARED_MEMORY_FIX = "make /dev/shm larger, or lower the loader's num_workers or prefetch_factor"
 _NO_SHARED_MEMORY = re.compile(
     r"out of shared memory|allocate shared memory|unable to write to file </torch_"
 )
@@ -50,10 +51,8 @@ def explain_described(error: Json, who: str, config: WorkerConfig) -> Report:
             return _out_of_memory(who, config)
     what = f"{error['type']}: {one_line(text, 400)}" if text else error["type"]
     if _NO_SHARED_MEMORY.search(text):
-        fix = "make /dev/shm larger, or lower the loader's num_workers or prefetch_factor"
-        return report(
-            reason, f"{who} ran out of shared memory, and raised {what} at {error['origin']}: {fix}"
-        )
+        cause = f"{who} ran out of shared memory, and raised {what} at {error['origin']}"
+        return report(reason, f"{cause}: {SHARED_MEMORY_FIX}")
     return report(reason, f"{who} raised {what} at {error['origin']}: see the traceback in its log")
 
 

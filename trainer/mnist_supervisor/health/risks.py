@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from mnist_api.findings import Finding, Kind, who
 from mnist_api.spec import CheckpointPolicy
+from mnist_supervisor.health.explanations import SHARED_MEMORY_FIX
 from mnist_supervisor.health.usage import WorkerUsage
 
 _SAVING_SHARE = 0.1
@@ -69,7 +70,7 @@ def low_shared_memory(usage: WorkerUsage) -> Finding | None:
         node=usage.node,
         message=f"/dev/shm of {who(rank, usage.node)} has {_size(memory.shared_free)} of "
         f"{_size(memory.shared_size)} left, and a loader's worker crashes when it is full",
-        remedy="make /dev/shm larger, or lower the loader's num_workers or prefetch_factor",
+        remedy=SHARED_MEMORY_FIX,
     )
 
 
