@@ -21,7 +21,8 @@ def test_crash_and_hang_keep_the_workers_and_the_weights(trainers, undisturbed_t
     first, second = trainers.pods(spec, restarts=2, PACE=0.1)
     step = trains_past_a_snapshot(first)
     first.ranks()[0].kill()
-    assert first.steps_in_round(1).checkpoint.step >= step
+    first.steps_in_round(1)
+    first.reaches(lambda beat: (beat.checkpoint.step or 0) >= step, "the snapshot to be stored")
     assert second.get("/readyz")[0] == 200
     second.ranks()[0].suspend()
     first.steps_in_round(2)

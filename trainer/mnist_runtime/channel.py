@@ -8,7 +8,8 @@ Messages are handled in the order in which they were sent. Ranks never write to 
 | open | asks what the run's folder holds, and then accepts that, if it must check that first |
 | fetch, restored | asks for a file of that checkpoint, and no longer needs those files |
 | ready, compiled | has its device and the run's folder, and has filled torch.compile's cache |
-| staging, staged | asks for a folder for its part of a checkpoint or a snapshot, and has filled it |
+| room, piping, staged | asks for a folder for its part of a save, has made a pipe in it, and has filled it |
+| staging | asks for a folder for the files of its result |
 | logged, history, noted | has numbers of its own, whole rows of the history, or notes for checking a resume |
 | publish | waits until all that it has handed over is stored, with the result if it has one |
 | diverged | has weights that are not finite, and waits to be killed |
@@ -26,7 +27,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from mnist_runtime.errors import RunError, describe
 from mnist_runtime.link import Json, Link
@@ -63,6 +64,15 @@ def tell_exception(error: BaseException) -> None:
         link.close()
 
 
+class Room(NamedTuple):
+    """For a rank's part of a save."""
+
+    folder: Path | None
+    """None if a snapshot does not fit. It may have the files of an earlier part."""
+    needs_pipe: bool
+    fits_copy: bool
+
+
 class RankChannel:
     """Makes this process the rank: it shows signs of life, gives its stacks, and ends with its supervisor."""
 
@@ -92,17 +102,17 @@ class RankChannel:
             raise RunError(answer["reason"], answer["message"])
         return answer
 
-    def staging_folder(self, size: int, *, alone: bool = False) -> Path:
-        """A new one for about this many bytes, in memory where they fit. The supervisor removes it.
+    def staging_folder(self, size: int) -> Path:
+        """A new one for about this many bytes, in memory where they fit. The supervisor removes it."""
+        return Path(self.ask("staging", size=size)["path"])
+
+    def part_folder(self, size: int, *, snapshot: bool, copy_size: int = 0, alone: bool = False) -> Room:
+        """`copy_size` is the memory that a copy would take.
 
         It leaves room for as much from the worker's other ranks, unless this one saves `alone`.
         """
-        return Path(self.ask("staging", size=size, alone=alone)["path"])
-
-    def snapshot_folder(self, size: int, *, alone: bool = False) -> Path | None:
-        """The same for a snapshot, if there is room to spare."""
-        path = self.ask("staging", size=size, alone=alone, snapshot=True)["path"]
-        return Path(path) if path else None
+        room = self.ask("room", size=size, snapshot=snapshot, copy_size=copy_size, alone=alone)
+        return Room(room["path"] and Path(room["path"]), room["needs_pipe"], room["fits_copy"])
 
     def _show_life(self) -> None:
         shared = self.shared

@@ -10,7 +10,7 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from mnist_runtime.clocks import is_capturing
@@ -21,6 +21,8 @@ _SEARCHERS = ("optuna.", "ray.tune.", "hyperopt.", "skopt.", "wandb.agents.")
 _PATIENT_SECONDS, _PATIENT_STEPS = 30, 50
 _MOST_PENDING, _MOST_ACCUMULATED, _DEEPEST = 1000, 256, 8
 _STATISTICS = ("running_mean", "running_var")
+_Places = Collection[tuple[int, int]]
+"""Addresses and sizes."""
 UNSEEN = object()
 """In place of what a script saves, if that cannot be looked into."""
 
@@ -78,7 +80,7 @@ class DivergenceCheck:
         """What is not finite from the start, as a mask may be, is meant to be so."""
         self._latest, self._modules = [*map(weakref.ref, optimizers)], [*map(weakref.ref, modules)]
         self.updated.clear()
-        self._exempt = {id(each) for each in _weights(optimizers, modules) if _worst(each)}
+        self._exempt = {id(each) for each in _weights(optimizers, modules) if worst_value(each)}
         self.is_strict = True
 
     def after_step(self) -> Fault | None:
@@ -90,9 +92,13 @@ class DivergenceCheck:
         has_lasted &= self._shared.step - fault.step > _PATIENT_STEPS and not self._is_in_search
         return fault if self.is_strict or self._is_logged or has_lasted else None
 
-    def before_keeping(self, *, with_state: bool = True) -> Fault | None:
-        """Before a save, and at the script's end, where the optimizers' state no longer matters."""
-        fault = self._look(with_state=with_state)
+    def before_keeping(self, *, with_state: bool = True, unless: _Places = ()) -> Fault | None:
+        """Before a save, and at the script's end, where the optimizers' state no longer matters.
+
+        While nothing is suspected, it passes over the tensors at the places `unless`.
+        """
+        is_alert = self.suspicion or self._shared.suspect_step
+        fault = self._look(with_state=with_state, unless=() if is_alert else unless)
         return None if self._is_in_search and not (self.is_strict or self._is_logged) else fault
 
     def before_own_save(self, content: Any) -> Fault | None:
@@ -111,12 +117,12 @@ class DivergenceCheck:
             self._latest = updated
         return bool(updated)
 
-    def _look(self, *, with_state: bool = False) -> Fault | None:
+    def _look(self, *, with_state: bool = False, unless: _Places = ()) -> Fault | None:
         """What it has found stands if the script then frees the weights."""
         shared, has_updated = self._shared, self._take_updated()
         optimizers, modules = _alive(self._latest), _alive(self._modules if self.is_strict else [])
         if (optimizers or modules) and not is_capturing():
-            if not self._is_spoiled(optimizers, modules, with_state=with_state):
+            if not self._is_spoiled(optimizers, modules, unless, with_state=with_state):
                 self._bad_since = None
                 # Until an update, the gradients of that loss may be still to come.
                 if has_updated or (self.suspicion and shared.step > self.suspicion.step + _MOST_ACCUMULATED):
@@ -128,12 +134,16 @@ class DivergenceCheck:
             shared.suspect_step = 0
         return None if self._bad_since is None else self.suspicion
 
-    def _is_spoiled(self, optimizers: list[Any], modules: list[Any], *, with_state: bool) -> bool:
+    def _is_spoiled(
+        self, optimizers: list[Any], modules: list[Any], unless: _Places, *, with_state: bool
+    ) -> bool:
         """Infinities count only where those that are meant are known."""
-        worst = (_worst(each) for each in _weights(optimizers, modules) if id(each) not in self._exempt)
+        weights = (each for each in _weights(optimizers, modules) if id(each) not in self._exempt)
+        worst = (worst_value(each, unless) for each in weights)
         if any(math.isnan(each) or (each and self.is_strict) for each in worst):
             return True
-        return with_state and _may_hold_nan([[*each.state.values()] for each in optimizers], if_unsure=False)
+        states = [[*each.state.values()] for each in optimizers] if with_state else []
+        return _may_hold_nan(states, if_unsure=False, unless=unless)
 
 
 def is_in_search() -> bool:
@@ -155,20 +165,24 @@ def _weights(optimizers: list[Any], modules: list[Any]) -> Iterable[Any]:
     return {id(each): each for each in found}.values()
 
 
-def _may_hold_nan(content: Any, *, if_unsure: bool = True, depth: int = _DEEPEST) -> bool:
+def _may_hold_nan(
+    content: Any, *, if_unsure: bool = True, depth: int = _DEEPEST, unless: _Places = ()
+) -> bool:
     torch = sys.modules["torch"]
     if isinstance(content, torch.Tensor):
-        return math.isnan(_worst(content))
+        return math.isnan(worst_value(content, unless))
     if isinstance(content, torch.nn.Module):
         parts = _weights([], [content])
     elif isinstance(content, Mapping | list | tuple):
         parts = content.values() if isinstance(content, Mapping) else content
     else:
         return if_unsure and (content is UNSEEN or hasattr(type(content), "state_dict"))
-    return depth > 0 and any(_may_hold_nan(each, if_unsure=if_unsure, depth=depth - 1) for each in parts)
+    return depth > 0 and any(
+        _may_hold_nan(each, if_unsure=if_unsure, depth=depth - 1, unless=unless) for each in parts
+    )
 
 
-def _worst(tensor: Any) -> float:
+def worst_value(tensor: Any, unless: _Places = ()) -> float:
     """NaN if this rank's part holds one, else infinity if it holds one, else 0."""
     from mnist_runtime.digests import local_part
 
@@ -177,6 +191,6 @@ def _worst(tensor: Any) -> float:
     part = local_part(tensor)
     if not part.is_floating_point() or part.element_size() < 2 or not part.untyped_storage().size():
         return 0
-    if math.isfinite(part.sum().item()):  # which is quick, and takes no memory
+    if (part.data_ptr(), part.nbytes) in unless or math.isfinite(part.sum().item()):  # a sum takes no memory
         return 0
     return math.nan if part.isnan().any() else math.inf if part.isinf().any() else 0

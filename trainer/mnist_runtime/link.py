@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import os
 import socket
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
+_PIECE_BYTES = 1 << 20
 
 
 class Link:
@@ -32,6 +35,21 @@ class Link:
         except (OSError, ValueError):
             return None
         return message if isinstance(message, dict) and "kind" in message else None
+
+    def send_file(self, path: Path) -> None:
+        """Its bare bytes, after a message that gives their number. Unlike that, it raises."""
+        with self._sending, path.open("rb") as file:
+            self.socket.sendfile(file)
+
+    def receive_file(self, path: Path, size: int) -> None:
+        """Over what the file holds, as the pages that it has are quicker to fill than new ones."""
+        piece = memoryview(bytearray(min(size, _PIECE_BYTES)))
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.truncate(size)
+            while left := size - file.tell():
+                if not (count := self._lines.readinto(piece[:left])):
+                    raise ConnectionError("the link has closed")
+                file.write(piece[:count])
 
     def __iter__(self) -> Iterator[Json]:
         return iter(self.receive, None)

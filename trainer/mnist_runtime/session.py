@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from math import isfinite
 from pathlib import Path
 from typing import Any, NoReturn
@@ -103,12 +103,17 @@ class Session:
         if self._step_ended:
             self.shared.mark_step_time(self._step_ended)
 
-    def before_saving(self) -> None:
-        """Sends all that was logged. It never returns if training has diverged, so nothing is replaced."""
+    def send_logged(self) -> None:
         self._show_steps()
         with self._busy:
             self._send(wait=True)
-        self._halt_at(self.divergence.before_keeping())
+
+    def check_before_saving(self, unless: Collection[tuple[int, int]]) -> None:
+        """It never returns if training has diverged, so nothing is replaced.
+
+        `unless` has the address and the size of each tensor whose copy the caller checks.
+        """
+        self._halt_at(self.divergence.before_keeping(unless=unless))
 
     def before_own_save(self, content: Any) -> None:
         """The same for a save that the script makes itself, in any thread."""

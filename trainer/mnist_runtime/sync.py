@@ -1,7 +1,8 @@
 """Ranks agree after each short run of steps on whether to save or stop.
 
-One all-reduce carries any rank's wish to stop, rank 0's word on whether to save and when to meet next, and
-the caller's own numbers. So all ranks save and stop at the same step, whatever their clocks and signals say.
+One all-reduce carries any rank's wish to stop or to put a snapshot off, rank 0's word on whether to save and
+when to meet next, and the caller's own numbers. So all ranks save and stop at the same step, whatever their
+clocks and signals say.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from mnist_runtime.state import SharedRankState
 _SECONDS_BETWEEN = 0.25
 MOST_STEPS = 32  # bounds the wait for a stop if steps suddenly get slow
 _SNAPSHOT_SHARE = 0.01  # of the training time
-_FIRST_SNAPSHOT_SECONDS, _SECONDS_BETWEEN_SNAPSHOTS = 5, 1
+_SECONDS_BETWEEN_SNAPSHOTS = 1
 
 
 class Agreement(NamedTuple):
@@ -41,7 +42,7 @@ class StepSync:
         self._length = self._proposal = 1
         self._first_step, self._most_steps = 0, most_steps
         self._began = self._last_save = self._paid_until = time.monotonic()
-        self._next_snapshot = self._began + _FIRST_SNAPSHOT_SECONDS
+        self._next_snapshot, self._once_seconds = 0.0, 0.0
 
     def align(self) -> None:
         """Makes all ranks plan alike again, after some have missed an agreement."""
@@ -50,34 +51,48 @@ class StepSync:
     def plan(self, step: int) -> int:
         """The step count at which to call `sync` at the latest, when `step` steps are done."""
         self._first_step, self._began = step, time.monotonic()
+        self._next_snapshot = self._next_snapshot or self._began + _SECONDS_BETWEEN_SNAPSHOTS
         if period := self._every_steps:
             return min(step + self._length, step - step % period + period)
         return step + self._length
 
-    def sync(self, step: int, total: Callable[[list[float]], list[float]]) -> Agreement:
-        """`total` sums the wishes over all ranks, followed by any numbers of the caller's own."""
-        leads = self._rank == 0
-        snapshot_is_due = self._every_seconds > 0 and time.monotonic() >= self._next_snapshot
-        wishes = [self._shared.stop_requested, leads and self._save_is_due(step), leads and snapshot_is_due]
-        stops, saves, snapshots, length, *sums = total([*wishes, leads * self._proposal])
+    def sync(
+        self, step: int, total: Callable[[list[float]], list[float]], *, is_busy: bool = False
+    ) -> Agreement:
+        """`total` sums the wishes over all ranks, followed by any numbers of the caller's own.
+
+        A rank that `is_busy` with the last save puts the next snapshot off.
+        """
+        leads, shared = self._rank == 0, self._shared
+        is_early = time.monotonic() < max(self._next_snapshot, shared.next_snapshot)
+        objects = is_busy or is_early or shared.snapshot_blocks > 0 or not self._every_seconds
+        wishes = [shared.stop_requested, leads and self._save_is_due(step), objects]
+        stops, saves, objections, length, *sums = total([*wishes, leads * self._proposal])
         seconds = max(time.monotonic() - self._began, 1e-9)
         fitting = int(_SECONDS_BETWEEN * (step - self._first_step) / seconds)
         self._length = max(1, round(length))  # rank 0 may be away
         self._proposal = max(1, min(fitting, 2 * self._proposal, self._most_steps))
-        return Agreement(save=saves > 0, stop=stops > 0, sums=sums, snapshot=snapshots > 0)
+        return Agreement(save=saves > 0, stop=stops > 0, sums=sums, snapshot=not objections)
 
     @contextlib.contextmanager
     def saving(self, *, snapshot: bool) -> Iterator[None]:
         """Around a save or a snapshot. The next snapshot comes once training has paid for the last."""
         self._shared.enter("Saving")
-        began = time.monotonic()
+        began, self._once_seconds = time.monotonic(), 0
         yield
         now = time.monotonic()
         self._shared.save_seconds += now - began
         self._next_snapshot = now + _SECONDS_BETWEEN_SNAPSHOTS
         if not snapshot:
             self._last_save = now
-        self.charge(now - began if snapshot else 0)
+        self.charge(now - began - self._once_seconds if snapshot else 0)
+
+    @contextlib.contextmanager
+    def only_once(self) -> Iterator[None]:
+        """Around what the next snapshots will not have to do, and so need not wait for."""
+        began = time.monotonic()
+        yield
+        self._once_seconds += time.monotonic() - began
 
     def charge(self, seconds: float) -> None:
         """Counts time that went into snapshots, or into the notes that follow them."""

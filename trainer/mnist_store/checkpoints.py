@@ -7,7 +7,7 @@ from dataclasses import replace
 from mnist_api.names import CHECKPOINTS_FOLDER
 from mnist_store.container import Checkpoint, DamagedError, NewerFormatError, pack, unpack
 from mnist_store.folder import Folder, refused
-from mnist_store.parts import PART_NAME, check_parts, stems_in
+from mnist_store.parts import PART_NAME, check_parts
 from mnist_store.starts import START_PATTERN, Start, require_newest, starts_in
 
 log = logging.getLogger(__name__)
@@ -38,13 +38,13 @@ class CheckpointWriter:
         self._start = start
         self._unusable: dict[str, type[Exception]] = {}
         self._last_step = 0
-        self._needs: dict[str, set[str]] = {}
-        """For each good checkpoint, the earlier ones whose pieces it shares."""
+        self._good: set[str] = set()
 
     def write(self, checkpoint: Checkpoint) -> None:
         name = f"{self._start.stem(checkpoint.step)}.ckpt"
         self._folder.write(name, pack(checkpoint), guard=lambda: require_newest(self._folder, self._start))
-        self._last_step, self._needs[name] = checkpoint.step, stems_in(checkpoint.header)
+        self._last_step = checkpoint.step
+        self._good.add(name)
 
     def prune(self, keep: int) -> None:
         # One listing serves the fence and the choice, so no successor's file can be among the chosen.
@@ -57,11 +57,11 @@ class CheckpointWriter:
                 self._examine(name)
             if good < keep or self._unusable.get(name) is NewerFormatError:
                 left.append(name)
-                good += name in self._needs
+                good += name in self._good
             else:
                 self._folder.delete(name)
-                self._needs.pop(name, None)
-        needed = {name.removesuffix(".ckpt") for name in left}.union(*self._needs.values())
+                self._good.discard(name)
+        needed = {name.removesuffix(".ckpt") for name in left}
         for part in filter(None, map(PART_NAME.fullmatch, names)):
             on_its_way = Start.of(part) == self._start and int(part[4]) >= self._last_step
             if not on_its_way and part[0].rpartition(".")[0] not in needed:
@@ -72,10 +72,11 @@ class CheckpointWriter:
 
     def _examine(self, name: str) -> None:
         """Reads an earlier start's file once, so that a damaged one never takes a good one's place."""
-        if name in self._needs or name in self._unusable:
+        if name in self._good or name in self._unusable:
             return
         try:
-            self._needs[name] = stems_in(_whole(self._folder, name, self._folder.read(name) or b"").header)
+            _whole(self._folder, name, self._folder.read(name) or b"")
+            self._good.add(name)
         except (DamagedError, NewerFormatError) as error:
             self._unusable[name] = type(error)
 

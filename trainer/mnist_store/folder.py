@@ -53,6 +53,9 @@ class Folder(Protocol):
     def write_pieces(self, name: str, pieces: Iterable[bytes], *, guard: Guard = None) -> None:
         """As `write`, for what is too large for the memory. Nothing appears if `pieces` raises."""
 
+    def copy(self, name: str, new_name: str) -> bool:
+        """For a file that never changes: without moving its bytes. False if it is gone, or that cannot be."""
+
     def cancel_writes(self, subfolder: str = "") -> None:
         """Discards the unfinished writes directly in `subfolder`, of dead processes and of live ones."""
 

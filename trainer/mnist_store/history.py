@@ -57,13 +57,15 @@ _KEYS = {field.name: to_camel(field.name) for field in fields(HistoryRow)}
 
 
 class HistoryWriter:
-    def __init__(self, folder: Folder, start: Start) -> None:
+    def __init__(self, folder: Folder, start: Start, *, first_segment: int = 0) -> None:
         self._folder = folder
         self._start = start
+        self._first_segment = first_segment
         self._lines = Segments(
             folder,
             lambda number: f"{HISTORY_FOLDER}/{start.name}.{number:06d}.jsonl",
             header=json.dumps({"formatVersion": FORMAT}).encode() + b"\n",
+            first=first_segment,
         )
         self._events: EventWriter | None = None
         self._waiting: deque[HistoryRow] = deque()
@@ -73,12 +75,21 @@ class HistoryWriter:
         """Takes no lock, so training never waits for a flush."""
         self._waiting.extend(rows)
 
+    def waiting(self) -> list[HistoryRow]:
+        return list(self._waiting.copy())
+
     def flush(self) -> None:
         with self._flushing:
             for _ in range(len(self._waiting)):
                 row = self._waiting.popleft()
                 if not self._events:
-                    self._events = EventWriter(self._folder, self._start, first_step=row.step, time=row.time)
+                    self._events = EventWriter(
+                        self._folder,
+                        self._start,
+                        first_step=row.step,
+                        time=row.time,
+                        first_segment=self._first_segment,
+                    )
                 self._events.append(row.step, row.time, _scalars(row))
                 self._lines.append(_encode(row))
             self._lines.flush()

@@ -79,6 +79,12 @@ class RunStore:
         """Returns at once. Steps must not go back, and a second row of a step replaces the first."""
         self._history.append(rows)
 
+    def unstored_history(self) -> list[HistoryRow]:
+        return self._history.waiting()
+
+    def flush_history(self) -> None:
+        self._history.flush()
+
     def adopt_history(self, earlier: Folder, up_to_step: int) -> None:
         """Takes over the curves of the run that this one resumes. Call it before `append_history`."""
         self._history.append(row for row in read_history(earlier) if row.step <= up_to_step)

@@ -147,6 +147,12 @@ class S3Folder:
             put = functools.partial(self._client.put_object, **self._address(name), Body=content)
             self._publish(name, put, guard)
 
+    def copy(self, name: str, new_name: str) -> bool:
+        with self._explained("write", new_name), contextlib.suppress(ClientError):
+            answer = self._client.copy_object(**self._address(new_name), CopySource=self._address(name))
+            return "CopyObjectResult" in answer  # a server that knows no copies stores an empty object
+        return False
+
     def cancel_writes(self, subfolder: str = "") -> None:
         """Aborts multipart uploads, if the keys may. An unfinished PUT leaves nothing."""
         prefix = f"{self._prefix}{subfolder}/" if subfolder else self._prefix

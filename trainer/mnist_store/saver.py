@@ -30,13 +30,13 @@ class SaverState(CheckpointState):
 class BackgroundSaver:
     """A failed save never ends training: it shows in `state` until a later one succeeds."""
 
-    def __init__(self, store: RunStore, keep: int, *, resumed: Checkpoint | None = None) -> None:
+    def __init__(self, store: RunStore, keep: int, *, stored: SaverState | None = None) -> None:
         self._store = store
         self._keep = keep
         self._changed = threading.Condition()
         self._waiting: tuple[int, Json, Callable[[], bytes]] | None = None
         self._busy = False
-        self.state = SaverState(step=resumed.step, time=resumed.time) if resumed else SaverState()
+        self.state = SaverState(step=stored.step, time=stored.time) if stored else SaverState()
 
     @property
     def idle(self) -> bool:

@@ -23,12 +23,14 @@ class _Segment:
 class Segments:
     """Not thread-safe. What could not be stored stays for the next flush."""
 
-    def __init__(self, folder: Folder, name: Callable[[int], str], *, header: bytes = b"") -> None:
+    def __init__(
+        self, folder: Folder, name: Callable[[int], str], *, header: bytes = b"", first: int = 0
+    ) -> None:
         self._folder = folder
         self._name = name
         self._header = header
         self._open: deque[_Segment] = deque()
-        self.count = 0
+        self.count = first
 
     @property
     def room(self) -> int:

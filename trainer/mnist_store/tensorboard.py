@@ -22,13 +22,16 @@ def load_messages() -> Any:
 
 
 class EventWriter:
-    def __init__(self, folder: Folder, start: Start, *, first_step: int, time: float) -> None:
+    def __init__(
+        self, folder: Folder, start: Start, *, first_step: int, time: float, first_segment: int = 0
+    ) -> None:
         self._event = event = load_messages()
         self._records = Segments(
             folder,
             # TensorBoard reads the files in the order of their names, which must be that of the starts.
             lambda number: f"{EVENTS_FOLDER}/events.out.tfevents.{start.name}.{number:06d}",
             header=_record(event(wall_time=time, file_version="brain.Event:2")),
+            first=first_segment,
         )
         # Makes TensorBoard forget what earlier starts wrote from this step on.
         self._records.append(_record(event(wall_time=time, step=first_step, session_log={"status": "START"})))

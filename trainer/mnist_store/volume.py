@@ -84,6 +84,18 @@ class VolumeFolder:
                 raise
             _sync_folder(path.parent)
 
+    def copy(self, name: str, new_name: str) -> bool:
+        """As a hard link, which takes no room."""
+        path = self.path / new_name
+        try:
+            _make_folder(path.parent)
+            with contextlib.suppress(FileExistsError):
+                path.hardlink_to(self.path / name)
+            _sync_folder(path.parent)
+        except OSError:
+            return False
+        return True
+
     def cancel_writes(self, subfolder: str = "") -> None:
         with self._explained("clean", subfolder), contextlib.suppress(FileNotFoundError):
             for path in (self.path / subfolder).iterdir():

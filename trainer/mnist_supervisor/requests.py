@@ -19,7 +19,10 @@ from mnist_supervisor.events import Ended, Inbox, RankDone, wait_until
 from mnist_supervisor.folder import compile_cache
 from mnist_supervisor.health.explanations import explain_described
 from mnist_supervisor.ranks.fork_server import RankSlot
+from mnist_supervisor.scratch import fits_copy
 from mnist_supervisor.setup import Setup
+
+_TRIFLE_BYTES = 16 << 20
 
 
 class RankRequests:
@@ -72,11 +75,11 @@ class RankRequests:
             "checkpoint": saved and {key: value for key, value in saved.header.items() if key != FILES},
         }
 
-    def _on_open(self, _: RankSlot, message: Json) -> Json:
+    def _on_open(self, __: RankSlot, message: Json) -> Json:
         config, setup = self._config, self._setup
         if "spec" in message and (point := setup.accept_run(message["spec"], source=message["source"])):
             return {"accepted": True, "payload": point.checkpoint and self._stage(point.checkpoint.payload)}
-        saved, borrowed_from = setup.opening.survey()
+        saved, borrowed_from, _ = setup.opening.survey()
         return {
             "accepted": False,
             "checkpoint": saved and {"step": saved.step, "header": saved.header},
@@ -135,20 +138,32 @@ class RankRequests:
             self._folder.post(message)
 
     def _on_staging(self, _: RankSlot, message: Json) -> Json:
-        scratch = self._setup.scratch
-        size = message["size"] * (1 if message["alone"] else len(self._ranks.slots))
-        folder = scratch.snapshot_folder(size) if message.get("snapshot") else scratch.staging_folder(size)
-        return {"path": folder and str(folder)}
+        return {"path": str(self._setup.scratch.staging_folder(message["size"]))}
+
+    def _on_room(self, slot: RankSlot, message: Json) -> Json:
+        scratch, size = self._setup.scratch, message["size"]
+        times = 1 if message["alone"] else len(self._ranks.slots)
+        folder, needs_pipe = self._folder.snapshots.held.lend(slot.rank, size, times=times), False
+        if not (folder or message["snapshot"]):
+            folder, needs_pipe = (
+                scratch.staging_folder(size * times),
+                not scratch.fits_in_memory(size * times),
+            )
+        pids = [shared.pid for shared in self._ranks.shared]
+        fits = message["copy_size"] <= _TRIFLE_BYTES or fits_copy(message["copy_size"] * times, pids)
+        return {"path": folder and str(folder), "needs_pipe": needs_pipe, "fits_copy": fits}
+
+    def _on_piping(self, _: RankSlot, message: Json) -> None:
+        assert self._folder.saves
+        self._folder.saves.store_piped(message)
 
     def _on_staged(self, slot: RankSlot, message: Json) -> None:
-        assert self._folder.saves
-        message["header"]["totals"] = self._folder.totals()
-        self._folder.saves.take(slot.rank, slot.shared, message)
+        self._folder.take(slot.rank, slot.shared, message)
 
     # Ending
 
     def _on_publish(self, slot: RankSlot, message: Json) -> None:
-        wait_until(lambda: slot.shared.saves_begun == slot.shared.saves_ended)
+        self._folder.finish_saves()
         if stated := message.get("result"):
             staged = message["folder"] and Path(message["folder"])
             self._setup.publish(Result.model_validate(stated), staged)

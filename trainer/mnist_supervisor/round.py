@@ -20,6 +20,7 @@ from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import wait_until
 from mnist_supervisor.folder import work_peers
 from mnist_supervisor.folder.opening import AlreadyFinishedError
+from mnist_supervisor.folder.rescue import Rescue
 from mnist_supervisor.health import non_finite
 from mnist_supervisor.health.evidence import HoldUp
 from mnist_supervisor.health.explanations import explain, explain_death, explain_described, is_timeout, report
@@ -63,6 +64,7 @@ class Round:
         """On another worker, what worker 0 has ended the round with."""
         self._peers: RendezvousServer | RendezvousClient | None = None
         self._oom_kills, self._interrupts, self._is_finishing = host.oom_kills(), 0, False
+        self._rescued: SaverState | None = None
         self._done: dict[int, bool] = {}
         """On worker 0, the workers whose ranks have ended, and whether they were stopped."""
 
@@ -157,6 +159,7 @@ class Round:
             case events.Met():
                 self.state.met = True
                 self._setup.meeting.set_result(event)
+                self.folder.snapshots.meet(self._setup.own_address(), event)
             case events.PeerStopping(worker):
                 self._stop(worker)
             case events.PeerEnded(worker) | events.PeerGone(worker) if self._needs_no_peers:
@@ -238,7 +241,7 @@ class Round:
             state.non_finite.is_exact = not (state.resume and state.resume.verdict == "Differs")
         state.checkpoint = saved = self._publisher.state or state.checkpoint
         state.refresh()
-        self.folder.logged.write()
+        self.folder.look()
         self._ranks.look_at_open_files()
         if saved and saved.superseded and 0 in config.ranks:  # training on would only hold the GPUs
             self._report(report(Reason.STORAGE_FAILED, str(saved.error)))
@@ -311,7 +314,7 @@ class Round:
         """Once this worker's ranks have ended. Worker 0 speaks for all, when every worker is done."""
         config, state, folder = self._config, self.state, self.folder
         self._ranks.await_messages_of_the_dead(_SAVE_SECONDS)
-        wait_until(lambda: all(each.saves_begun == each.saves_ended for each in state.shared))
+        folder.finish_saves()
         if folder.work:
             folder.work.note_end()
         self._post({"kind": "done", "worker": config.worker, "stopped": stopped})
@@ -350,12 +353,12 @@ class Round:
         self._end_ranks(ending, has_diverged=origins_report.reason in non_finite.REASONS)
         if ending.reason != Reason.COMPLETED:
             self._store_for_a_resume(ending)
-        saved = self._publisher.state or state.checkpoint
+        saved = self._rescued or self._publisher.state or state.checkpoint
         if ending.reason == Reason.NON_FINITE_LOSS and saved and saved.step is not None:
             ending = ending.replace(message=f"{ending.message}; the checkpoint of step {saved.step} is kept")
         state.last_report = origins_report if ending.reason == Reason.PEER_LOST else ending
         self._publisher.close(_HISTORY_SECONDS)
-        state.checkpoint = self._publisher.state or state.checkpoint
+        state.checkpoint = self._rescued or self._publisher.state or state.checkpoint
         return ending.replace(checkpoint=state.checkpoint, resume=state.resume)
 
     def _announce_end(self, origin: int, ending: Report) -> None:
@@ -375,14 +378,9 @@ class Round:
         return {*(self._peers.gone if self._peers else ()), *self.state.silent_workers}
 
     def _end_ranks(self, ending: Report, *, has_diverged: bool) -> None:
-        def saves_are_over() -> bool:
-            live = [slot.shared for slot in self._ranks.live]
-            return all(each.saves_begun == each.saves_ended for each in live) and self._publisher.idle
-
         if ending.reason not in (Reason.COMPLETED, Reason.INTERRUPTED):
             # A stop has had its time. And a handler of SIGTERM might save weights that have diverged.
             self._ranks.let_exit(terminate=not (self.state.stopping or has_diverged))
-            wait_until(saves_are_over, _SAVE_SECONDS)
         elif ending.reason == Reason.INTERRUPTED and not self.state.stopping:
             self._ranks.let_exit(terminate=True)
         self._ranks.kill(strays=self.failed_round is not None)
@@ -398,13 +396,28 @@ class Round:
             folder.work.end(seconds, restarts=self.failed_round is not None)
         is_in_vain = saved and saved.error and not self.failed_round  # it would only hold up the new pods
         is_final = ending.reason in PERMANENT and ending.reason != Reason.NON_FINITE_LOSS
-        if folder.saves and not (is_final or is_in_vain or 0 in self._absent_workers()):
-            saved_step = (saved and saved.step) or 0
-            folder.saves.store_snapshot(
-                self._seconds_to_store, saved_step=saved_step, absent=self._absent_workers
-            )
+        deadline = time.monotonic() + (0 if is_in_vain else self._seconds_to_store)
+        folder.end_saves(deadline - time.monotonic(), restarts=self.failed_round is not None)
+        snapshots = folder.snapshots
+        snapshots.checkpoint = self._publisher.state or self.state.checkpoint or snapshots.checkpoint
+        if not (self.failed_round or is_final or is_in_vain):
+            self.store_snapshot(deadline - time.monotonic())
         if folder.work:
             folder.work.await_end()
+            if folder.work.has_lost_changes:  # which a snapshot may name
+                snapshots.disown()
+
+    def store_snapshot(self, seconds: float | None = None) -> None:
+        """For the next attempt, as the snapshots end with their pods."""
+
+        def first() -> None:
+            self.folder.store_work()
+            if store := self._publisher.store:
+                store.flush_history()
+
+        seconds = self._cause.seconds_left(time.monotonic()) if seconds is None else seconds
+        if stored := Rescue(self.folder.snapshots, seconds, self._absent_workers, first).run():
+            self.state.checkpoint = self._rescued = stored
 
     @property
     def _seconds_to_store(self) -> float:

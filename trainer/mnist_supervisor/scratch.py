@@ -2,8 +2,9 @@
 
 import contextlib
 import fcntl
-import logging
+import functools
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -13,12 +14,11 @@ from pathlib import Path
 from mnist_api.names import DISK_LIMIT_VARIABLE
 from mnist_supervisor import host
 
-log = logging.getLogger(__name__)
 _PREFIX = "mnist-worker-"
 _YOUNG_SECONDS = 5  # a folder is made a moment before it is locked
 _LONGEST_SOCKET_FOLDER = 75  # a socket's whole path has about 100 bytes
 _SPARE = 3  # one checkpoint is staged while the last is read for its upload
-_SPARE_FOR_SNAPSHOT = 4  # the last one, the new one, and two copies on its way
+_SPARE_FOR_COPY = 1.5
 _KUBELETS_SHARE = 0.15  # of a disk: with less free it evicts pods
 _STAGED = "staged-"
 
@@ -28,7 +28,6 @@ class Scratch:
 
     def __init__(self, *, pod: bool) -> None:
         self._folders: list[Path] = []
-        self._has_refused = False
         # In pods the same path on every worker and at every start, as scripts store and exchange paths.
         self.disk = self._make(Path(tempfile.gettempdir()), "pod" if pod else None)
         self._memory = self._make(host.SHARED_MEMORY) if os.access(host.SHARED_MEMORY, os.W_OK) else None
@@ -37,32 +36,36 @@ class Scratch:
             self.channels = self._make(Path("/tmp"))
 
     def staging_folder(self, size: int) -> Path:
-        """In memory if `size` bytes are far from filling it, as they count towards the pod's limit."""
-        parent = self.disk
-        if self._memory:
-            rooms = (shutil.disk_usage(self._memory).free, host.memory_headroom())
-            parent = self._memory if all(room is None or room > _SPARE * size for room in rooms) else parent
+        """For one round. In memory if it fits there."""
+        parent = self._memory if self._memory and self.fits_in_memory(size) else self.disk
         return Path(tempfile.mkdtemp(prefix=_STAGED, dir=parent))
 
-    def snapshot_folder(self, size: int) -> Path | None:
-        """None unless `size` bytes are far from filling the memory and the disk.
+    def lasting_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="part-", dir=self.disk))
 
-        Not in shared memory, as a snapshot stays while the training goes on to need more. The kernel keeps
-        a file in memory too, but gives that memory up before it kills a process for it.
-        """
+    def fits_in_memory(self, size: int) -> bool:
+        """Whether `size` bytes are far from filling the shared memory, which counts towards a pod's limit."""
+        rooms = (shutil.disk_usage(self._memory).free, host.memory_headroom()) if self._memory else (0,)
+        return all(room is None or room > _SPARE * size for room in rooms)
+
+    def disk_room(self, *, taken: int) -> int:
+        """For files that now have `taken` bytes, so that the pod is not evicted or killed for them."""
         disk, limit = shutil.disk_usage(self.disk), os.environ.get(DISK_LIMIT_VARIABLE, "")
-        rooms = [host.memory_available(), disk.free]
+        rooms = [disk.free + taken]
+        if self._is_disk_in_memory:
+            rooms.append((host.memory_available() + taken) // 2)
         if limit.isdecimal() and int(limit):
-            rooms += [int(limit) // 2, int(disk.free - _KUBELETS_SHARE * disk.total)]
-        if min(rooms) > _SPARE_FOR_SNAPSHOT * size:
-            return Path(tempfile.mkdtemp(prefix=_STAGED, dir=self.disk))
-        if not self._has_refused:
-            self._has_refused = True
-            log.info(
-                f"no room for a snapshot of {size >> 20} MiB, so a crash goes back to the last checkpoint: "
-                f"leave {_SPARE_FOR_SNAPSHOT} times that free in memory and in {self.disk.parent}"
-            )
-        return None
+            rooms += [int(limit) // 2, int(disk.free + taken - _KUBELETS_SHARE * disk.total)]
+        return min(rooms)
+
+    @functools.cached_property
+    def _is_disk_in_memory(self) -> bool:
+        import psutil
+
+        mounts = [
+            each for each in psutil.disk_partitions(all=True) if self.disk.is_relative_to(each.mountpoint)
+        ]
+        return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype == "tmpfs"
 
     def remove_staged(self) -> None:
         for folder in self._folders:
@@ -84,6 +87,16 @@ class Scratch:
             fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)  # held for the life of the process
         self._folders.append(folder)
         return folder
+
+
+def fits_copy(size: int, pids: list[int]) -> bool:
+    """Whether there is memory for `size` more bytes, even while these processes use their most so far."""
+    below_peaks = 0
+    for pid in pids:
+        with contextlib.suppress(OSError, ValueError):
+            peak, now = re.findall(r"Vm(?:HWM|RSS):\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+            below_peaks += (int(peak) - int(now)) << 10
+    return host.memory_available() - below_peaks > _SPARE_FOR_COPY * size
 
 
 def find(pattern: str) -> list[Path]:

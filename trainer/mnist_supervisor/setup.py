@@ -14,15 +14,16 @@ from mnist_api.model import Json
 from mnist_api.names import LOCK_FILE, POD_IP_VARIABLE
 from mnist_api.result import Result
 from mnist_runtime.key_value import KeyValueClient
-from mnist_store.container import unpack
+from mnist_store.container import Checkpoint, unpack
 from mnist_store.folder import read
 from mnist_store.starts import Start
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import Inbox, Met
 from mnist_supervisor.folder.format import FolderFormat
-from mnist_supervisor.folder.opening import Opening, ResumePoint
+from mnist_supervisor.folder.opening import HeldSave, Opening, ResumePoint
 from mnist_supervisor.folder.publisher import Publisher
 from mnist_supervisor.folder.run_folder import RunFolder
+from mnist_supervisor.folder.snapshots import Snapshots
 from mnist_supervisor.folder.work_peers import WorkPeers
 from mnist_supervisor.ranks.fork_server import ForkServer
 from mnist_supervisor.ranks.group import RankGroup
@@ -44,6 +45,7 @@ class WorkerParts:
     scratch: Scratch
     fork_server: ForkServer
     tracker: "Tracker | None"
+    snapshots: Snapshots
     lock: str | None = None
     packages: Path | None = None
     """Where the lock's requirements are installed."""
@@ -65,7 +67,7 @@ class Setup:
         """`post` reaches worker 0."""
         self.config, self.console, self.scratch, self._parts = config, parts.console, parts.scratch, parts
         self.ranks = RankGroup(config, inbox, parts.scratch.channels, parts.fork_server)
-        shared, publisher = self.ranks.shared, Publisher(config, parts.tracker)
+        shared, publisher = self.ranks.shared, Publisher(config, parts.snapshots, parts.tracker)
         self.opening = Opening(config, folder_format, publisher)
         self.folder = RunFolder(config, publisher, shared[0], post, work_peers)
         self.held_work = parts.held_work
@@ -101,8 +103,11 @@ class Setup:
         if (point := self.opening.accept(masked_spec(spec), source=source)) is None:
             return None
         start = store.start if (store := self.folder.publisher.store) else None
-        self.folder.begin(start, point, self._values, self.scratch)
-        self.share("run", lambda: [start, point.checkpoint and point.checkpoint.name, point.borrowed_from])
+        self.folder.begin(start, point, self.scratch)
+        saved = point.checkpoint
+        self.share(
+            "run", lambda: [start, saved and [saved.step, saved.name], point.borrowed_from, point.snapshot]
+        )
         self._store_lock()
         if config.folder:
             self.console.ship_to(config.folder, attempt=config.attempt, worker=config.worker)
@@ -129,13 +134,15 @@ class Setup:
 
     def join_run(self) -> None:
         """For another worker, if its ranks store and read parts of the checkpoints themselves."""
-        start, name, borrowed_from = json.loads(self._values.get("run"))
-        checkpoint = None
-        if name:
-            source = self.folder.publisher.source_of(borrowed_from)
-            checkpoint = replace(unpack(read(lambda each: each.read(name), source) or b""), name=name)
-        point = ResumePoint(checkpoint, borrowed_from)
-        self.folder.begin(start and Start(*start), point, self._values, self.scratch)
+        start, saved, borrowed_from, snapshot = json.loads(self._values.get("run"))
+        point = ResumePoint(None, borrowed_from)
+        if snapshot:
+            held = HeldSave(tuple(snapshot[0]), *snapshot[1:])
+            point = ResumePoint(Checkpoint(saved[0], held.about["header"], b""), None, held)
+        elif saved:
+            content = read(lambda each: each.read(saved[1]), self.folder.publisher.source_of(borrowed_from))
+            point = point._replace(checkpoint=replace(unpack(content or b""), name=saved[1]))
+        self.folder.begin(start and Start(*start), point, self.scratch)
 
     def install(self, requirements: "Requirements") -> Path | None:
         """Installs worker 0's lock, once in a worker's life. Returns the folder for the path, if any."""

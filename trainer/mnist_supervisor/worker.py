@@ -44,11 +44,12 @@ class Supervisor:
         self._scratch = scratch = Scratch(pod=config.mode == "pod")
         self._fork_server = ForkServer(config, program.preload, scratch)
         # Only now, so that the fork server's imports need not wait for these.
+        from mnist_supervisor.folder.snapshots import Snapshots
         from mnist_supervisor.round import Round
         from mnist_supervisor.setup import WorkerParts
 
         self._tracker = _tracker_for(config)
-        parts = WorkerParts(console, scratch, self._fork_server, self._tracker)
+        parts = WorkerParts(console, scratch, self._fork_server, self._tracker, Snapshots(config, scratch))
         self._make_round = functools.partial(Round, program=program, parts=parts)
         self._round = self._make_round(config)
         gc.enable()
@@ -62,6 +63,9 @@ class Supervisor:
                 log.info("the restart was given up before the workers had met again")
                 break
             ending, self._config = outcome, self._round.state.config
+        if self._round.failed_round:  # the restart has not come about
+            self._round.store_snapshot()
+        ending = ending.replace(checkpoint=self._round.state.checkpoint or ending.checkpoint)
         self._fork_server.kill()
         self._console.end_progress()
         if self._tracker:

@@ -1,6 +1,7 @@
 """Full volumes, slow volumes and wrong locations."""
 
 import errno
+import io
 import os
 import pickle
 import threading
@@ -29,7 +30,7 @@ from mnist_store import (
     resolve,
 )
 from mnist_store.container import DamagedError, pack, unpack
-from mnist_store.parts import FILES, read_pieces, write_parts
+from mnist_store.parts import FILES, PartWriter, read_pieces
 from tests.unit.storage.samples import newest, result, row, save, stored_steps
 
 
@@ -194,21 +195,21 @@ def test_errors_are_one_line_and_cross_processes(error: TrainingError) -> None:
 
 
 def test_checkpoint_with_a_damaged_part_is_skipped_and_pruned_with_its_parts(tmp_path: Path) -> None:
-    folder, staged = open_folder(str(tmp_path / "run")), tmp_path / "staged"
-    staged.mkdir()
+    folder = open_folder(str(tmp_path / "run"))
     store = RunStore.begin(folder, 0)
     for step in (1, 2, 3):
-        (staged / "shard").write_text(f"of step {step}")
-        files = write_parts(folder, store.start, step, staged)
+        content = io.BytesIO(f"of step {step}".encode())
+        files = {"shard": PartWriter(folder).write(store.start.stem(step), "shard", content)}
         if step < 3:  # the last never gets as far as its checkpoint file
             store.save(Checkpoint(step, {FILES: files}, b""))
     next(tmp_path.rglob("step-0000000002.part-*")).write_text("flipped")
-    assert list(read_pieces(folder, newest_checkpoint(folder), "shard")) == [b"of step 1"]
+    found = newest_checkpoint(folder)
+    assert list(read_pieces(folder, found.stem, "shard", found.header[FILES]["shard"][1])) == [b"of step 1"]
     later = RunStore.begin(folder, 1)
     later.save(Checkpoint(4, {}, b""))
     for keep, steps in ((2, {1, 2, 4}), (1, {4})):  # the damaged one does not count as kept
         later.prune(keep)
         assert {int(path.stem.removeprefix("step-")) for path in tmp_path.rglob("step-*")} == steps
-    write_parts(folder, later.start, 5, staged)
+    PartWriter(folder).write(later.start.stem(5), "shard", io.BytesIO(b"unlisted"))
     clear_folder(folder)
     assert folder.names("checkpoints") == []

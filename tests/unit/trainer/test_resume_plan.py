@@ -17,6 +17,7 @@ from mnist_api.manifest import read_manifest
 from mnist_store import Checkpoint, RunStore, open_folder
 from mnist_supervisor.folder.opening import Opening
 from mnist_supervisor.folder.publisher import Publisher
+from mnist_supervisor.folder.snapshots import Snapshots
 from mnist_supervisor.programs.forked import forked_program
 from mnist_supervisor.requests import RankRequests
 from mnist_trainer.engines.engine import TrainingState
@@ -42,7 +43,7 @@ def save(folder, step, **changes):
 
 def opened(config):
     """Rank 0 asks the parts of a real supervisor, which has no ranks and no peers."""
-    publisher = Publisher(config)
+    publisher = Publisher(config, Snapshots(config, None))
     opening = Opening(config, forked_program(config, None).folder_format, publisher)
     setup = SimpleNamespace(
         config=config,

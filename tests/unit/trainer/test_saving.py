@@ -19,8 +19,9 @@ from torch import nn
 
 from mnist_runtime.errors import RunError
 from mnist_runtime.saving import pickling, variables
-from mnist_runtime.saving.files import StateReader, StateWriter, divide
+from mnist_runtime.saving.files import StateReader, StateWriter
 from mnist_runtime.saving.script_state import ScriptState
+from mnist_runtime.saving.tensors import divide
 from mnist_runtime.saving.variables import is_own
 from tests.programs import oldest_python
 
@@ -48,8 +49,11 @@ class Starts:
         state, writer = self._state(asked), StateWriter(0, 0)
         yield from range(3)
         record = {"state": state.save(writer, []), "world_size": 1}
-        writer.write_tensors(self.folder, divide([writer.offer(alone=True)], evenly=True)[0])
-        writer.write_layout(self.folder, record)
+        tensors = writer.tensors()
+        writer.locations = tensors.take(divide([tensors.offer(alone=True)])[0])
+        with (self.folder / writer.tensors_file).open("wb") as file:
+            tensors.write(file)
+        (self.folder / writer.layout_file).write_bytes(writer.layout(record))
 
     def _second(self, **asked):
         reader = StateReader(self.folder.joinpath, 0, 0, resized=False)

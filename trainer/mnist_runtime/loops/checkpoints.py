@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 from mnist_runtime.errors import refused
 from mnist_runtime.link import Json
 from mnist_runtime.loops.peers import Peers
+from mnist_runtime.loops.staging import Stager
 from mnist_runtime.loops.trial import Trial
 from mnist_runtime.notes import SHARE_OF_GRACE, Notes
-from mnist_runtime.saving.files import StateWriter, divide
+from mnist_runtime.saving.files import StateWriter
 from mnist_runtime.session import Session
 from mnist_runtime.sync import StepSync
 from mnist_runtime.timing import BOOKED
 
 FORMAT = 2
-_MOST_UNSTORED = 2  # bounds the staged memory while the storage is slow
+_MOST_UNSTORED = 2  # bounds the staged files while the storage is slow
 
 
 class Decision(NamedTuple):
@@ -59,6 +60,7 @@ class Checkpoints:
             every_steps=1 if self.trial else orders["every_steps"],
             every_seconds=orders["every_seconds"],
         )
+        self._stager = Stager(session, self._sync)
         shape = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
         tell = self.trial.note if self.trial else session.channel.tell
         self.notes = Notes(tell, shape, self._sync, every_step=bool(self.trial))
@@ -108,12 +110,14 @@ class Checkpoints:
         own = [
             wishes.cannot_save or (wishes.accumulates and has_time),
             shared.saves_begun - shared.saves_ended >= _MOST_UNSTORED,
-            self._save_is_owed,
+            self._save_is_owed or self._stager.has_dropped,
             repeats,
             wishes.has_handler,
             wishes.steps_per_update * (self.rank == 0),
         ]
-        agreed = self._sync.sync(self.step, lambda common: self.peers.total([*common, *own]))
+        agreed = self._sync.sync(
+            self.step, lambda common: self.peers.total([*common, *own]), is_busy=self._stager.is_busy
+        )
         waits, behind, owed, all_repeat, handlers, steps_per_update = agreed.sums
         self.next_sync = self._sync.plan(self.step)
         self._save_is_owed = self.trial.wants_save(self.step) if self.trial else bool(owed or agreed.save)
@@ -131,44 +135,34 @@ class Checkpoints:
     def save(
         self, fill: Callable[[StateWriter], Json], peek: Callable[[], Any], header: Json, *, snapshot: bool
     ) -> bool:
-        """Every rank must call it. `fill` gives a record, to which `peek` adds once all else is written.
+        """Every rank must call it. `fill` gives a record, to which `peek` adds once all else is taken.
 
         Returns False if there was no room for a snapshot. A save that fails never ends training.
         """
         writer, record, error = StateWriter(header["loop"], self.rank), {}, None
+        stops = self._stop_agreed is not None
         with self.session.timer.span(BOOKED), self._sync.saving(snapshot=snapshot):
-            self.session.before_saving()
+            self._stager.wait()
+            self._stager.has_dropped &= snapshot
+            self.session.send_logged()
             try:
-                record, offer = fill(writer), writer.offer(alone=self.world_size == 1)
+                record = fill(writer)
             except Exception as problem:
-                offer, error = [], f"the script's state cannot be saved ({type(problem).__name__}: {problem})"
-            channel = self.session.channel
-            folder = channel.snapshot_folder(writer.size) if snapshot else channel.staging_folder(writer.size)
-            share_out = functools.partial(_divide, evenly=not snapshot)
-            locations = self.peers.decide(offer if folder else None, share_out)
-            if folder and locations is not None:
-                error = error or _write(folder, lambda: writer.write_tensors(folder, locations))
+                error = f"the script's state cannot be saved ({type(problem).__name__}: {problem})"[:1000]
+            staged = {
+                "serial": self._shared.saves_begun + 1,
+                "step": self.step,
+                "error": error,
+                "header": {"scriptFormat": FORMAT, "step": self.step, "ranks": self.world_size, **header},
+                "snapshot": snapshot,
+                "stops": stops,
+            }
+            hand_over = self._stager.take(writer, self.peers, staged, is_last=stops or header["ended"])
         self._shared.enter("Training")
-        if folder and locations is None:
-            folder.rmdir()
-        elif folder:
-            record["next"] = peek()
-            error = error or _write(folder, lambda: writer.write_layout(folder, record))
-            self._hand_over(folder, header, error, snapshot=snapshot)
+        if hand_over:
+            hand_over(record | {"next": peek()})
         self.plan()
-        return locations is not None
-
-    def _hand_over(self, folder: Path, header: Json, error: str | None, *, snapshot: bool) -> None:
-        self._shared.saves_begun += 1
-        self.session.channel.tell(
-            "staged",
-            serial=self._shared.saves_begun,
-            step=self.step,
-            path=str(folder),
-            error=error and error[:1000],
-            header={"scriptFormat": FORMAT, "step": self.step, "ranks": self.world_size, **header},
-            snapshot=snapshot,
-        )
+        return hand_over is not None
 
     def fetch(self, name: str) -> Path:
         return Path(self.session.channel.ask("fetch", name=name)["path"])
@@ -181,16 +175,3 @@ class Checkpoints:
 
 
 checkpoints_of = functools.cache(Checkpoints)
-
-
-def _divide(offers: list[Any], *, evenly: bool) -> list[Any]:
-    """None for all, if one rank has no room."""
-    return [None] * len(offers) if None in offers else divide(offers, evenly=evenly)
-
-
-def _write(folder: Path, write: Callable[[], None]) -> str | None:
-    try:
-        write()
-    except OSError as error:
-        return f"cannot write a checkpoint to {folder.parent} ({error.strerror}): make room there"
-    return None

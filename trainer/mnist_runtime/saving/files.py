@@ -1,11 +1,9 @@
 """The files of one loop's state: for each rank a layout, which is a pickle, and the bytes of tensors.
 
-A tensor that several ranks hold is stored once, if all its bytes are the same. So a rank gets back exactly
-what it had, whether that was a replica, a shard, or a table of its own.
+A rank gets back exactly what it had, whether that was a replica, a shard, or a table of its own.
 """
 
 import functools
-import hashlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,11 +15,7 @@ from torch import Tensor
 from mnist_runtime.digests import memory_of
 from mnist_runtime.saving import pickling, shards
 from mnist_runtime.saving.pickling import Refer
-
-Location = tuple[int, int]
-"""The rank whose file holds a tensor's bytes, and their offset in it."""
-Offer = list[tuple[str | None, int]]
-"""The digest and the size of each of a rank's tensors. One without a digest is that rank's alone."""
+from mnist_runtime.saving.tensors import Blob, Location, Tensors, dense_stride
 
 
 class _Entry(NamedTuple):
@@ -37,15 +31,20 @@ class _Entry(NamedTuple):
 
 
 class StateWriter:
-    """Holds the live tensors, so write them before the next step."""
-
     def __init__(self, loop: int, rank: int) -> None:
-        self._loop, self._rank = loop, rank
+        self._rank = rank
         self._sections: dict[str, tuple[bytes, list[tuple[Any, ...]]]] = {}
         self._blobs: list[Tensor] = []
-        self._may_be_shared: list[bool] = []
         self._by_memory: dict[tuple[Any, ...], int] = {}
-        self._locations: list[Location] = []
+        self._replicas: set[int] = set()
+        self._frozen: set[int] = set()
+        self.tensors_file, self.layout_file = _tensors_file(loop, rank), _layout_file(loop, rank)
+        self.locations: list[Location] = []
+
+    def mark(self, *, replicas: Iterable[Any], frozen: Iterable[Any]) -> None:
+        """Names the tensors that other ranks have too, by construction, and those that are not trained."""
+        self._replicas.update(_addresses(replicas))
+        self._frozen.update(_addresses(frozen))
 
     def add(self, name: str, values: Iterable[Any], refer: Refer) -> None:
         entries: list[tuple[Any, ...]] = []
@@ -63,64 +62,31 @@ class StateWriter:
         sharding = shards.describe(tensor) if pickling.is_sharded(tensor) else None
         local = getattr(tensor, "_local_tensor", tensor).detach().resolve_conj().resolve_neg()
         local = local.wait() if hasattr(local, "wait") else local  # a collective's result
-        stride = _dense_stride(local)
+        stride = dense_stride(local)
         memory = (local.device, local.data_ptr(), local.dtype, local.shape, local.stride())
         if (blob := self._by_memory.setdefault(memory, len(self._blobs))) == len(self._blobs):
             self._blobs.append(local)
-            self._may_be_shared.append(sharding is None or shards.has_copies(sharding))
+        if sharding and shards.has_copies(sharding):
+            self._replicas.add(local.data_ptr())
         device, needs_grad = "cpu" if on_host else str(local.device), tensor.requires_grad and tensor.is_leaf
         return _Entry(
             blob, tuple(local.shape), stride, local.dtype, device, needs_grad, sharding and (*sharding,)
         )
 
     @property
-    def size(self) -> int:
-        """At most this many bytes are this rank's to write."""
-        pickled = sum(len(packed) for packed, _ in self._sections.values())
-        return pickled + sum(each.nbytes for each in self._blobs)
+    def pickled_size(self) -> int:
+        return sum(len(packed) for packed, _ in self._sections.values())
 
-    def offer(self, *, alone: bool) -> Offer:
-        for device in {each.device for each in self._blobs if each.is_cuda}:
-            torch.cuda.synchronize(device)  # the script may have work on streams of its own
-        return [
-            (_digest(blob) if shared and not alone else None, blob.nbytes)
-            for blob, shared in zip(self._blobs, self._may_be_shared, strict=True)
-        ]
+    def tensors(self) -> Tensors:
+        """Once all is added. The writer lets go of them."""
+        blobs, self._blobs = self._blobs, []
+        marked = (
+            (each, each.data_ptr() in self._replicas, each.data_ptr() in self._frozen) for each in blobs
+        )
+        return Tensors([Blob(*each) for each in marked], self._rank)
 
-    def write_tensors(self, folder: Path, locations: list[Location]) -> None:
-        self._locations = locations
-        with (folder / _tensors_file(self._loop, self._rank)).open("wb") as file:
-            for blob, location in zip(self._blobs, locations, strict=True):
-                if location == (self._rank, file.tell()):
-                    file.write(memory_of(host := _on_host(blob)))
-                    del host
-        self._blobs = []
-
-    def write_layout(self, folder: Path, record: dict[str, Any]) -> None:
-        layout = {"record": record, "sections": self._sections, "locations": self._locations}
-        (folder / _layout_file(self._loop, self._rank)).write_bytes(pickle.dumps(layout, 5))
-
-
-def divide(offers: list[Offer], *, evenly: bool) -> list[list[Location]]:
-    """Where each rank's tensors go. What ranks have in common is shared out, or else left to the lowest."""
-    holders: dict[str, list[int]] = {}
-    for rank, offer in enumerate(offers):
-        for shared in {key for key, _ in offer if key}:
-            holders.setdefault(shared, []).append(rank)
-    loads, owners = [0] * len(offers), dict[str, int]()
-    for key, size in (each for offer in offers for each in offer):
-        if key and key not in owners:
-            owners[key] = owner = min(holders[key], key=loads.__getitem__) if evenly else holders[key][0]
-            loads[owner] += size
-    places: dict[Any, Location] = {}
-    for rank, offer in enumerate(offers):
-        end = 0
-        for at, (key, size) in enumerate(offer):
-            if (not key or owners[key] == rank) and (key or (rank, at)) not in places:
-                places[key or (rank, at)], end = (rank, end), end + size
-    return [
-        [places[key or (rank, at)] for at, (key, _) in enumerate(offer)] for rank, offer in enumerate(offers)
-    ]
+    def layout(self, record: dict[str, Any]) -> bytes:
+        return pickle.dumps({"record": record, "sections": self._sections, "locations": self.locations}, 5)
 
 
 class StateReader:
@@ -184,21 +150,9 @@ def _tensors_file(loop: int, rank: int) -> str:
     return f"loop-{loop}.tensors-{rank}"
 
 
-def _dense_stride(tensor: Tensor) -> tuple[int, ...]:
-    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    """Without gaps, and in its own memory format. The copy waits for the tensor's own device."""
-    stride = _dense_stride(tensor)
-    if tensor.is_cpu and tensor.stride() == stride:
-        return tensor
-    return torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device="cpu").copy_(tensor)
-
-
-def _digest(tensor: Tensor) -> str:
-    host = _on_host(tensor)
-    return hashlib.sha256(memory_of(host)).hexdigest()
+def _addresses(values: Iterable[Any]) -> Iterator[int]:
+    local = (getattr(each, "_local_tensor", each) for each in values)
+    return (each.data_ptr() for each in local if pickling.is_dense(each))
 
 
 def _device(saved: str, live: set[torch.device]) -> torch.device:

@@ -138,6 +138,9 @@ class ScriptState:
         writer.add(_PLAIN, [*changes.entries, *groups], self.objects.refer)
         held = {id(each) for module in self.modules.values() for each in module.parameters()}
         optimized = {id(each) for own in self.optimizers.values() for each in stateful.parameters_of(own)}
+        trained = (each for module in self.modules.values() for each in module.parameters())
+        frozen = (each for each in trained if not each.requires_grad or id(each) not in optimized)
+        writer.mark(replicas=self._replicas(), frozen=frozen)
         kinds = {}
         for path, value in self.kept.items():
             try:
@@ -153,6 +156,15 @@ class ScriptState:
             "left_out": changes.left_out,
             "at_top": self._sizes_at_top,
         }
+
+    def _replicas(self) -> list[Any]:
+        """The parameters that DDP or DeepSpeed keeps the same on all ranks, and their optimizers' state."""
+        models = [*self.wrappers, *filter(deepspeed_engine.is_engine, self.kept.values())]
+        parameters = [each for model in models for each in model.parameters()]
+        known = set(map(id, parameters))
+        states = (item for each in self.optimizers.values() for item in getattr(each, "state", {}).items())
+        own = (state for key, state in states if id(key) in known and isinstance(state, dict))
+        return [*parameters, *(each for state in own for each in state.values())]
 
     # Restoring
 

@@ -31,16 +31,27 @@ from mnist_store.own_files import foreign_file
 from mnist_store.work import read_work
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.folder.format import FolderFormat
+from mnist_supervisor.folder.held import Key
 from mnist_supervisor.folder.publisher import Publisher
+from mnist_supervisor.folder.snapshots import payload_of
 
 log = logging.getLogger(__name__)
 _OTHER_OUTPUT = "choose another --output, or pass --overwrite to replace it"
+
+
+class HeldSave(NamedTuple):
+    """A snapshot of the last round, whose parts the workers hold."""
+
+    key: Key
+    about: Json
+    is_stored: bool
 
 
 class ResumePoint(NamedTuple):
     checkpoint: Checkpoint | None = None
     borrowed_from: str | None = None
     """The other run's folder, if the run has no checkpoint of its own and resumeFrom names one."""
+    snapshot: HeldSave | None = None
 
 
 class AlreadyFinishedError(Exception):
@@ -60,6 +71,14 @@ class Opening:
 
     def survey(self) -> ResumePoint:
         config, checkpoint, borrowed_from = self._config, None, None
+        snapshots = self._publisher.snapshots
+        if first := snapshots.to_go_on_from():
+            self._look_at(self._publisher.folder)
+            held = HeldSave(first.key, first.about, first.key == snapshots.stored)
+            self._point = ResumePoint(
+                Checkpoint(first.step, first.about["header"], payload_of(first)), None, held
+            )
+            return self._point
         if config.folder and not config.overwrite:
             checkpoint = self._own_checkpoint(self._publisher.folder)
         if checkpoint is None and config.spec.resume_from:
@@ -96,16 +115,22 @@ class Opening:
             if not config.overwrite and self._has_changed(publisher.folder):
                 return None
         point, self._point = self._point, ResumePoint()  # a checkpoint is large
-        publisher.resume(_manifest_text(config, spec), *point)
+        about = point.snapshot.about if point.snapshot else None
+        publisher.resume(_manifest_text(config, spec), point.checkpoint, point.borrowed_from, about)
         return point
 
-    def _own_checkpoint(self, folder: Folder) -> Checkpoint | None:
+    def _look_at(self, folder: Folder) -> None:
+        """Notes its checkpoints, and raises if the run is finished."""
         config = self._config
         self._listing = _checkpoints_listing(folder)  # every start leaves a marker there first
         if result := read(storage.read_result, folder):
             if config.mode == "pod" or config.round:
                 raise AlreadyFinishedError(result)
             raise invalid_config(f"{config.folder} holds a finished run: {_OTHER_OUTPUT}")
+
+    def _own_checkpoint(self, folder: Folder) -> Checkpoint | None:
+        config = self._config
+        self._look_at(folder)
         manifest = read(storage.read_manifest_text, folder) if self._listing else None
         sections = re.findall(r"(?m)^  (recipe|script):", manifest or "")
         if sections and self._format.section not in sections:

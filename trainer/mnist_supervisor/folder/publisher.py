@@ -1,6 +1,5 @@
 """Stores what the ranks hand over, behind the fence. Only rank 0's supervisor begins one."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +18,7 @@ from mnist_store.run import read_notes
 from mnist_store.segments import Flusher
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.folder.resume_check import ResumeCheck
+from mnist_supervisor.folder.snapshots import Snapshots
 
 if TYPE_CHECKING:
     from mnist_supervisor.tracking.tracker import Tracker
@@ -29,8 +29,8 @@ _NOTES_SECONDS = 1.0
 class Publisher:
     """Until `begin`, and in a run without storage, it keeps nothing."""
 
-    def __init__(self, config: WorkerConfig, tracker: "Tracker | None" = None) -> None:
-        self._config, self._tracker = config, tracker
+    def __init__(self, config: WorkerConfig, snapshots: Snapshots, tracker: "Tracker | None" = None) -> None:
+        self._config, self.snapshots, self._tracker = config, snapshots, tracker
         self.store: RunStore | None = None
         self._saver: BackgroundSaver | None = None
         self.check = ResumeCheck(config.resume)
@@ -41,11 +41,9 @@ class Publisher:
         self.newest_step = 0
         """Of the checkpoints that are stored or on their way."""
 
-    @functools.cached_property
+    @property
     def folder(self) -> Folder:
-        """The run's own, opened once, as each S3 client is slow to make."""
-        assert self._config.folder
-        return storage.open_folder(self._config.folder)
+        return self.snapshots.folder
 
     def source_of(self, borrowed_from: str | None) -> Folder:
         """The folder that holds the checkpoint to resume."""
@@ -67,9 +65,12 @@ class Publisher:
         if self._config.overwrite:
             storage.clear_folder(self.folder)
         self.store = RunStore.begin(self.folder, self._config.attempt)
+        self.snapshots.start = self.store.start
 
-    def resume(self, manifest: str, saved: Checkpoint | None, borrowed_from: str | None) -> None:
-        """`saved` is the checkpoint that the ranks go on from. It may be another run's."""
+    def resume(
+        self, manifest: str, saved: Checkpoint | None, borrowed_from: str | None, about: Json | None = None
+    ) -> None:
+        """`saved` is what the ranks go on from. It may be another run's, or a snapshot with its `about`."""
         step = saved.step if saved else 0
         earlier = storage.open_folder(borrowed_from) if borrowed_from else None
 
@@ -82,13 +83,16 @@ class Publisher:
             return
         store.write_manifest(manifest)
         keep = self._config.spec.checkpoint.keep
-        self._saver = BackgroundSaver(store, keep, resumed=None if earlier else saved)
+        stored = SaverState(step=saved.step, time=saved.time) if saved and not earlier else None
+        self._saver = BackgroundSaver(store, keep, stored=self.snapshots.checkpoint if about else stored)
         self._notes = Flusher("notes for checking a resume", self._store_notes, _NOTES_SECONDS)
         self._diagnoses = Flusher("diagnosis", self._store_diagnosis, DIAGNOSIS_SECONDS)
         if saved is None:
             return
         verdict = None if earlier else saved.header.get("resume")
-        notes = retry(lambda: read_notes(earlier or store.folder, saved))
+        notes = (
+            about["notes"].encode() if about else retry(lambda: read_notes(earlier or store.folder, saved))
+        )
         fault = self._config.non_finite
         spoiled_from = fault.step - 1 if fault and fault.step > step else None
         self.check.expect(step, notes, Resume.model_validate(verdict) if verdict else None, spoiled_from)
@@ -120,8 +124,11 @@ class Publisher:
     def save(self, step: int, header: Json, payload: Callable[[], bytes]) -> None:
         if self._saver and step >= self.newest_step:
             self.newest_step = step
-            verdict = self.check.verdict
-            self._saver.submit(step, header | {"resume": verdict and verdict.to_json()}, payload)
+            self._saver.submit(step, self.with_verdict(header), payload)
+
+    def with_verdict(self, header: Json) -> Json:
+        verdict = self.check.verdict
+        return header | {"resume": verdict and verdict.to_json()}
 
     def fail_save(self, step: int, message: str) -> None:
         """A checkpoint that never got as far as the storage."""

@@ -77,6 +77,13 @@ class ResumeCheck:
             save = self._saves.get(step)
             return json.dumps({"formatVersion": FORMAT, "notes": save.notes}).encode() if save else None
 
+    def has_update_after(self, step: int) -> bool:
+        """Whether the notes of the save of `step` are enough to check a resume from it."""
+        with self._lock:
+            notes = self._saves[step].notes if step in self._saves else {}
+            updated = ([each.get("updated") for each in ranks.values()] for ranks in notes.values())
+            return any(all(each) and len(each) == len(notes.get(step, ())) for each in updated)
+
     def finish(self, *, completed: bool) -> None:
         """Judges by what has come, as a rank may have failed before its note."""
         with self._lock:

@@ -1,79 +1,109 @@
-"""The newest snapshot of the ranks' state, which becomes a checkpoint only if the round fails.
+"""A worker's snapshots, over all its rounds. Every save is one, whether or not it is also stored.
 
-What all ranks have in common is in rank 0's part. Worker 0 also keeps the other workers' parts where they
-are small, so that the snapshot outlives their nodes. A shard of FSDP is not, and stays with its worker.
+A save is *whole* once every rank's part is held. A restart in place goes on from the newest such save.
+It is *safe* once it would outlive any one worker: it is stored, or each part has a copy on the next worker.
 """
 
 import contextlib
-import io
-import json
-import shutil
-import zipfile
-from pathlib import Path
+import threading
+from collections.abc import Callable
 
+import mnist_store as storage
 from mnist_api.model import Json
+from mnist_runtime.channel import PAYLOAD_FILE
 from mnist_runtime.errors import RunError
-from mnist_runtime.key_value import KeyValueClient
+from mnist_store import Folder, SaverState
+from mnist_store.parts import Listed, PartWriter
+from mnist_store.starts import Start
 from mnist_supervisor.config import WorkerConfig
+from mnist_supervisor.events import Met
+from mnist_supervisor.folder.held import NO_KEY, HeldParts, Key, Part
+from mnist_supervisor.folder.offers import Offers
+from mnist_supervisor.folder.transfer import Transfer
 from mnist_supervisor.scratch import Scratch
-
-_BYTES_OF_ONE, _BYTES_OF_ALL = 8 << 20, 64 << 20
-_PIECE_BYTES = 400_000  # fits a message
 
 
 class Snapshots:
-    def __init__(self, config: WorkerConfig, values: KeyValueClient, scratch: Scratch) -> None:
-        self._config, self._scratch, self._values = config, scratch, values
-        self._held: dict[int, Json] = {}
+    def __init__(self, config: WorkerConfig, scratch: Scratch) -> None:
+        self.config = config
+        self.held = HeldParts(scratch, has_copies=config.workers > 1)
+        self.offers = Offers()
+        self.transfer = Transfer(config, self.held, self.offers.serve)
+        self.whole = self.safe = self.stored = NO_KEY
+        """The newest save of each kind."""
+        self.checkpoint: SaverState | None = None
+        """What was stored when the last round ended."""
+        self.start: Start | None = None
+        """On worker 0, the newest."""
+        self._folder: Folder | None = None
+        self._writer: PartWriter | None = None
+        self._is_meeting = False
 
     @property
-    def step(self) -> int | None:
-        return max((each["step"] for each in self._held.copy().values()), default=None)
+    def next_worker(self) -> int:
+        """The one that holds the copies of this one's parts."""
+        return (self.config.worker + 1) % self.config.workers
 
-    def hold(self, rank: int, staged: Json) -> None:
-        handed_on = False
-        if self._config.worker and not staged["error"]:
-            with contextlib.suppress(RunError):  # worker 0 is gone, which the supervisor hears too
-                handed_on = self._hand_on(rank, staged)
-        outdated = [staged] if staged["error"] else [self._held.pop(rank, None), handed_on and staged]
-        if not (staged["error"] or handed_on):
-            self._held[rank] = staged
-        for each in outdated:
-            if each:
-                shutil.rmtree(each["path"], ignore_errors=True)
+    @property
+    def folder(self) -> Folder:
+        """The run's own, opened once, as each S3 client is slow to make."""
+        assert self.config.folder
+        self._folder = self._folder or storage.open_folder(self.config.folder)
+        return self._folder
 
-    def take(self) -> dict[int, Json]:
-        """Every part that this worker has, by rank."""
-        held, self._held = self._held, {}
-        if own := held.get(0):
-            others = set(range(own["parts"])) - set(self._config.ranks)
-            held |= {rank: part for rank in others if (part := self._fetch(rank, own))}
-        return held
+    @property
+    def writer(self) -> PartWriter:
+        self._writer = self._writer or PartWriter(self.folder)
+        return self._writer
 
-    def _hand_on(self, rank: int, staged: Json) -> bool:
-        files = list(Path(staged["path"]).iterdir())
-        most = min(_BYTES_OF_ONE, _BYTES_OF_ALL // self._config.world_size)
-        if sum(file.stat().st_size for file in files) > most:
-            return False
-        with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
-            for file in files:
-                archive.write(file, file.name)
-        packed = stream.getvalue()
-        starts = range(0, len(packed), _PIECE_BYTES)
-        for number, at in enumerate(starts):
-            self._values.set(f"snapshot/{rank}/{number}", packed[at : at + _PIECE_BYTES])
-        label = {"serial": staged["serial"], "step": staged["step"], "pieces": len(starts)}
-        self._values.set(f"snapshot/{rank}", json.dumps(label).encode())
-        return True
+    def meet(self, own_address: str, meeting: Met) -> None:
+        def meet() -> None:
+            with contextlib.suppress(RunError):  # worker 0 is gone, which the round hears too
+                self.transfer.meet(own_address, meeting.server, meeting.token)
 
-    def _fetch(self, rank: int, own: Json) -> Json | None:
-        key, serial = f"snapshot/{rank}", own["serial"]
-        if not self._values.has(key) or (label := json.loads(self._values.get(key)))["serial"] != serial:
-            return None
-        packed = b"".join(self._values.get(f"{key}/{number}") for number in range(label["pieces"]))
-        folder = self._scratch.staging_folder(len(packed))
-        try:
-            zipfile.ZipFile(io.BytesIO(packed)).extractall(folder)
-        except (zipfile.BadZipFile, OSError):  # the next one had begun to replace it, or there is no room
-            return None
-        return own | {"step": label["step"], "path": str(folder)}
+        if self.config.workers > 1 and self.config.folder and not self._is_meeting:
+            self._is_meeting = True
+            threading.Thread(target=meet, daemon=True).start()
+
+    def hear(self, message: Json) -> None:
+        """Worker 0's word on the newest saves."""
+        for name in ("whole", "safe", "stored"):
+            setattr(self, name, max(getattr(self, name), tuple(message.get(name, NO_KEY))))
+        self.held.keep_only(self.whole, self.safe)
+
+    def to_go_on_from(self) -> Part | None:
+        """On worker 0, rank 0's part of the newest whole save, unless a newer one is stored."""
+        part = self.held.of(self.whole).get(0)
+        is_newest = part and self.whole >= self.stored and part.step >= self.stored_step
+        return part if part and part.about and is_newest else None
+
+    def disown(self) -> None:
+        """On worker 0. None that it holds is resumed or stored."""
+        for part in self.held.all():
+            part.about = {}
+
+    @property
+    def stored_step(self) -> int:
+        return (self.checkpoint and self.checkpoint.step) or 0
+
+    def is_news(self, part: Part) -> bool:
+        is_later = part.step > self.stored_step or (part.is_loops_end and part.step == self.stored_step)
+        return is_later and part.key > self.stored
+
+    def store(self, part: Part, start: Start, is_wanted: Callable[[], bool]) -> dict[str, Listed]:
+        """Its files, but for a payload, which goes inside the checkpoint's own."""
+        listing = {}
+        for name, sizes in part.files.items():
+            if name != PAYLOAD_FILE and not (path := part.folder / name).is_fifo():
+                with path.open("rb") as content:
+                    listing[name] = self.writer.write(start.stem(part.step), name, content, sizes, is_wanted)
+        return listing
+
+
+def payload_of(part: Part) -> bytes:
+    return (part.folder / PAYLOAD_FILE).read_bytes() if PAYLOAD_FILE in part.files else b""
+
+
+def key_of(message: Json) -> Key:
+    number, serial = message["key"]
+    return number, serial

@@ -32,7 +32,7 @@ from mnist_supervisor.folder.work_undo import close_journal, journal_of, journal
 from mnist_supervisor.project import code
 
 if TYPE_CHECKING:  # they import boto3
-    from mnist_supervisor.folder.work_copy import Held, Writers
+    from mnist_supervisor.folder.work_copy import Held, WorkCopy, Writers
     from mnist_supervisor.folder.work_sync import Follower, Leader
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ class WorkFolder:
         self._is_shared = isinstance(self._run, VolumeFolder)
         self.path = (self._run.path if isinstance(self._run, VolumeFolder) else scratch) / WORK_FOLDER
         self.journal: Journal | None = None
+        self._copy: WorkCopy | None = None
         self._follower: Follower | None = None
         self._leader: Leader | None = None
         self._code: set[str] = set()
@@ -55,6 +56,11 @@ class WorkFolder:
     @property
     def is_copy(self) -> bool:
         return self._run is not None and not self._is_shared
+
+    @property
+    def has_lost_changes(self) -> bool:
+        """On worker 0, after `await_end`: whether the next start finds older files than this one left."""
+        return self._leader is not None and not self._leader.is_last_stored
 
     def refuse_if_foreign(self) -> None:
         """With --overwrite too, as the next one would delete it."""
@@ -114,6 +120,10 @@ class WorkFolder:
         if self._leader:
             self._leader.catch_up()
 
+    def has_news(self) -> bool:
+        """Whether this worker has files that a checkpoint might name, and the storage lacks."""
+        return self._copy is not None and self._copy.has_news()
+
     def _begin_journal(self, start: Start | None, *, undo: bool) -> None:
         journal = journal_of(self.path, start.name if start else f"{self._config.round:06d}")
         for earlier in journals_beside(self.path):
@@ -135,7 +145,7 @@ class WorkFolder:
         assert self.journal
         copy.restore(stored, lambda: self._add_code(stored))
         make_pieces = functools.partial(PieceWriter, run, start, pieces_in(stored.entries))
-        self._follower = Follower(self._peers, copy, self.journal, make_pieces)
+        self._copy, self._follower = copy, Follower(self._peers, copy, self.journal, make_pieces)
         if self._config.leads:
             retry(lambda: run.cancel_writes(WORK_FOLDER))
             seconds = self._config.spec.checkpoint.every_seconds

@@ -110,6 +110,12 @@ class WorkCopy:
                     self._kept[name] = self._files.enter_context(_open(each)), None
         return bool(self._changed or self._removed)
 
+    def has_news(self) -> bool:
+        """Whether a file other than a log is not stored as it is. For any thread."""
+        found = scan(self.path, skip=_CACHES).items()
+        files = ((name, each) for name, each in found if each.entry.kind != "folder" and not is_log(name))
+        return any(self._held.get(name, (None,))[0] != each for name, each in files)
+
     def is_unchanged(self, journal: Journal, group: int) -> bool:
         """Since the look. A log may have grown."""
         now = without_unfinished(scan(self.path, skip=_CACHES), journal, group)

@@ -25,7 +25,7 @@ class WorkPeers:
         absent: Callable[[], set[int]],
     ) -> None:
         """`post` reaches worker 0, and its `broadcast` every worker. Both come out in `hear`."""
-        self._worker, self._post, self._broadcast, self.absent = config.worker, post, broadcast, absent
+        self._worker, self._post, self.broadcast, self.absent = config.worker, post, broadcast, absent
         self.everyone = frozenset(range(config.workers))
         self.orders: queue.SimpleQueue[Json] = queue.SimpleQueue()
         self.ended: set[int] = set()
@@ -55,7 +55,7 @@ class WorkPeers:
 
     def tell(self, order: str, **arguments: object) -> None:
         self._serial += 1
-        self._broadcast({"kind": KIND, "order": order, "serial": self._serial, "arguments": arguments})
+        self.broadcast({"kind": KIND, "order": order, "serial": self._serial, "arguments": arguments})
 
     def ask(
         self, order: str, workers: frozenset[int], is_wanted: Callable[[], bool], **arguments: object

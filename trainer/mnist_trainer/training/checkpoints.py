@@ -54,7 +54,8 @@ class Checkpointer:
             self.wait()
 
     def snapshot_folder(self) -> Path | None:
-        return self._channel.snapshot_folder(self._size, alone=True)
+        self.wait()
+        return self._channel.part_folder(self._size, snapshot=True, alone=True).folder
 
     def wait(self) -> None:
         """Until the supervisor has been told of the last one."""
@@ -62,7 +63,7 @@ class Checkpointer:
             self._staging.join()
 
     def stage_files(self, files: dict[str, bytes]) -> Path:
-        folder = self._channel.staging_folder(sum(map(len, files.values())), alone=True)
+        folder = self._channel.staging_folder(sum(map(len, files.values())))
         try:
             for name, content in files.items():
                 (folder / name).write_bytes(content)
@@ -71,7 +72,9 @@ class Checkpointer:
         return folder
 
     def _stage(self, step: int, header: Json, state: TrainingState, snapshot_folder: Path | None) -> None:
-        folder, error = snapshot_folder or self._channel.staging_folder(self._size, alone=True), None
+        folder = snapshot_folder or self._channel.part_folder(self._size, snapshot=False, alone=True).folder
+        assert folder
+        error = None
         try:
             with (folder / PAYLOAD_FILE).open("wb") as stream:
                 torch.save(vars(state), stream)
@@ -85,6 +88,7 @@ class Checkpointer:
             step=step,
             parts=1,
             path=str(folder),
+            files={PAYLOAD_FILE: None},
             error=error,
             header=header,
             snapshot=snapshot_folder is not None,

@@ -1,0 +1,155 @@
+"""How a rank hands its part of a save to its supervisor.
+
+| the part | its tensors go |
+| --- | --- |
+| is large, and the loop goes on | into the buffer, and from there to a file in the background |
+| is small or the last, or memory is short | straight to a file |
+| has no room in a file | through a pipe, from which the supervisor stores them |
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from torch import Tensor
+
+from mnist_runtime.digests import memory_of
+from mnist_runtime.divergence import worst_value
+from mnist_runtime.link import Json
+from mnist_runtime.loops.peers import Peers
+from mnist_runtime.saving.buffer import Buffer
+from mnist_runtime.saving.files import StateWriter
+from mnist_runtime.saving.tensors import LARGE_STATE, Division, Offer, Tensors, divide
+from mnist_runtime.session import Session
+from mnist_runtime.sync import StepSync
+
+_MOST_TIMES_THE_COPY = 4  # what the background's work counts for. A file's first writing takes far longer
+
+
+class Stager:
+    def __init__(self, session: Session, sync: StepSync) -> None:
+        self._session, self._channel, self._sync = session, session.channel, sync
+        self._buffer = Buffer()
+        self._last: Division | None = None
+        self._thread: threading.Thread | None = None
+        self._checks_in_loop = False
+        self.has_dropped = False
+        """Set when a part was not handed over, as it may not be finite. The next save finds out."""
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def take(
+        self, writer: StateWriter, peers: Peers, staged: Json, *, is_last: bool
+    ) -> Callable[[Json], None] | None:
+        """All that needs the live tensors. Every rank must call it. `staged` describes the save.
+
+        Returns a function that hands the part over with its record, or None if a rank has no room for it.
+        """
+        tensors, buffer = writer.tensors(), self._buffer
+        share = tensors.share(peers.world_size)
+        room = self._channel.part_folder(
+            share + writer.pickled_size, snapshot=staged["snapshot"], copy_size=share - buffer.pinned_bytes
+        )
+        if not room.fits_copy:
+            buffer.release()
+        copies = room.fits_copy and tensors.size >= LARGE_STATE and not (is_last or room.needs_pipe)
+        defers = copies and not self._checks_in_loop
+        self._session.check_before_saving(unless=tensors.large_on_host() if defers else set())
+        began, offer = time.thread_time(), Offer()
+        if room.folder and not staged["error"]:
+            offer = tensors.offer(
+                alone=peers.world_size == 1, buffer=buffer if copies else None, last=self._last
+            )
+        locations = peers.decide(offer if room.folder else None, _divide)
+        if not room.folder or locations is None:
+            buffer.set_aside()
+            return None
+        staged |= {"path": str(room.folder), "files": {}}
+        if staged["error"]:
+            return lambda _: self._hand_over(self._counted(staged))
+        writer.locations = tensors.take(locations)
+        file, pieces = room.folder / writer.tensors_file, tensors.pieces()
+        for other in set(room.folder.iterdir()) - {file}:  # the folder has been used before
+            other.unlink()
+        staged["files"][file.name] = pieces
+        if not copies:
+            _try(staged, lambda: self._write(file, tensors.write, staged, through_pipe=room.needs_pipe))
+            return lambda record: self._hand_over(self._with_layout(staged, writer, record))
+        copied, self._last = tensors.copy(buffer, lambda size: self._reserve(size, tensors)), tensors.division
+        most_seconds = 0 if tensors.is_on_gpu else _MOST_TIMES_THE_COPY * (time.thread_time() - began)
+
+        def hand_over(record: Json) -> None:
+            arguments = (
+                self._with_layout(staged, writer, record),
+                file,
+                copied if defers else [],
+                most_seconds,
+            )
+            self._thread = threading.Thread(target=self._write_copy, args=arguments, name="mnist-saving")
+            self._thread.start()
+
+        return hand_over
+
+    def _reserve(self, size: int, tensors: Tensors) -> bool:
+        with self._sync.only_once():
+            return self._buffer.reserve(size, pinned=tensors.is_on_gpu)
+
+    def _write(
+        self, file: Path, write: Callable[[IO[bytes]], Any], staged: Json, *, through_pipe: bool = False
+    ) -> None:
+        if through_pipe:
+            os.mkfifo(file)
+        # Not emptied first, as the pages that it has are much quicker to fill than new ones.
+        with os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "wb") as stream:
+            if through_pipe:
+                self._channel.ask("piping", **staged)
+            else:
+                stream.truncate(sum(staged["files"][file.name]))
+            write(stream)
+
+    def _write_copy(self, staged: Json, file: Path, unchecked: list[Tensor], most_seconds: float) -> None:
+        """Training on a CPU gives up a core for this, so it counts towards the cost of a snapshot."""
+        content = memory_of(self._buffer.content[: sum(staged["files"][file.name])])
+        if any(map(worst_value, unchecked)):
+            self._checks_in_loop = self.has_dropped = staged["dropped"] = True
+        else:
+            _try(staged, lambda: self._write(file, lambda stream: stream.write(content), staged))
+        self._buffer.set_aside()
+        self._hand_over(staged)
+        if staged["snapshot"]:
+            self._sync.charge(min(time.thread_time(), most_seconds))
+
+    def _with_layout(self, staged: Json, writer: StateWriter, record: Json) -> Json:
+        file, layout = Path(staged["path"], writer.layout_file), writer.layout(record)
+        _try(staged, lambda: file.write_bytes(layout))
+        staged["files"][file.name] = None
+        return self._counted(staged)
+
+    def _counted(self, staged: Json) -> Json:
+        self._session.shared.saves_begun += 1
+        return staged
+
+    def _hand_over(self, staged: Json) -> None:
+        self._channel.tell("staged", **staged)
+
+
+def _divide(offers: list[Any]) -> list[Any]:
+    """None for all, if one rank has no room."""
+    return [None] * len(offers) if None in offers else divide(offers)
+
+
+def _try(staged: Json, write: Callable[[], object]) -> None:
+    try:
+        write()
+    except OSError as error:
+        where = Path(staged["path"]).parent
+        staged["error"] = f"cannot write a checkpoint to {where} ({error.strerror}): make room there"

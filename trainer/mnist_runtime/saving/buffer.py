@@ -1,0 +1,74 @@
+"""The memory that a rank copies its tensors to, so that its loop need not wait for a file."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+
+class Buffer:
+    """It is kept from save to save, as new memory costs several times what the copy does.
+
+    Between two saves the kernel may take it back, so it is never what a pod is killed for. For a GPU it is
+    pinned, and stays.
+    """
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+        self._is_pinned = False
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self.content = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    @property
+    def pinned_bytes(self) -> int:
+        return len(self.content) if self._is_pinned else 0
+
+    def reserve(self, size: int, *, pinned: bool) -> bool:
+        """Makes room for `size` bytes. Returns whether that took new memory, in which nothing is left."""
+        if size <= len(self.content) <= 2 * size + mmap.PAGESIZE:
+            return False
+        self.release()
+        self._memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._advise("MADV_HUGEPAGE")
+        self._advise("MADV_DONTFORK")  # or each new worker of a loader would make the next copy slow
+        with torch.inference_mode(False):
+            self.content = torch.frombuffer(self._memory, dtype=torch.uint8).zero_()
+        if pinned:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.content.data_ptr(), size, 0))
+            self._is_pinned = True
+        return True
+
+    def copy(self, offset: int, source: Tensor) -> None:
+        """`source` is bytes. Call `await_copies` before it changes."""
+        target = self.content[offset : offset + len(source)]
+        if not source.is_cuda:
+            target.copy_(source)
+            return
+        if source.device not in self._streams:
+            self._streams[source.device] = torch.cuda.Stream(source.device)
+        stream = self._streams[source.device]
+        stream.wait_stream(torch.cuda.current_stream(source.device))
+        source.record_stream(stream)
+        with torch.cuda.stream(stream):
+            target.copy_(source, non_blocking=True)
+
+    def await_copies(self) -> None:
+        for stream in self._streams.values():
+            stream.synchronize()
+
+    def set_aside(self) -> None:
+        """Its content is no longer needed."""
+        if not self._is_pinned:
+            self._advise("MADV_FREE")
+
+    def release(self) -> None:
+        if self._is_pinned:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self.content.data_ptr()))
+        self._memory, self._is_pinned = None, False
+        self.content = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def _advise(self, name: str) -> None:
+        if self._memory is not None and hasattr(mmap, name):
+            with contextlib.suppress(OSError):  # the kernel may be built without it
+                self._memory.madvise(getattr(mmap, name))

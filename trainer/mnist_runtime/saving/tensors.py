@@ -1,0 +1,203 @@
+"""The bytes of a rank's tensors in one save: which rank writes which, and their way into a file.
+
+Two ranks' tensors are stored once only if they are the same. Small ones are compared by SHA-256. For large
+ones that takes ten times as long as a copy, so only replicas are compared, which are the same by
+construction. As a script can undo that, a checksum of all their bytes must agree too.
+"""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable
+from typing import IO, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mnist_runtime.digests import memory_of
+from mnist_runtime.saving.buffer import Buffer
+
+Location = tuple[int, int]
+"""The rank whose file holds a tensor's bytes, and their offset in it."""
+Offer = list[tuple[str | None, int]]
+"""The digest and the size of each of a rank's tensors. One without a digest is that rank's alone."""
+LARGE_STATE = 32 << 20
+"""From here on, ranks divide what they have in common, and write it in the background."""
+_LARGE_TENSOR = 128 << 10
+_COLUMNS, _ROWS = 4093, 32
+"""A block of 64-bit words, which fits a core's cache. No matrix has a width that shares this prime."""
+_ALIGNMENT = 64
+_SMALL_PIECE, _LARGEST_PIECE = 4 << 20, 16 << 20
+
+
+class Blob(NamedTuple):
+    tensor: Tensor
+    is_replica: bool
+    is_frozen: bool
+    """Whether it is likely to be the same in the next save. That decides only where it lies."""
+
+
+class Division(NamedTuple):
+    """Of one save, as one rank sees it."""
+
+    sizes: list[int]
+    own: dict[int, int]
+    """The offset of each blob that this rank writes, in rising order."""
+
+    @property
+    def size(self) -> int:
+        return max((offset + self.sizes[at] for at, offset in self.own.items()), default=0)
+
+
+class Tensors:
+    """Holds the live tensors, so copy or write them before the next step."""
+
+    def __init__(self, blobs: list[Blob], rank: int) -> None:
+        self._order = sorted(range(len(blobs)), key=lambda at: not blobs[at].is_frozen)
+        self._blobs, self._rank = [blobs[at] for at in self._order], rank
+        self._sizes = [each.tensor.nbytes for each in self._blobs]
+        self._copied: Division | None = None
+        self.division = Division(self._sizes, {})
+        self.size = sum(self._sizes)
+        self.is_on_gpu = any(each.tensor.is_cuda for each in blobs)
+
+    def share(self, world_size: int) -> int:
+        """About how many bytes this rank will write."""
+        common = sum(each.tensor.nbytes for each in self._blobs if each.is_replica)
+        return self.size - common + (common // world_size if common >= LARGE_STATE else common)
+
+    def large_on_host(self) -> set[tuple[int, int]]:
+        """The address and the size of each tensor that `copies` has, here or on another rank."""
+        return {(each.data_ptr(), each.nbytes) for each, *_ in self._blobs if _is_large_on_host(each)}
+
+    def offer(self, *, alone: bool, buffer: Buffer | None = None, last: Division | None = None) -> Offer:
+        """With a `buffer`, it also copies what was this rank's in the `last` save, and so reads it once."""
+        for device in {each.tensor.device for each in self._blobs if each.tensor.is_cuda}:
+            torch.cuda.synchronize(device)  # the script may have work on streams of its own
+        if buffer and last and last.sizes == self._sizes and last.size <= len(buffer.content):
+            self._copied = last
+        offer: Offer = []
+        replicas = itertools.count()
+        for at, (blob, size) in enumerate(zip(self._blobs, self._sizes, strict=True)):
+            offset, digest = self._copied.own.get(at) if self._copied else None, None
+            if blob.is_replica and size >= _LARGE_TENSOR and not alone:
+                digest = f"{next(replicas)} {_checksum(_bytes_of(blob.tensor), buffer, offset)}"
+            else:
+                if buffer and offset is not None:
+                    buffer.copy(offset, _bytes_of(blob.tensor))
+                if size < _LARGE_TENSOR and not alone:
+                    digest = hashlib.sha256(memory_of(_host := _bytes_of(blob.tensor).cpu())).hexdigest()
+            offer.append((digest, size))
+        if buffer:
+            buffer.await_copies()
+        return offer
+
+    def take(self, locations: list[Location]) -> list[Location]:
+        """Notes this rank's answer from `divide`. Returns it in the order in which the blobs were given."""
+        firsts = {offset: at for at, (rank, offset) in reversed([*enumerate(locations)])
+                  if rank == self._rank and self._sizes[at]}  # fmt: skip
+        self.division = Division(self._sizes, {firsts[offset]: offset for offset in sorted(firsts)})
+        return [each for _, each in sorted(zip(self._order, locations, strict=True))]
+
+    def pieces(self) -> list[int]:
+        """The sizes in which to store the file. A tensor that has not changed gives the same pieces again."""
+        ends, last = [0], None
+        for at, offset in self.division.own.items():
+            size, kind = self._sizes[at], self._blobs[at].is_frozen
+            if offset > ends[-1] and (kind != last or max(size, offset - ends[-1]) >= _SMALL_PIECE):
+                ends.append(offset)
+            ends += range(offset + _LARGEST_PIECE, offset + size, _LARGEST_PIECE)
+            last = kind
+        ends += [self.division.size] if self.division.size > ends[-1] else []
+        return [end - begin for begin, end in itertools.pairwise(ends)]
+
+    def write(self, file: IO[bytes]) -> None:
+        end = 0
+        for at, offset in self.division.own.items():
+            file.write(bytes(offset - end))
+            file.write(memory_of(host := _bytes_of(self._blobs[at].tensor).cpu()))
+            end = offset + len(host)
+
+    def copy(self, buffer: Buffer, reserve: Callable[[int], bool]) -> list[Tensor]:
+        """Makes the buffer begin as the file does. Returns the copies of the large tensors on the host."""
+        is_there = not reserve(self.division.size) and self._copied == self.division
+        copies, end = [], 0
+        for at, offset in self.division.own.items():
+            tensor = self._blobs[at].tensor
+            if offset > end:
+                buffer.content[end:offset] = 0
+            if not is_there:
+                buffer.copy(offset, _bytes_of(tensor))
+            end = offset + self._sizes[at]
+            if _is_large_on_host(tensor):
+                copies.append(buffer.content[offset:end].view(tensor.dtype))
+        buffer.await_copies()
+        return copies
+
+
+def divide(offers: list[Offer]) -> list[list[Location]]:
+    """Where each rank's tensors go. What ranks have in common is shared out, or if small left to the lowest.
+
+    Tensors come in the same order in each save, so one that does not change stays where it was.
+    """
+    holders: dict[str, list[int]] = {}
+    sizes = {key: size for offer in offers for key, size in offer if key}
+    for rank, offer in enumerate(offers):
+        for shared in {key for key, _ in offer if key}:
+            holders.setdefault(shared, []).append(rank)
+    evenly = sum(size for key, size in sizes.items() if len(holders[key]) > 1) >= LARGE_STATE
+    loads, owners = [0] * len(offers), dict[str, int]()
+    for digest, size in sizes.items():
+        is_shared_out, ranks = evenly and size >= _LARGE_TENSOR, holders[digest]
+        owners[digest] = owner = min(ranks, key=loads.__getitem__) if is_shared_out else ranks[0]
+        loads[owner] += size * is_shared_out
+    places: dict[object, Location] = {}
+    for rank, offer in enumerate(offers):
+        end = 0
+        for at, (key, size) in enumerate(offer):
+            if (not key or owners[key] == rank) and (key or (rank, at)) not in places:
+                places[key or (rank, at)] = rank, end
+                end += _ALIGNMENT * math.ceil(size / _ALIGNMENT)
+    return [
+        [places[key or (rank, at)] for at, (key, _) in enumerate(offer)] for rank, offer in enumerate(offers)
+    ]
+
+
+def dense_stride(tensor: Tensor) -> tuple[int, ...]:
+    return (tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")).stride()
+
+
+def _is_large_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.nbytes >= _LARGE_TENSOR
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """Without gaps, in its own memory format, and on its own device."""
+    if not tensor.numel():
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    if tensor.stride() != (stride := dense_stride(tensor)):
+        tensor = tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+    if not (tensor.is_cpu or tensor.is_cuda):
+        tensor = torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _checksum(content: Tensor, buffer: Buffer | None, offset: int | None) -> str:
+    """Of the sums of all 64-bit words, by their column. With an `offset`, it also copies them there."""
+    content = content.clone() if content.storage_offset() % 8 else content
+    in_rows = len(content) - len(content) % (8 * _COLUMNS)
+    rows = content[:in_rows].view(torch.int64).view(-1, _COLUMNS)
+    if buffer and offset is not None and content.is_cpu:
+        sums = rows.new_zeros(_COLUMNS)
+        targets = buffer.content[offset : offset + in_rows].view(torch.int64).view(-1, _COLUMNS)
+        for block, target in zip(rows.split(_ROWS), targets.split(_ROWS), strict=True):
+            target.copy_(block)
+            sums += block.sum(0)
+        buffer.copy(offset + in_rows, content[in_rows:])
+    else:
+        if buffer and offset is not None:
+            buffer.copy(offset, content)
+        in_blocks = len(rows) - len(rows) % _ROWS
+        sums = rows[:in_blocks].view(-1, _ROWS, _COLUMNS).sum(1).sum(0) + rows[in_blocks:].sum(0)
+    rest = torch.cat([sums.view(torch.uint8), content[in_rows:]]).cpu()
+    return f"{len(content)} {hashlib.sha256(memory_of(rest)).hexdigest()}"
