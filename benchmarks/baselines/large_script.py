@@ -1,0 +1,125 @@
+"""A script with gigabytes of state, on two ranks. It prints the moments that benchmarks/large_state.py needs.
+
+| --saver | does |
+| --- | --- |
+| steps | leaves all to mnist_runtime |
+| async | calls `async_save` with a kept stager, then times bare copies, and ends with a `torch.save` |
+| load | loads that file, and takes one step |
+"""
+
+import argparse
+import json
+import os
+import time
+
+import torch
+import torch._dynamo  # which the optimizer would import, within what counts as building
+import torch.distributed as dist
+from torch import nn
+
+_LAYER_BYTES = 4 * 2048 * 2048
+_PAUSE_SECONDS = 3  # after each save, as they are far apart in a real run
+
+
+def tell(event, **figures):
+    print(f"{json.dumps({'event': event, 'time': time.time(), **figures})}\n", end="", flush=True)
+
+
+def build(flags):
+    """With Adam, a layer that is trained takes three times its size."""
+    units = round(flags.gigabytes * 1e9 / _LAYER_BYTES)
+    frozen = round(units * flags.frozen)
+    trained = max(1, (units - frozen) // 3) * (dist.get_world_size() if flags.fsdp else 1)
+    model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(frozen + trained)))
+    for number, layer in enumerate(model):
+        layer.requires_grad_(number * trained % len(model) < trained)
+    if flags.fsdp:
+        from torch.distributed.fsdp import fully_shard
+
+        for each in (*model, model):
+            fully_shard(each)
+    else:
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return model, torch.optim.Adam([each for each in model.parameters() if each.requires_grad], fused=True)
+
+
+def train(model, optimizer):
+    tell("step begins")
+    optimizer.zero_grad()
+    model(torch.randn(2, 2048)).sum().backward()
+    optimizer.step()
+    dist.barrier()
+    tell("step ends")
+
+
+def with_steps(model, optimizer, flags):
+    import mnist_runtime as run
+
+    began = None
+    for _ in run.steps(range(1000), max_steps=flags.saves + 3):
+        if began:
+            tell("saved", seconds=time.perf_counter() - began)
+            time.sleep(_PAUSE_SECONDS)
+        train(model, optimizer)
+        began = time.perf_counter()
+
+
+def with_async_save(model, optimizer, flags):
+    from torch.distributed.checkpoint import async_save
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+    def state():
+        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+    stager = DefaultStager(StagingOptions(False, False, False, False))  # all four are for GPUs or a process
+    for _ in range(flags.saves):
+        train(model, optimizer)
+        began = time.perf_counter()
+        saving = async_save(state(), checkpoint_id=f"{flags.folder}/async", async_stager=stager)
+        tell("saved", seconds=time.perf_counter() - began)
+        saving.result()
+    tell("saves are over")
+    stager.close()
+    moments = (each for own in optimizer.state.values() for each in own.values())
+    tensors = [getattr(each, "_local_tensor", each).detach() for each in (*model.parameters(), *moments)]
+    copies = [each.clone() for each in tensors]
+    for _ in range(flags.saves):
+        dist.barrier()
+        began = time.perf_counter()
+        for copy, each in zip(copies, tensors, strict=True):
+            copy.copy_(each)
+        tell("copied", seconds=time.perf_counter() - began, bytes=sum(each.nbytes for each in copies))
+    torch.save(state(), f"{flags.folder}/{dist.get_rank()}.pt")
+
+
+def with_load(model, optimizer, flags):
+    saved = torch.load(f"{flags.folder}/{dist.get_rank()}.pt", weights_only=False)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    dist.barrier()
+    train(model, optimizer)
+
+
+def main():
+    savers = {"steps": with_steps, "async": with_async_save, "load": with_load}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--saver", choices=savers, required=True)
+    parser.add_argument("--gigabytes", type=float, required=True, help="of each rank's state")
+    parser.add_argument("--frozen", type=float, default=0, help="a share of that")
+    parser.add_argument("--fsdp", action="store_true")
+    parser.add_argument("--saves", type=int, required=True)
+    parser.add_argument("--folder")
+    flags = parser.parse_args()
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    dist.barrier()
+    began = time.perf_counter()
+    model, optimizer = build(flags)
+    dist.barrier()
+    tell("built", seconds=time.perf_counter() - began, pid=os.getpid())
+    savers[flags.saver](model, optimizer, flags)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,190 @@
+"""Saving and resuming gigabytes of state with steps(), against plain PyTorch. Two ranks on the CPU."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.table import Row
+from mnist_supervisor.ranks.command import HUGE_PAGES
+from tests.programs import free_ports
+
+TITLE = "Gigabytes of state"
+_GIGABYTES = float(os.environ.get("GIGABYTES", 1.5))
+_SAVES, _RESTARTS = 6, 3
+_SCRIPT = sys.executable, str(Path(__file__).with_name("baselines") / "large_script.py")
+_VARIABLES = {"RES_OPTIONS": "attempts:0", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | HUGE_PAGES
+
+
+class _Run:
+    """Follows what its processes print, and their memory."""
+
+    def __init__(self, folder: Path, *starts: tuple[Sequence[str], dict[str, str]]) -> None:
+        self._log, self.began, self.peak_bytes = Path(tempfile.mkstemp(dir=folder)[1]), time.time(), 0
+        with self._log.open("a") as log:
+            self._processes = [
+                subprocess.Popen(
+                    command, cwd=folder, env=os.environ | _VARIABLES | own, stdout=log, stderr=log
+                )
+                for command, own in starts
+            ]
+
+    def events(self, name: str) -> list[dict]:
+        every = map(json.loads, re.findall(r'\{"event.*\}', self._log.read_text()))
+        return [each for each in every if each["event"] == name]
+
+    def await_event(self, name: str, count: int) -> dict:
+        """Until both ranks have told of it so many times. Returns the later one's."""
+        while len(found := self.events(name)) < 2 * count:
+            if all(each.poll() is not None for each in self._processes) and found == self.events(name):
+                raise RuntimeError(f"it ended before {name!r}:\n{self._log.read_text()[-3000:]}")
+            self.peak_bytes = max(self.peak_bytes, sum(map(_own_memory, self._family())))
+            time.sleep(0.1)
+        return found[2 * count - 1]
+
+    def slower_rank(self, name: str) -> list[float]:
+        seconds = [each["seconds"] for each in self.events(name)]
+        return list(map(max, seconds[::2], seconds[1::2]))
+
+    def _family(self) -> list[psutil.Process]:
+        family = []
+        for each in self._processes:
+            with contextlib.suppress(psutil.Error):
+                family += [top := psutil.Process(each.pid), *top.children(recursive=True)]
+        return family
+
+    def wait(self) -> None:
+        if any(each.wait() for each in self._processes):
+            raise RuntimeError(self._log.read_text()[-3000:])
+
+    def close(self) -> None:
+        for each in self._family():
+            with contextlib.suppress(psutil.Error):
+                each.kill()
+        for each in self._processes:
+            each.wait()
+
+
+def _own_memory(process: psutil.Process) -> int:
+    """All but files' pages, which a pod is not killed for."""
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return sum(int(each) << 10 for each in re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))
+    return 0
+
+
+def _plain(folder: Path, saver: str, flags: list[str]) -> contextlib.closing[_Run]:
+    command = [*_SCRIPT, f"--saver={saver}", f"--folder={folder}", f"--saves={_SAVES}", *flags]
+    meeting = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_ports("127.0.0.1", 1)[0]),
+        "WORLD_SIZE": "2",
+    }
+    return contextlib.closing(_Run(folder, *((command, meeting | {"RANK": rank}) for rank in "01")))
+
+
+def _ours(folder: Path, flags: list[str]) -> contextlib.closing[_Run]:
+    """With a checkpoint after every step."""
+    own = ["--gpus-per-worker=0", "--workers=2", "--output=run", f"--max-restarts={_RESTARTS}"]
+    own += ["--checkpoint-every-steps=1", "--checkpoint-every-seconds=0"]
+    command = [sys.executable, "-m", "mnist_trainer", *own, "--", *_SCRIPT, "--saver=steps", "--saves=100"]
+    return contextlib.closing(_Run(folder, ([*command, *flags], {})))
+
+
+def _restart_seconds(run: _Run, since: float, start: int) -> tuple[float, float]:
+    """Until the first step of the `start`-th start begins, and until it ends. Without building the model."""
+    built = run.await_event("built", start)
+    earlier = [len([each for each in run.events(name) if each["time"] < built["time"]]) for name in _STEP]
+    moments = []
+    for name, count in zip(_STEP, earlier, strict=True):
+        run.await_event(name, (count + 3) // 2)
+        moments.append(run.events(name)[count + 1]["time"] - since - built["seconds"])
+    return moments[0], moments[1]
+
+
+_STEP = "step begins", "step ends"
+
+
+def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
+    with _plain(folder, "async", flags) as plain:
+        plain.await_event("saves are over", 1)
+        plain.wait()
+    cold, warm = [], []
+    for _ in range(_RESTARTS):
+        with _plain(folder, "load", flags) as loading:
+            cold.append(_restart_seconds(loading, loading.began, 1))
+    for file in (*folder.glob("*.pt"), *folder.glob("async/*")):
+        file.unlink()
+    with _ours(folder, flags) as ours:
+        ours.await_event("saved", _SAVES)
+        saves, peak_bytes = ours.slower_rank("saved"), ours.peak_bytes
+        for start in range(2, 2 + _RESTARTS):
+            ours.await_event("step ends", len(ours.events("step ends")) // 2 + (1 if start == 2 else 3))
+            ours.await_event("step begins", len(ours.events("step ends")) // 2 + 1)
+            killed = time.time()
+            os.kill(ours.events("built")[-1]["pid"], signal.SIGKILL)
+            warm.append(_restart_seconds(ours, killed, start))
+
+    size = plain.events("copied")[0]["bytes"] / 1e9
+    bare, asynchronous = (median(plain.slower_rank(name)[1:]) for name in ("copied", "saved"))
+    for rival, theirs, most in (
+        ("a bare copy", bare, 1.25),
+        ("`async_save`", asynchronous, None if "--fsdp" in flags else 1),
+    ):
+        yield Row.of_repeats(
+            (each / theirs for each in saves[1:]),
+            what=f"A save of {size:.1f} GB a rank, {kind}, holds up the loop, against {rival}",
+            at_most=most,
+            detail=f"{median(saves[1:]):.3f} against {theirs:.3f} s; the first took {saves[0]:.2f} s",
+        )
+    for at, (what, most) in enumerate(
+        (("Kill to the next step", 0.5), ("The same, to that step's end", None))
+    ):
+        own, theirs = [each[at] for each in warm], median(each[at] for each in cold)
+        yield Row.of_repeats(
+            (each / theirs for each in own),
+            what=what + ("" if at else f", {kind}, against a cold start with `torch.load`"),
+            at_most=most,
+            detail=f"{median(own):.2f} against {theirs:.2f} s",
+        )
+    yield Row(
+        what=f"Peak memory, {kind}, against `async_save`",
+        value=peak_bytes / plain.peak_bytes,
+        at_most=1,
+        detail=f"{peak_bytes / 1e9:.2f} against {plain.peak_bytes / 1e9:.2f} GB",
+    )
+
+
+def _frozen(flags: list[str], folder: Path) -> Iterator[Row]:
+    with _ours(folder, [*flags, "--frozen=0.9"]) as ours:
+        while len(saved := sorted(folder.glob("run/checkpoints/*/*.ckpt"))) < 2:
+            ours.await_event("step ends", len(ours.events("step ends")) // 2 + 1)
+        files = [[each.stat() for each in path.parent.glob(f"{path.stem}.*")] for path in saved[:2]]
+    first, later = ({each.st_ino: each.st_size for each in own} for own in files)
+    written = sum(size for inode, size in later.items() if inode not in first)
+    yield Row(
+        what="With 90% of the state frozen, the bytes of a later save, against the first",
+        value=100 * written / sum(first.values()),
+        unit="%",
+        at_most=15,
+        detail=f"{written / 1e6:.0f} against {sum(first.values()) / 1e6:.0f} MB",
+    )
+
+
+def rows() -> Iterator[Row]:
+    size = f"--gigabytes={_GIGABYTES}"
+    for kind, flags in (("replicated", [size]), ("under FSDP2", [size, "--fsdp"])):
+        with tempfile.TemporaryDirectory() as folder:
+            yield from _compare(kind, flags, Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        yield from _frozen([size], Path(folder))
