@@ -79,7 +79,7 @@ def s3_proxy(server):
             request = SimpleNamespace(
                 method=self.command,
                 path=self.path,
-                headers={name: self.headers[name] for name in CONDITIONS if name in self.headers},
+                headers={name: self.headers[name] for name in (*CONDITIONS, "Range") if name in self.headers},
                 body=self.rfile.read(int(self.headers.get("Content-Length", 0))),
             )
             state.requests.append(request)
