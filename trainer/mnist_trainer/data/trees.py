@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
 
 from mnist_store import open_folder
 from mnist_store.folder import retry
+from mnist_store.ordered_map import ordered_map
 from mnist_trainer.data.dataset import Limit
 from mnist_trainer.data.labels import natural_order, summarise
 from mnist_trainer.data.progress import with_progress
@@ -26,7 +27,7 @@ Sizes = dict[str, int]
 # What operating systems and tools leave lying about, which is not worth a line.
 _LITTER = {".ds_store", ".git", ".gitattributes", ".gitignore", ".lock", "__macosx", "lost+found"}
 _LITTER |= {"desktop.ini", "thumbs.db", "ehthumbs.db", "$recycle.bin", "system volume information", "icon\r"}
-_REQUEST_BYTES = 8 << 20
+_REQUESTS, _REQUEST_BYTES = 8, 8 << 20
 
 
 class LocalTree:
@@ -94,10 +95,20 @@ class BucketTree:
     def copy(self, sizes: Sizes, limit: Limit, parent: Path | None) -> LocalTree:
         limit.check(sum(sizes.values()), self.location)
         copy = LocalTree.temporary(self.location, parent)
-        for name, size in with_progress(sizes.items(), f"fetching the files of {self.location}", len(sizes)):
+
+        def fetch(part: tuple[str, int]) -> None:
+            name, start = part
             (target := copy.root / name.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
-            with self.open(name, size) as source, target.open("wb") as stream:
-                shutil.copyfileobj(source, stream)
+            target.touch()
+            with _Ranges(self._folder, name, sizes[name]) as source, target.open("r+b") as stream:
+                stream.seek(source.seek(start))
+                stream.write(source.read(min(sizes[name], _REQUEST_BYTES)) or b"")
+
+        parts = [
+            (name, start) for name, size in sizes.items() for start in range(0, size or 1, _REQUEST_BYTES)
+        ]
+        fetched = ordered_map(fetch, parts, _REQUESTS)
+        list(with_progress(fetched, f"fetching the parts of {self.location}", len(parts)))
         return copy
 
 

@@ -1,12 +1,14 @@
 """Pictures that lie in files, as JPEG, PNG and the like."""
 
 import contextlib
+import io
 import itertools
 import math
 import os
 import unicodedata
 from abc import abstractmethod
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,6 +17,7 @@ from PIL import Image
 from mnist_api.recipe import Data
 from mnist_trainer.data.idx import Bytes
 from mnist_trainer.data.picture import flatten, open_picture, refusing_unreadable, unreadable, upright_size
+from mnist_trainer.data.streaming.cache import PictureCache
 from mnist_trainer.data.streaming.crops import Box, Framing
 from mnist_trainer.data.streaming.pictures import ChooseBox, Rows, Source
 from mnist_trainer.data.trees import Sizes, Tree
@@ -36,6 +39,9 @@ class EncodedSource(Source):
 
     @abstractmethod
     def _identity(self, row: int) -> str: ...
+
+    def cache_in(self, scratch: Path) -> None:
+        """For pictures that are going to be read again and again. Call it before any process is forked."""
 
     @contextlib.contextmanager
     def open(self, row: int) -> Iterator[Image.Image]:
@@ -63,6 +69,11 @@ class FileSource(EncodedSource):
         self._names = b"".join(names)
         self._starts = np.fromiter(itertools.accumulate(map(len, names), initial=0), np.int64)
         self._sizes = np.fromiter(sizes.values(), np.int64)
+        self._cache: PictureCache | None = None
+
+    def cache_in(self, scratch: Path) -> None:
+        if self.remote:
+            self._cache = PictureCache(self._sizes, self.tree.location, scratch)
 
     def __len__(self) -> int:
         return len(self._sizes)
@@ -73,7 +84,12 @@ class FileSource(EncodedSource):
     def _open(self, row: int) -> BinaryIO:
         if not self._sizes[row]:
             raise unreadable(f"{self.tree.location}/{self.name(row)} is empty: replace it, or leave it out")
-        return self.tree.open(self.name(row), int(self._sizes[row]))
+        if not self._cache:
+            return self.tree.open(self.name(row), int(self._sizes[row]))
+        if (content := self._cache.get(row)) is None:
+            with self.tree.open(self.name(row), int(self._sizes[row])) as stream:
+                self._cache.put(row, content := stream.read())
+        return io.BytesIO(content)
 
     def _identity(self, row: int) -> str:
         return f"{self.name(row)} {self._sizes[row]}"

@@ -55,6 +55,8 @@ def hold_or_stream(listing: Listing, needs: Needs) -> Parts:
         parts = _hold(listing, form)
         readable = set(parts["train"].labels)
     else:
+        if needs.scratch:
+            listing.source.cache_in(needs.scratch)
         parts = _stream(listing)
         readable = _classes_with_a_readable_picture(listing)
     return _without_classes(parts, {listing.labels[row] for row in listing.by_role()["train"]} - readable)
