@@ -2,14 +2,20 @@
 
 import io
 import secrets
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from mnist_api.reasons import Reason
+from mnist_api.recipe import Data
 from mnist_client.fetch.archive import unpack
+from mnist_client.submit.dataset import Dataset
 from mnist_store import (
     BackgroundSaver,
     Folder,
@@ -35,11 +41,18 @@ from mnist_store.work import StoredWork, read_work
 from mnist_store.work_files import Entry
 from mnist_supervisor.folder.work_copy import WorkCopy
 from mnist_supervisor.folder.work_undo import journal_of
+from mnist_trainer.data import trees
+from mnist_trainer.data.dataset import Limit, Needs
+from mnist_trainer.data.load import load_data
 from tests import s3_proxy as servers
 from tests.local.processes import TRAIN, Trainers
+from tests.own_data import write_photos
 from tests.s3_server import S3Server
+from tests.unit.data.test_streaming import FRAME, batches, images_of
+from tests.unit.data.test_streaming import stream as streamed
 from tests.unit.storage.samples import newest, result, row, save
 from tests.unit.storage.test_run_folder import TestCheckpoints, TestFence, TestWhatARunLeaves
+from tests.uploads import stored_files, upload
 
 __all__ = ["TestCheckpoints", "TestFence", "TestWhatARunLeaves"]  # collected here with this `folder`
 
@@ -70,7 +83,7 @@ def proxy(folder, server, monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Content for two parts, with the limits lowered to the smallest part that S3 allows."""
-    monkeypatch.setattr(s3, "_LARGEST_PUT", 5 * 2**20)
+    monkeypatch.setattr(s3, "_LARGEST_WHOLE", 5 * 2**20)
     monkeypatch.setattr(s3, "_PART_BYTES", 5 * 2**20)
     return secrets.token_bytes(5 * 2**20 + 1)
 
@@ -202,7 +215,8 @@ def test_large_file_goes_in_parts_and_appears_at_once(folder, proxy, server, lar
     proxy.quirk, seen = quirk, set()
     folder.write("model.pt", b"earlier")
     folder.write("model.pt", large, guard=lambda: seen.add(read_model(folder)))
-    assert [len(request.body) for request in proxy.requests if "partNumber" in request.path] == [5 * 2**20, 1]
+    parts = [request for request in proxy.requests if "partNumber" in request.path]
+    assert sorted(len(request.body) for request in parts) == [1, 5 * 2**20]
     assert (seen, read_model(folder) == large, unfinished(server, folder)) == ({b"earlier"}, True, [])
 
 
@@ -227,6 +241,175 @@ def test_failed_upload_leaves_no_parts(folder, proxy, server, large):
     with pytest.raises(StorageError, match="free space"):
         folder.write("model.pt", large)
     assert (read_model(folder), unfinished(server, folder)) == (b"earlier", [])
+
+
+def is_part(request):
+    return "partNumber" in request.path or "Range" in request.headers
+
+
+def test_parts_are_sent_and_read_at_the_same_time(folder, proxy, large):
+    both = threading.Barrier(2, timeout=10)
+
+    def quirk(request, forward):
+        if is_part(request):
+            both.wait()
+        return forward(request)
+
+    proxy.quirk = quirk
+    folder.write("model.pt", large)
+    assert folder.read("model.pt") == large
+    assert sum(map(is_part, proxy.requests)) == 4
+    assert sum(request.method == "GET" for request in proxy.requests) == 3, "it is not read again whole"
+
+
+def test_threads_share_one_bound_on_the_parts_under_way(folder, proxy, large, monkeypatch):
+    monkeypatch.setattr(s3, "_TRANSFERS", 3)
+    under_way, counts = [], []
+
+    def quirk(request, forward):
+        if not is_part(request):
+            return forward(request)
+        under_way.append(request)
+        counts.append(len(under_way))
+        try:
+            return forward(request)
+        finally:
+            under_way.pop()
+
+    def comes_back(name):
+        folder.write(name, content := name.encode() + large, guard=lambda: None)
+        return folder.read(name) == content
+
+    proxy.quirk = quirk
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(comes_back, "abcdef"))
+    assert (len(counts), max(counts) <= 3) == (24, True)
+
+
+def test_pieces_are_taken_no_faster_than_they_are_sent(folder, proxy, large, monkeypatch):
+    monkeypatch.setattr(s3, "_TRANSFERS", 2)
+    sent, held = [], []
+
+    def quirk(request, forward):
+        answer = forward(request)
+        sent.extend([request] if is_part(request) else [])
+        return answer
+
+    def pieces():
+        for number in range(5):
+            held.append(number + 1 - len(sent))
+            yield bytes([number]) + large
+
+    proxy.quirk = quirk
+    folder.write_pieces("model.pt", pieces())
+    assert max(held) <= 2
+    assert folder.read("model.pt") == b"".join(bytes([number]) + large for number in range(5))
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    """boto3 pauses for up to a second before its own second try."""
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+
+
+def test_only_the_request_that_is_slowed_down_is_repeated(folder, proxy, large, short_pauses):
+    tries = Counter()
+
+    def quirk(request, forward):
+        tries[which := (request.method, request.path, request.headers.get("Range"))] += 1
+        is_spared = "partNumber=1" in request.path
+        return forward(request) if is_spared or tries[which] > 2 else servers.refusal(503, "SlowDown")
+
+    proxy.quirk = quirk
+    folder.write("model.pt", large, guard=lambda: None)
+    folder.write("small", b"small")
+    assert (folder.read("model.pt") == large, folder.read("small")) == (True, b"small")
+    folder.delete("small")
+    assert sorted(count for (_, path, _), count in tries.items() if "partNumber" in path) == [1, 3]
+
+
+def test_server_that_stays_slow_is_named_and_a_superseded_start_stops_trying(
+    folder, proxy, short_pauses, monkeypatch
+):
+    old = RunStore.begin(folder, 0)
+    proxy.quirk = lambda request, forward: (
+        servers.refusal(503, "SlowDown") if request.body == b"old" else forward(request)
+    )
+    with pytest.raises(SupersededError):
+        folder.write("model.pt", b"old", guard=overtaken_once(folder, old.start))
+    monkeypatch.setattr(s3, "_THROTTLED_SECONDS", 0.1)
+    with pytest.raises(StorageError, match=r"SlowDown.*limits the rate") as failure:
+        folder.write("other", b"old")
+    assert not failure.value.lasting
+
+
+@pytest.mark.parametrize("change", ["replaced", "shortened", "deleted"])
+def test_file_that_changes_between_its_parts_is_read_as_one_version(folder, proxy, server, large, change):
+    folder.write("model.pt", large)
+    newer = {"replaced": large[::-1], "shortened": b"short", "deleted": None}[change]
+    address, first_is_read = {"Bucket": server.bucket, "Key": key(folder, "model.pt")}, threading.Event()
+
+    def quirk(request, forward):
+        if not is_part(request):
+            return forward(request)
+        if request.headers["Range"].startswith("bytes=0-"):
+            answer = forward(request)
+            first_is_read.set()
+            return answer
+        first_is_read.wait(10)
+        client = server.client()
+        client.put_object(**address, Body=newer) if newer else client.delete_object(**address)
+        return forward(request)
+
+    proxy.quirk = quirk
+    assert folder.read("model.pt") == newer
+
+
+def test_data_is_copied_from_the_bucket_in_parts(folder, monkeypatch, tmp_path):
+    monkeypatch.setattr(trees, "_REQUEST_BYTES", 1000)
+    files = {"a/empty": b"", "a/even": secrets.token_bytes(3000), "odd": secrets.token_bytes(12_345)}
+    for name, content in files.items():
+        folder.write(name, content)
+    tree = trees.BucketTree(folder.location)
+    copy = tree.copy(tree.sizes(), Limit(Data()), tmp_path)
+    assert {name: (copy.root / name).read_bytes() for name in copy.sizes()} == files
+
+
+def test_each_picture_is_fetched_once_over_epochs_and_restarts(folder, proxy, tmp_path):
+    write_photos(photos := tmp_path / "photos", 45)
+    for path in photos.rglob("*.*"):
+        folder.write(path.relative_to(photos).as_posix(), path.read_bytes())
+    data = load_data(Data(path=folder.location), needs=Needs(streaming=True, scratch=tmp_path)).framed(FRAME)
+
+    def epochs(data):
+        with batches(data) as made:  # with new decoding processes, as after a restart
+            return torch.cat([images_of(made.train(step)) for step in range(5)])
+
+    expected = epochs(streamed(photos))
+    assert torch.equal(epochs(data), expected)
+    assert any(map(is_part, proxy.requests))
+    proxy.requests.clear()
+    assert (torch.equal(epochs(data), expected), proxy.requests) == (True, [])
+
+
+def test_only_what_the_bucket_lacks_is_uploaded(folder, tmp_path):
+    def write(files):
+        root = tmp_path / secrets.token_hex(4)
+        for name, content in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(content)
+        return Dataset.read(root)
+
+    large = secrets.token_bytes(17 << 20)
+    first = {"cat/1.jpg": b"1", "cat/2.jpg": b"2", "cat/3.jpg": b"3", "cat/4.jpg": b"4", "large": large}
+    earlier = write(first)
+    assert upload(folder.location, earlier) == set(first)
+    folder.write(f"{earlier.path}/cat/4.jpg", b"x")
+    one_bit_off = large[:9_000_000] + bytes([large[9_000_000] ^ 1]) + large[9_000_001:]
+    second = {"cat/1.jpg": b"1", "dog/2.jpg": b"2", "renamed": large}
+    lacking = {"cat/3.jpg": b"y", "cat/4.jpg": b"4", "cat/5.jpg": b"5", "large": one_bit_off}
+    assert upload(folder.location, later := write(second | lacking)) == set(lacking)
+    assert stored_files(folder.location, later) == second | lacking
 
 
 def test_next_start_aborts_the_uploads_of_a_dead_one_and_no_others(folder, server):

@@ -5,7 +5,7 @@
 | mnist_store.commands | history, logs, contents, remove and remove_runs, which print their answer as JSON |
 | mnist_store.export | Writes a run's files to standard output, for `fetch` |
 | mnist_store.archives | put and get, for a project's archive |
-| mnist_store.uploads | put and list, for a data set |
+| mnist_store.uploads | put, reuse and list, for a data set |
 
 The client runs these in the run's own image, which may be of an earlier release. So their names and
 arguments never change. The last three modules only call `main`.
@@ -13,36 +13,31 @@ arguments never change. The last three modules only call `main`.
 
 import argparse
 import collections
-import functools
 import hashlib
 import json
 import re
 import shutil
 import sys
-import tarfile
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import PurePosixPath
-from typing import IO
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from mnist_api.code import ARCHIVE_BYTES, ARCHIVES_FOLDER
-from mnist_api.export import CHECKSUM_HEADER, UID_PATTERN, UPLOAD_PATTERN, UPLOADS_FOLDER
+from mnist_api.export import UID_PATTERN, UPLOAD_PATTERN
 from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.model import Json
 from mnist_api.names import LOGS_FOLDER
 from mnist_api.ownership import Ownership
 from mnist_store import open_folder, read_history, read_log, read_manifest_text, resolve
-from mnist_store.folder import StorageError, retry
+from mnist_store.folder import StorageError
 from mnist_store.location import read_file
 from mnist_store.logs import LOG_NAME
 from mnist_store.own_files import ownership_of, remove_run
 from mnist_store.packing import export
+from mnist_store.upload_files import WRITERS, put_upload, reuse_files, stored_names
 from mnist_store.volume import VolumeFolder
 
 _RUN = rf"[a-z0-9][-a-z0-9]*/[a-z0-9][-a-z0-9.]*-{UID_PATTERN}"
 _OURS = re.compile(rf"({_RUN}|{UPLOAD_PATTERN})(?=/|$)")
-_WRITERS = 16  # a write mostly waits, for a disk or for a server
-_SMALL_BYTES, _PIECE_BYTES = 8 << 20, 64 << 20
 
 
 def history(root: str, folder: str) -> list[dict[str, float]]:
@@ -92,7 +87,7 @@ def remove(root: str, *paths: str) -> list[str] | None:
             continue
         if isinstance(storage, VolumeFolder):  # with the halves of files that a cut upload has left
             shutil.rmtree(storage.path / path, ignore_errors=True)
-        with ThreadPoolExecutor(_WRITERS) as pool:
+        with ThreadPoolExecutor(WRITERS) as pool:
             list(pool.map(storage.delete, storage.names(path)))
     return remove_runs(root, *(path for path in paths if path not in uploads)) or None
 
@@ -138,48 +133,6 @@ def get_archive(root: str, path: str) -> None:
     sys.stdout.buffer.write(archive)
 
 
-def stored_names(root: str, digest: str) -> list[str]:
-    """The files of an upload that have arrived."""
-    folder = f"{UPLOADS_FOLDER}/{digest}"
-    return [name.removeprefix(f"{folder}/") for name in open_folder(root).names(folder)]
-
-
-def put_upload(root: str, digest: str, stream: IO[bytes]) -> None:
-    """Stores the files of a tar. Each appears only whole and checked, so a cut upload can go on."""
-    folder, writes = open_folder(root), collections.deque[Future[None]]()
-    try:
-        with ThreadPoolExecutor(_WRITERS) as pool, tarfile.open(fileobj=stream, mode="r|") as archive:
-            for member in archive:
-                path = PurePosixPath(member.name)
-                if path.is_absolute() or ".." in path.parts or not member.isreg():
-                    raise StorageError(f"{member.name!r} is no plain file within the data: leave it out")
-                content = archive.extractfile(member)
-                assert content
-                name, pieces = f"{UPLOADS_FOLDER}/{digest}/{path}", _checked(member, content)
-                if member.size > _SMALL_BYTES:
-                    folder.write_pieces(name, pieces)
-                    continue
-                write = functools.partial(folder.write, name, b"".join(pieces))
-                writes.append(pool.submit(retry, write))
-                if len(writes) > 2 * _WRITERS:
-                    writes.popleft().result()
-            for each in writes:
-                each.result()
-    except tarfile.TarError as error:
-        raise StorageError(
-            f"the data was cut short on its way ({error}): submit again to send the rest"
-        ) from None
-
-
-def _checked(member: tarfile.TarInfo, content: IO[bytes]) -> Iterator[bytes]:
-    digest = hashlib.sha256()
-    while piece := content.read(_PIECE_BYTES):
-        digest.update(piece)
-        yield piece
-    if digest.hexdigest() != member.pax_headers.get(CHECKSUM_HEADER):
-        raise StorageError(f"{member.name} changed while it was sent: submit again")
-
-
 def _printing(command: Callable[..., object]) -> Callable[..., None]:
     return lambda *arguments: json.dump(command(*arguments), sys.stdout)
 
@@ -189,6 +142,7 @@ _VERBS: dict[str, dict[str, Callable[..., None]]] = {
     "archives": {"put": put_archive, "get": get_archive},
     "uploads": {
         "put": lambda root, digest: put_upload(root, digest, sys.stdin.buffer),
+        "reuse": lambda root, digest: reuse_files(root, digest, json.load(sys.stdin.buffer)),
         "list": _printing(stored_names),
     },
 }

@@ -6,6 +6,7 @@ Only the operator knows the chart's default storage, and only it makes a run's o
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from mnist_api.errors import MnistError
@@ -75,14 +76,26 @@ def _send(cluster: Connection, access: StorageAccess, dataset: Dataset) -> None:
                 return tell(f"The storage has {dataset.origin} already, as {dataset.path}.")
             if len(names) >= left:
                 raise failure
-            left, pack = len(names), partial(dataset.pack, names=names)
-            tell(f"Sending {dataset.describe(names)} to the run's storage, as {dataset.path}.")
+            left = len(names)
             try:
-                store.run(UPLOADS_MODULE, "put", dataset.digest, write=pack)
+                send_files(store, dataset, names)
                 if not _missing(store, dataset):
                     return None
             except ClusterError as error:
                 failure = error
+
+
+def send_files(store: StoreCommands, dataset: Dataset, names: list[str]) -> None:
+    """Only those that the storage cannot take from its other uploads."""
+    wanted = json.dumps({name: [dataset.files[name].size, dataset.files[name].sha256] for name in names})
+    with suppress(ClusterError):  # the image of an earlier release has no such command
+        store.run(UPLOADS_MODULE, "reuse", dataset.digest, write=lambda stream: stream.write(wanted.encode()))
+    rest = _missing(store, dataset)
+    if reused := set(names).difference(rest):
+        tell(f"The storage has {dataset.describe(reused)} from earlier uploads.")
+    if rest:
+        tell(f"Sending {dataset.describe(rest)} to the run's storage, as {dataset.path}.")
+        store.run(UPLOADS_MODULE, "put", dataset.digest, write=partial(dataset.pack, names=rest))
 
 
 def _missing(store: StoreCommands, dataset: Dataset) -> list[str]:

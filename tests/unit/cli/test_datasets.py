@@ -2,16 +2,19 @@
 
 import io
 import os
+import shutil
 
 import pytest
 
 from mnist_api.documents import parse_documents
 from mnist_api.failure import TrainingError
 from mnist_client import MnistError
+from mnist_client.kube.connection import ClusterError
 from mnist_client.kube.kubectl import Kubectl
 from mnist_client.submit.data import choose_storage
 from mnist_client.submit.dataset import Dataset
-from mnist_store.commands import put_upload, stored_names
+from mnist_store.upload_files import put_upload, reuse_files, stored_names
+from tests.uploads import stored_files, upload
 
 FILES = {"a/1.jpg": b"one", "a/é $(x).jpg": b"", "b/large.jpg": bytes(9 << 20)}
 
@@ -63,6 +66,38 @@ def test_file_that_changes_on_its_way_is_not_stored(photos, tmp_path):
     with pytest.raises(TrainingError, match="changed while it was sent"):
         put_upload(str(tmp_path / "storage"), photos.digest, io.BytesIO(packed(photos, photos.files)))
     assert not stored_names(str(tmp_path / "storage"), photos.digest)
+
+
+def test_changed_folder_shares_its_other_files_with_the_upload_before(photos, tmp_path):
+    root = str(storage := tmp_path / "storage")
+    assert upload(root, photos) == set(FILES)
+    (tmp_path / "photos/a/1.jpg").write_bytes(b"two")
+    assert upload(root, changed := Dataset.read(tmp_path / "photos")) == {"a/1.jpg"}
+    assert (storage / changed.path / "b/large.jpg").samefile(storage / photos.path / "b/large.jpg")
+    assert stored_files(root, photos) == FILES
+    shutil.rmtree(storage / photos.path)
+    assert stored_files(root, changed) == FILES | {"a/1.jpg": b"two"}
+
+
+def test_volume_without_hard_links_gets_copies(photos, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    put_upload(root := str(tmp_path / "storage"), "earlier", io.BytesIO(packed(photos, photos.files)))
+    monkeypatch.setattr(os, "link", refuse)
+    reuse_files(root, photos.digest, {name: file[1:] for name, file in photos.files.items()})
+    assert stored_files(root, photos) == FILES
+    with pytest.raises(TrainingError, match="no plain file within the data"):
+        reuse_files(root, photos.digest, {"../1.jpg": photos.files["a/1.jpg"][1:]})
+
+
+def test_image_that_cannot_reuse_files_gets_them_all(photos, tmp_path):
+    def as_released(verb):
+        if verb == "reuse":
+            raise ClusterError("argument verb: invalid choice: 'reuse' (choose from 'put', 'list')")
+
+    assert upload(root := str(tmp_path / "storage"), photos, before=as_released) == set(FILES)
+    assert stored_files(root, photos) == FILES
 
 
 @pytest.mark.parametrize(
