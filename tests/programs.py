@@ -12,6 +12,8 @@ from typing import NoReturn
 
 import pytest
 
+from mnist_runtime.spares import LINK_VARIABLE
+
 
 def require_program(name: str) -> str:
     return shutil.which(name) or missing(name)
@@ -46,3 +48,11 @@ def wait_until_serving(process: subprocess.Popen[bytes], serving: Callable[[], b
         process.kill()
         process.wait()
         raise
+
+
+def is_spare(pid):
+    """Whether the process waits to become a rank."""
+    try:
+        return f"\0{LINK_VARIABLE}=".encode() in Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return False

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mnist_api.names import METRICS_PORT, PROGRESS_ROUTE
 from tests.cluster.kube import DRIVER, ROOT, SYSTEM, get, kubectl, needs_native, until
+from tests.programs import is_spare
 
 GATEWAY = "10.244.0.1"
 GPU = "nvidia.com/gpu"
@@ -52,11 +53,14 @@ def main_process(pod):
 def rank_process(pod):
     """A training process of the pod: the last leaf below its main process."""
     pid = main_process(pod)
-    while children := " ".join(
-        each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children")
-    ).split():
-        pid = int(children[-1])
+    while children := [each for each in _children(pid) if not is_spare(each)]:
+        pid = children[-1]
     return pid
+
+
+def _children(pid):
+    lists = (each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children"))
+    return [int(each) for each in " ".join(lists).split()]
 
 
 def throttle(pod, cores):

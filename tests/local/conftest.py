@@ -14,6 +14,8 @@ from tests.local.preloaded import Parents
 from tests.local.processes import Trainers, toy
 from tests.soak.forked import preload
 
+os.environ.setdefault("MNIST_WARM_RESTARTS", "0")  # most scripts here end before a spare could pay off
+
 
 @pytest.fixture(scope="session")
 def real_mnist():

@@ -17,7 +17,8 @@ import psutil
 
 from mnist_api.names import API_VERSION, ASSIGNMENT_VARIABLE, KIND, PROGRESS_ROUTE
 from mnist_api.worker import Heartbeat, Report
-from tests.programs import free_ports
+from mnist_runtime.spares import READY_NAME
+from tests.programs import free_ports, is_spare
 
 CODE = Path(__file__).with_name("code")
 TRAIN = (sys.executable, "-m", "mnist_trainer")
@@ -140,12 +141,26 @@ class Trainer:
 
     def ranks(self):
         """The processes of the current round."""
+        return self._children(spares=False)
+
+    def spares(self):
+        return self._children(spares=True)
+
+    def _children(self, *, spares):
         with contextlib.suppress(psutil.Error):
             fork_servers = psutil.Process(self.process.pid).children()
+            children = (each for server in fork_servers for each in server.children())
             return sorted(
-                (each for server in fork_servers for each in server.children()), key=lambda each: each.pid
+                (each for each in children if is_spare(each.pid) == spares), key=lambda each: each.pid
             )
         return []
+
+    def has_spares_ready(self, count):
+        def are_ready():
+            with contextlib.suppress(psutil.Error):
+                return [each.name() for each in self.spares()] == [READY_NAME] * count
+
+        self.wait(are_ready, "its spares")
 
     def steps_in_round(self, number):
         def has_stepped(beat):

@@ -108,6 +108,7 @@ def start_forked(words, folder, log):
 
 def fork_script_ranks():
     """For a supervisor that is about to start in this process."""
+    os.environ["MNIST_WARM_RESTARTS"] = "0"  # a fork is warm already
     importlib.import_module("mnist_supervisor.ranks.command").subprocess = SimpleNamespace(Popen=_start_rank)
 
 

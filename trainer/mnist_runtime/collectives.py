@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import json
+import socket
 import sys
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 _C10D = "torch.distributed.distributed_c10d"
 _NO_TIMEOUT = timedelta(days=20)
+_EAGER_SECONDS = 5
 _UNREADABLE = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)  # all this is private
 
 
@@ -32,6 +35,36 @@ def watch_groups(on_meeting: Callable[[], object]) -> None:
         return make(*arguments, **options)
 
     c10d._new_process_group_helper = make_and_tell
+
+
+def meet_promptly() -> None:
+    """A rank that comes before rank 0 listens would sleep for about half a second in torch's back-off."""
+    rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
+    if not (make := getattr(rendezvous, "_create_c10d_store", None)):
+        return
+
+    @functools.wraps(make)
+    def make_when_served(hostname: str, port: int, rank: int, *others: Any, **options: Any) -> Any:
+        deadline = time.monotonic() + _EAGER_SECONDS
+        while rank and _is_refused(hostname, port) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return make(hostname, port, rank, *others, **options)
+
+    rendezvous._create_c10d_store = make_when_served
+
+
+def _is_refused(address: str, port: int) -> bool:
+    """A name, and any other failure, is left to torch."""
+    try:
+        family, kind, _, _, place = socket.getaddrinfo(
+            address, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
+        )[0]
+        with socket.socket(family, kind) as probe:
+            probe.settimeout(1)
+            probe.connect(place)
+    except (OSError, TypeError, ValueError) as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def begun() -> dict[str, int]:

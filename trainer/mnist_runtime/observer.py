@@ -196,6 +196,7 @@ def observe() -> OptimizerObserver:
     observer = OptimizerObserver()
     observer.watch()
     collectives.watch_groups(_meet)
+    collectives.meet_promptly()
     build_locks.release_with_process()
     torch_hooks.watch_loaders()
     torch_hooks.watch_backward()

@@ -110,6 +110,13 @@ def _give_stack_when_asked() -> None:
         return
 
 
+def _prepare_for_restarts() -> None:
+    """In a rank's own process. A spare stays in here until it is needed."""
+    spares = importlib.import_module("mnist_runtime.spares")
+    if spares.FOLDER_VARIABLE in os.environ and "mnist_runtime.launchers.accelerate" not in sys.orig_argv:
+        importlib.import_module("mnist_runtime.spares.start").start()
+
+
 def _run_the_next_sitecustomize() -> None:
     ours = os.path.dirname(__file__)  # noqa: PTH120 (pathlib is slow to import)
     spec = importlib.machinery.PathFinder.find_spec(__name__, [each for each in sys.path if each != ours])
@@ -127,5 +134,7 @@ if __name__ == "sitecustomize":
         sys.meta_path.insert(0, _LibraryFinder())
         importlib.import_module("mnist_runtime.files.open_hook").install()
         _report_exceptions()
-        _give_stack_when_asked()
     _run_the_next_sitecustomize()
+    if sys.version_info >= (3, 10):  # noqa: UP036
+        _prepare_for_restarts()
+        _give_stack_when_asked()

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mnist_runtime.files import open_hook
 from mnist_runtime.files.journal import Journal, is_log
-from mnist_runtime.files.open_hook import SETTINGS
 
 
 class Scope(threading.local):
@@ -63,7 +63,7 @@ class Scope(threading.local):
 
 @functools.cache
 def scope() -> Scope:
-    return Scope(**json.loads(SETTINGS))
+    return Scope(**json.loads(open_hook.SETTINGS))
 
 
 def writable_file(file: Any) -> Path | None:

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mnist_runtime.spares import LINK_VARIABLE
+
 READER = "mnist_launchers"
 """The name under which the supervisor gives a rank mnist_api/launchers.py."""
 RESIZABLE_VARIABLE = "MNIST_RESIZABLE"
@@ -51,7 +53,7 @@ def replace_launcher() -> None:
 def become(
     command: Sequence[str], variables: Mapping[str, str], launcher: str, unused: Sequence[str] = ()
 ) -> NoReturn:
-    if variables["RANK"] == "0":
+    if variables["RANK"] == "0" and LINK_VARIABLE not in variables:
         ignored = f", and the run has no use for {', '.join(unused)}" if unused else ""
         what = f"each of the {variables['WORLD_SIZE']} ranks runs `{shlex.join(command)}`"
         print(f"in place of {launcher}, {what}{ignored}", file=sys.stderr)

@@ -98,7 +98,12 @@ def _prepare(whole_command: list[str], frameworks: bool, setup: Setup) -> Json:
     setup.state.assumed_stage = "Training"
     log.info(f"the run's folder is {config.folder}" if config.folder else "no storage, so nothing is saved")
     variables |= work.variables(folder) | {FRAMEWORKS_VARIABLE: str(frameworks)}
-    return {"command": words, "folder": str(folder), "environment": variables}
+    return {
+        "command": words,
+        "folder": str(folder),
+        "environment": variables,
+        "may_restart": config.restarts_left > 0,
+    }
 
 
 def _without_launcher(command: list[str], config: WorkerConfig) -> list[str]:

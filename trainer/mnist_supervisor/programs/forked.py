@@ -18,7 +18,7 @@ from mnist_supervisor import host
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.folder.format import FolderFormat
 from mnist_supervisor.program import Program
-from mnist_supervisor.ranks.fork_server import RankSlot, StartRanks, print_to
+from mnist_supervisor.ranks.fork_server import RankSlot, Started, StartRanks, print_to
 
 if TYPE_CHECKING:  # the fork server need not wait for its import
     from mnist_supervisor.setup import Setup
@@ -75,7 +75,7 @@ def _preload(config: WorkerConfig, load: LoadRank, scratch: Path, order: Json) -
         from mnist_supervisor.folder import compile_cache
 
         compile_cache.restore(config.folder)
-    return lambda slots, _: {_fork(config, slot, main): slot.rank for slot in slots}
+    return lambda slots, _: Started({_fork(config, slot, main): slot.rank for slot in slots})
 
 
 def _fork(config: WorkerConfig, slot: RankSlot, main: RankMain) -> int:

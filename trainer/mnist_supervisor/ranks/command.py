@@ -23,7 +23,8 @@ from mnist_runtime.launchers.in_place import READER, RESIZABLE_VARIABLE
 from mnist_runtime.trackers.keys import IDENTITY_VARIABLE, TAKEN_VARIABLE
 from mnist_supervisor import host
 from mnist_supervisor.config import RANK_PORTS, WorkerConfig
-from mnist_supervisor.ranks.fork_server import RankSlot, StartRanks
+from mnist_supervisor.ranks.fork_server import RankSlot, Started, StartRanks
+from mnist_supervisor.ranks.spares import Spares
 
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 """Has malloc ask for transparent huge pages, as numpy does. Tensors on a CPU then fault and miss less."""
@@ -142,25 +143,35 @@ def environment(
     return {name: str(value) for name, value in (defaults | given | fixed).items()}
 
 
-def load_command(*_: object) -> StartRanks:
+def load_command(scratch: Path, _: Json) -> StartRanks:
     """In the fork server. Each rank has a process group of its own, which ends with the supervisor."""
     os.setsid()  # so that it is left to do that when the supervisor's whole group is killed
     started: list[subprocess.Popen[bytes]] = []  # one that is collected would reap its process
+    spares = Spares(scratch / "spares", _start)
 
-    def start_ranks(slots: list[RankSlot], order: Json) -> dict[int, int]:
-        started[:] = [_start(slot, order) for slot in slots]
-        return {process.pid: slot.rank for process, slot in zip(started, slots, strict=True)}
+    def start_ranks(slots: list[RankSlot], order: Json) -> Started:
+        variables = {slot.rank: order["environment"] | _variables_of(slot) for slot in slots}
+        started[:], remark = spares.start_ranks(slots, order, variables)
+        ranks = {process.pid: slot.rank for process, slot in zip(started, slots, strict=True)}
+        return Started(ranks, remark, spares.pids)
 
     return start_ranks
 
 
-def _start(slot: RankSlot, order: Json) -> "subprocess.Popen[bytes]":
+def _variables_of(slot: RankSlot) -> dict[str, str]:
     ranks = {"RANK": str(slot.rank), "ROLE_RANK": str(slot.rank), "LOCAL_RANK": str(slot.local_rank)}
+    return ranks | {CHANNEL_VARIABLE: str(slot.channel)}
+
+
+def _start(
+    slot: RankSlot, order: Json, variables: dict[str, str], kept: tuple[int, ...]
+) -> "subprocess.Popen[bytes]":
     try:
         return subprocess.Popen(
             order["command"],
             cwd=order["folder"],
-            env=order["environment"] | ranks | {CHANNEL_VARIABLE: str(slot.channel)},
+            env=variables,
+            pass_fds=kept,
             stdout=slot.output,
             stderr=slot.output,
             start_new_session=True,

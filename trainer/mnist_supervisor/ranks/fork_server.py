@@ -3,6 +3,7 @@
 | message | from | meaning |
 | start, kill | the supervisor | Begin a round's ranks, and end them. They come in turns |
 | started, died | the fork server | With each rank's process, and with one's exit code |
+| killing | the fork server | With its children that belong to no round, and so are no strays |
 | reaped | the fork server | No process of the round is left |
 | ended | the fork server | Its report, if it cannot start them |
 """
@@ -43,8 +44,18 @@ class RankSlot:
     """This process's end of the pipe for what it prints."""
 
 
-StartRanks = Callable[[list[RankSlot], Json], dict[int, int]]
-"""Runs in the fork server, with a round's order. Returns the rank of each process that it started."""
+@dataclass(frozen=True)
+class Started:
+    ranks: dict[int, int]
+    """The rank of each process."""
+    remark: str | None = None
+    """For the log."""
+    spares: Callable[[], set[int]] = set
+    """Gives the processes that outlast the round, once that is ending."""
+
+
+StartRanks = Callable[[list[RankSlot], Json], Started]
+"""Runs in the fork server, with a round's order."""
 Preload = Callable[[Path, Json], StartRanks]
 """Runs in the fork server, once, and does what all rounds share.
 
@@ -140,22 +151,33 @@ def _serve(
     os._exit(0)
 
 
-def _reap(ranks: dict[int, int], link: Link) -> None:
+def _reap(started: Started, link: Link) -> None:
     """Returns once the round's processes are gone and the supervisor has ended it, or has died."""
+    ranks = started.ranks
     groups = [-pid for pid in ranks]
 
     def end_all() -> None:
         link.receive()
         for target in (*groups, *ranks):
             host.send_signal(target, signal.SIGKILL)
+        link.send("killing", spares=list(started.spares()))
 
-    link.send("started", pids={rank: pid for pid, rank in ranks.items()})
+    link.send("started", pids={rank: pid for pid, rank in ranks.items()}, remark=started.remark)
     (ender := threading.Thread(target=end_all, daemon=True)).start()
     with contextlib.suppress(ChildProcessError):
-        while True:
+        while ranks or not _are_only_children(started.spares()):
             pid, status = os.wait()
             if (rank := ranks.pop(pid, None)) is not None:
                 link.send("died", rank=rank, code=os.waitstatus_to_exitcode(status))
     groups.clear()
     link.send("reaped")
     ender.join()
+
+
+def _are_only_children(spares: set[int]) -> bool:
+    """Without any, `os.wait` tells when no child is left."""
+    if not spares:
+        return False
+    import psutil
+
+    return all(child.pid in spares for child in psutil.Process().children())

@@ -59,6 +59,7 @@ class RankGroup:
         self.is_ordered = self._are_all_gone = False
         self._exit_codes: dict[int, int] = {}
         self._signalled: set[int] = set()
+        self._spares: list[int] | None = None
         fork_server.follow(self._hear_fork_server)
 
     def serve(self, converse: Callable[[int, Link], None]) -> None:
@@ -203,14 +204,21 @@ class RankGroup:
         """Those that have left their rank's process group."""
         import psutil
 
+        if self._spares is None:  # the fork server has yet to name them
+            return
         with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(self._server.pid).children(recursive=True):
-                process.kill()
+            for child in psutil.Process(self._server.pid).children():
+                for process in [] if child.pid in self._spares else [*child.children(recursive=True), child]:
+                    send_signal(process.pid, signal.SIGKILL)
 
     def _hear_fork_server(self, message: Json) -> None:
         match message["kind"]:
             case "started":
                 self.pids = {int(rank): pid for rank, pid in message["pids"].items()}
+                if message["remark"]:
+                    log.info(message["remark"])
+            case "killing":
+                self._spares = message["spares"]
             case "ended":
                 self._inbox.put(Ended(Report.model_validate(message["report"])))
             case "died":
