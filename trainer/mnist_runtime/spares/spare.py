@@ -61,7 +61,8 @@ class Spare:
 
     def _import_ahead(self) -> tuple[ImportsAhead, dict[str, list[int] | None], list[str] | None]:
         """Also returns the project's files that decided the imports, and what was left out."""
-        ahead, refusals, project, left_out = ImportsAhead(self._give_way), self._notes.refusals(), {}, None
+        ahead, refusals, left_out = ImportsAhead(self._give_way), self._notes.refusals(), None
+        project: dict[str, list[int] | None] = {}
         with open(os.devnull, "wb") as nowhere:
             for each in (1, 2):
                 os.dup2(nowhere.fileno(), each)
