@@ -1,9 +1,12 @@
 """The variables of a trainer container."""
 
+import contextlib
+
 from mnist_api import names
 from mnist_api.masking import SECRET_PREFIX
 from mnist_api.model import Json
 from mnist_api.pod import STORAGE_MOUNT, field_variable, literal, s3_variables
+from mnist_api.quantities import quantity
 from mnist_api.tracking import tracking_variables
 from mnist_api.worker import Assignment
 from mnist_operator.training import Training
@@ -54,6 +57,18 @@ def other_variables(training: Training) -> list[Json]:
     if s3:
         variables += s3_variables(s3.to_json())
     return variables + tracking_variables(tracking.to_json() if tracking else None)
+
+
+def tmp_limit(container: Json, volumes: list[Json]) -> Json:
+    """Tells `container` of a `sizeLimit` on its /tmp, which nothing in a pod can see until it is evicted."""
+    # What is absent needs nothing, and what is malformed is the API server's to refuse.
+    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        name = {each["mountPath"]: each["name"] for each in container["volumeMounts"]}["/tmp"]
+        stated = [{each["name"]: each for each in volumes}[name]["emptyDir"]["sizeLimit"]]
+        stated.append(container.get("resources", {}).get("limits", {}).get("ephemeral-storage", 0))
+        limit = min(filter(None, (int(quantity(str(each))) for each in stated)))
+        return {"env": [literal(names.DISK_LIMIT_VARIABLE, limit) | {"valueFrom": None}]}
+    return {}
 
 
 def secret_copies(container: Json, *, ours: list[Json]) -> Json:

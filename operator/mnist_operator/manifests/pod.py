@@ -4,7 +4,12 @@ from mnist_api import names
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.pod import CONTAINER_SECURITY, STORAGE_MOUNT, trainer_among
-from mnist_operator.manifests.environment import other_variables, rendezvous_variables, secret_copies
+from mnist_operator.manifests.environment import (
+    other_variables,
+    rendezvous_variables,
+    secret_copies,
+    tmp_limit,
+)
 from mnist_operator.manifests.supervisor import with_supervisor
 from mnist_operator.training import Training
 
@@ -37,6 +42,7 @@ def pod_template(training: Training, attempt: int, *, one_node: bool) -> Json:
         template = merge(template, layer)
     trainer = trainer_among(template["spec"]["containers"])
     template = merge(template, _of_trainer(**secret_copies(trainer, ours=other_variables(training))))
+    template = merge(template, _of_trainer(**tmp_limit(trainer, template["spec"].get("volumes", []))))
     return with_supervisor(template, training.defaults) if training.spec.script else template
 
 
