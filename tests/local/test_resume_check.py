@@ -57,6 +57,17 @@ def test_verify_passes_a_clean_script_and_leaves_its_folder_alone(tmp_path):
     assert (files_in(folder), set(folder.rglob("*"))) == before
 
 
+def test_verify_ends_a_script_that_trains_on_after_its_loop(tmp_path):
+    project = clean_project(tmp_path)
+    with project.script.open("a") as script:
+        script.write("while True:\n    optimizer.step()\n")
+
+    code, output = project.verify()
+    assert (code, "resumes exactly" in output, "trains on outside steps()" in output) == (0, True, True), (
+        output
+    )
+
+
 def test_verify_tells_an_unseeded_script_from_a_wrong_resume(tmp_path):
     code, output = clean_project(tmp_path, seeded=False).verify()
     assert (code, "is not deterministic" in output) == (1, True), output

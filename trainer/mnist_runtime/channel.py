@@ -36,6 +36,10 @@ from mnist_runtime.waits import CHANNEL_THREAD, LIVENESS_THREAD, WaitMonitor
 CHANNEL_VARIABLE: Final = "MNIST_RANK_CHANNEL"
 TRIAL_VARIABLE: Final = "MNIST_TRIAL"
 """Holds the plan of `mnist-train verify` for a rank, as JSON."""
+STEPS_WITHOUT_LOOP: Final = 200
+"""After so many outside steps(), `verify` ends a script."""
+TRAINS_ON_FILE: Final = "trains-on"
+"""In the plan's folder, if those came after a loop."""
 STATE_FILE: Final = "state"
 SOCKET_FILE: Final = "socket"
 STACKS_FILE: Final = "stacks"

@@ -116,6 +116,8 @@ class OptimizerObserver:
         group = groups[0] if (groups := optimizer.param_groups) else {}
         if not session.counts_optimizer_steps:  # a loop counts, and has taken those of the step before
             is_first_of_step = len(self._untaken) == 1
+            if session.trial_plan:
+                session.see_call_in_trial()
         elif is_first_of_step := self._only_call == (key, id((group.get("params") or (None,))[0])):
             session.end_step(session.shared.step + 1)
         else:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import fcntl
+import json
 import os
 import sys
 import threading
@@ -13,7 +14,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mnist_runtime.activity import ActivityMonitor
-from mnist_runtime.channel import CHANNEL_VARIABLE, TRIAL_VARIABLE, RankChannel
+from mnist_runtime.channel import (
+    CHANNEL_VARIABLE,
+    STEPS_WITHOUT_LOOP,
+    TRAINS_ON_FILE,
+    TRIAL_VARIABLE,
+    RankChannel,
+)
 from mnist_runtime.divergence import DivergenceCheck, Fault
 from mnist_runtime.logged import COLUMNS, LogBuffer
 from mnist_runtime.profiler import Profiler
@@ -21,7 +28,6 @@ from mnist_runtime.state import STAGES
 from mnist_runtime.timing import BREAK, STEP, StepTimer
 
 _ENTRIES_IN_A_MESSAGE = 200
-_STEPS_WITHOUT_LOOP = 200  # after which `mnist-train verify` takes it that a script has no steps()
 _UPDATE_SECONDS = 0.2
 _TRAINING = STAGES.index("Training")
 attached: "Session | None" = None
@@ -48,7 +54,8 @@ class Session:
         """While the script does again what the history already has, or does what will not be kept."""
         self.noted: dict[str, Any] | None = None
         """Collects the loss and the accuracy during a step that is noted."""
-        self._is_in_trial = TRIAL_VARIABLE in os.environ
+        self.trial_plan = os.environ.get(TRIAL_VARIABLE)
+        self._calls_after_loop = 0
         self._step_ended = self._next_update = 0.0
         self._closed = False
         atexit.register(self._close)
@@ -91,11 +98,15 @@ class Session:
         if shared.profile_steps:
             self.profiler.end_step()
         self._next_update = 0 if shared.profile_steps else now + _UPDATE_SECONDS
-        if (
-            self._is_in_trial
-            and self.counts_optimizer_steps
-            and sum(shared.step_buckets) > _STEPS_WITHOUT_LOOP
-        ):
+        if self.trial_plan and self.counts_optimizer_steps and sum(shared.step_buckets) > STEPS_WITHOUT_LOOP:
+            os._exit(0)
+
+    def see_call_in_trial(self) -> None:
+        """Of an optimizer, once a loop has begun. `verify` cannot cut short what follows the loop."""
+        self._calls_after_loop = 0 if self.shared.handles_stop else self._calls_after_loop + 1
+        if self._calls_after_loop > STEPS_WITHOUT_LOOP:
+            Path(json.loads(str(self.trial_plan))["folder"], TRAINS_ON_FILE).touch()
+            sys.stdout.flush()
             os._exit(0)
 
     def _show_steps(self) -> None:

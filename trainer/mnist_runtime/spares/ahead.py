@@ -7,6 +7,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import logging
+import mmap
 import opcode
 import os
 import signal
@@ -68,6 +69,7 @@ class ImportsAhead:
         self._set_up(note)
         held, known = HeldImport(note, Circumstances.now()), set(sys.modules)
         filters, states, process = list(warnings.filters), circumstances.generator_states(), _process_state()
+        native = _native_files()
         self._bindings.take_changes()
         self._run(note, held)
         for what, state in _process_state().items():
@@ -85,7 +87,7 @@ class ImportsAhead:
         held.variables_set = circumstances.changes(held.before.variables, after.variables)
         held.path = Growth.between(held.before.path, after.path)
         held.filters = Growth.between(filters, list(warnings.filters))
-        self._check_late_variables(held)
+        self._check_late_variables(held, _native_files() - native)
         for module in new.values():
             self._bindings.add(module)
         self._remember_files(new, after)
@@ -131,11 +133,11 @@ class ImportsAhead:
                 self._object(f"it imports {top}, which is the project's own")
         return load()
 
-    def _check_late_variables(self, held: HeldImport) -> None:
+    def _check_late_variables(self, held: HeldImport, native: set[str]) -> None:
         """So late, a rank could not begin again if one had another value, as its peers have met it."""
-        has_native = any((file_of(each) or "").endswith(_NATIVE) for each in held.modules.values())
-        if name := min(self._set_late if has_native else self._set_late & held.variables_read, default=None):
-            raise NotAhead(f"the script sets {name} after its own imports, and it may read that")
+        for name in sorted(self._set_late):
+            if name in held.variables_read or any(_mentions(file, name) for file in native):
+                raise NotAhead(f"it reads {name}, which the script sets after its own imports")
 
     def _remember_files(self, modules: dict[str, Any], now: Circumstances) -> None:
         folders = [os.path.join(now.folder, each) for each in now.path]
@@ -226,6 +228,19 @@ def _open_files() -> list[str]:
         with contextlib.suppress(OSError):
             files.append(str(link.readlink()))
     return files
+
+
+def _native_files() -> set[str]:
+    lines = (each.split(maxsplit=5) for each in Path("/proc/self/maps").read_bytes().splitlines())
+    return {os.fsdecode(each[5]) for each in lines if len(each) == 6 and b"x" in each[1] and b"/" in each[5]}
+
+
+def _mentions(file: str, name: str) -> bool:
+    try:
+        with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(os.fsencode(name)) >= 0
+    except (OSError, ValueError):
+        return True
 
 
 def _children() -> str:

@@ -1,11 +1,13 @@
 """What an import may depend on, apart from the modules that came before it."""
 
+import functools
 import os
 import pickle
 import sys
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from mnist_runtime.spares.modules import MISSING, Rebinding, names_in
+from mnist_runtime.spares.modules import MISSING, Rebinding, names_in, owner_of
 
 Variables = dict[str, str]
 Changes = dict[str, str | None]
@@ -91,7 +93,7 @@ def is_patch(change: Rebinding, *, strictly: bool) -> bool:
     and only under a public name.
     """
     old, new, name = change.old, change.new, str(change)
-    if name in _SET_BY_CALLS or _is_ours(new):
+    if name in _SET_BY_CALLS or _module_of(new).startswith("mnist_runtime."):
         return False
     if callable(old) and name not in _STREAMS:
         return True
@@ -102,10 +104,19 @@ def is_patch(change: Rebinding, *, strictly: bool) -> bool:
     return True
 
 
-def _is_ours(value: Any) -> bool:
-    return type(value) is type(_is_ours) and value.__globals__.get("__name__", "").startswith(
-        "mnist_runtime."
-    )
+def is_scripts(value: Any) -> bool:
+    """Whether it is a function or a class of the project's."""
+    name = _module_of(value)
+    return name == "__main__" or bool(name and owner_of(name) == "project")
+
+
+def _module_of(value: Any) -> str:
+    """A wrapper's `__module__` is often that of what it wraps."""
+    if type(value) is functools.partial:
+        return _module_of(value.func)
+    if type(value) is FunctionType:
+        return str(value.__globals__.get("__name__", ""))
+    return str(value.__module__) if issubclass(type(value), type) else ""
 
 
 def _is_from_elsewhere(change: Rebinding) -> bool:

@@ -99,7 +99,8 @@ class HeldImports:
                     del self._holders[each]
 
     def _doubt(self, held: HeldImport, asked: str, note: Note | None) -> str | None:
-        if note and note["obstacle"]:
+        # A library that imports within a context of its own does not mean the import to depend on that.
+        if note and note["obstacle"] and note["is_scripts_doing"]:
             return str(note["obstacle"])
         is_a_library = any("." not in name for name in held.modules)
         if note and note["strict"] and held.is_strict and is_a_library and self._holders[asked] is not held:

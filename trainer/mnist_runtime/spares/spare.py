@@ -27,7 +27,7 @@ from mnist_runtime.spares.held import HeldImports
 from mnist_runtime.spares.modules import names_in, stamp
 from mnist_runtime.spares.notes import Notes
 
-_PAUSE_PER_WAIT = 4
+_PAUSE_FACTOR = 4
 _LOOK_SECONDS = 0.02
 _LONGEST_PAUSE = 1.0
 
@@ -39,7 +39,7 @@ class Spare:
         self._folder, self._executable = os.getcwd(), sys.executable
         self._command = [sys.executable, *sys.orig_argv[1:]]
         self._streams = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 3) for each in (1, 2)]
-        self._waited, self._next_look = _seconds_waited(), 0.0
+        self._seconds, self._next_look = _seconds_of_core(), 0.0
         os.set_inheritable(link, False)
 
     def wait(self) -> HeldImports:
@@ -82,15 +82,16 @@ class Spare:
         return ahead, project, left_out
 
     def _give_way(self) -> None:
-        """Pauses in proportion to how long it has had to wait for a core, and so takes mostly idle time.
+        """Pauses as far as others have wanted its core. It takes an idle one, or a sixth of a busy one.
 
         A lower priority could not be raised again without privileges.
         """
         if time.monotonic() >= self._next_look:
             self._notes.show_progress()
-            pause = min(_PAUSE_PER_WAIT * (_seconds_waited() - self._waited), _LONGEST_PAUSE)
+            seconds = [now - last for now, last in zip(_seconds_of_core(), self._seconds, strict=True)]
+            pause = min(_PAUSE_FACTOR * min(seconds), _LONGEST_PAUSE)
             select.select([self._link], [], [], pause)  # which ends when the rank is needed
-            self._waited, self._next_look = _seconds_waited(), time.monotonic() + _LOOK_SECONDS
+            self._seconds, self._next_look = _seconds_of_core(), time.monotonic() + _LOOK_SECONDS
 
     def _take_round(self, variables: dict[str, str]) -> None:
         os.chdir(self._folder)
@@ -143,11 +144,13 @@ def _standing_by() -> Iterator[None]:
             file.write_text(value)
 
 
-def _seconds_waited() -> float:
+def _seconds_of_core() -> tuple[float, float]:
+    """How long this thread has had one, and how long it has waited for one."""
     try:
-        return int(Path("/proc/self/schedstat").read_bytes().split()[1]) / 1e9
-    except (OSError, ValueError, IndexError):
-        return 0
+        ran, waited, _ = Path("/proc/self/schedstat").read_bytes().split()
+        return int(ran) / 1e9, int(waited) / 1e9
+    except (OSError, ValueError):
+        return 0, 0
 
 
 def _correct_first_environment(variables: dict[str, str]) -> None:

@@ -104,7 +104,10 @@ class ImportWatch:
         states = circumstances.generator_states()
         self._used_generators |= {each for each in states if states[each] != self._generators.get(each)}
         self._generators = states
-        obstacle = self._obstacle(strict)
+        patches = [
+            each for each in self._bindings.take_changes() if circumstances.is_patch(each, strictly=strict)
+        ]
+        obstacle = f"the script sets {patches[0]} before it" if patches else self._obstacle(strict)
         if main := file_of(sys.modules.get("__main__")):
             self._project_files.setdefault(main, stamp(main))
         files, self._project_files = self._project_files, {}
@@ -113,6 +116,7 @@ class ImportWatch:
             "pid": self._main[0],
             "strict": strict,
             "obstacle": obstacle,
+            "is_scripts_doing": strict or any(circumstances.is_scripts(each.new) for each in patches),
             "main": main,
             "files": files,
             "used_generators": sorted(self._used_generators),
@@ -124,10 +128,8 @@ class ImportWatch:
         }
 
     def _obstacle(self, strict: bool) -> str | None:
-        """What the script has done since the last import that a spare cannot do too."""
-        changes, stand_ins = self._bindings.take_changes(), self._see_new_modules()
-        if patch := next((each for each in changes if circumstances.is_patch(each, strictly=strict)), None):
-            return f"the script sets {patch} before it"
+        """What else the script has done since the last import that a spare cannot do too."""
+        stand_ins = self._see_new_modules()
         if default := circumstances.torch_defaults():
             return f"the script sets torch's default {default} before it"
         if strict and stand_ins:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mnist_api.names import NODE_NAME_VARIABLE
+from mnist_runtime.spares import IMPORTING_NAME, READY_NAME
 from mnist_runtime.state import TIME_PARTS, SharedRankState
 from mnist_supervisor import host
 from mnist_supervisor.config import WorkerConfig
@@ -82,7 +83,9 @@ class UsageMeter:
         """Only a container's own count shows the pages that forked workers copy. Others are shared."""
         limit, available = host.memory_limit(), host.memory_available()
         used = host.memory_in_use() if os.getpid() == 1 else None
-        if used is None:
+        if used is not None:  # spares grow for a while, and give way
+            used, available = used - (of_spares := _bytes_of_spares()), available + of_spares
+        else:
             used = sum(_private_bytes(shared.pid) for shared in self._shared if shared.pid)
         memory = Memory(used, available, limit)
         with contextlib.suppress(OSError):
@@ -97,6 +100,16 @@ def _of_rank(rank: int, shared: SharedRankState) -> RankUsage:
         queued = int(Path(f"/proc/{shared.pid}/schedstat").read_bytes().split()[1]) / 1e9
     parts = (getattr(shared, name) for name in TIME_PARTS)
     return RankUsage._make((rank, sum(shared.step_buckets), *parts, queued, shared.loader_workers))
+
+
+def _bytes_of_spares() -> int:
+    """In a container, where all processes are the worker's."""
+    total = 0
+    for file in Path("/proc").glob("[0-9]*/comm"):
+        with contextlib.suppress(OSError, ValueError):
+            if file.read_text().strip() in (IMPORTING_NAME, READY_NAME):
+                total += _private_bytes(int(file.parent.name))
+    return total
 
 
 def _private_bytes(pid: int) -> int:

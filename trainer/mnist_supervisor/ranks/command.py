@@ -151,9 +151,9 @@ def load_command(scratch: Path, _: Json) -> StartRanks:
 
     def start_ranks(slots: list[RankSlot], order: Json) -> Started:
         variables = {slot.rank: order["environment"] | _variables_of(slot) for slot in slots}
-        started[:], remark = spares.start_ranks(slots, order, variables)
+        started[:], remarks = spares.start_ranks(slots, order, variables)
         ranks = {process.pid: slot.rank for process, slot in zip(started, slots, strict=True)}
-        return Started(ranks, remark, spares.pids)
+        return Started(ranks, remarks, spares.pids)
 
     return start_ranks
 

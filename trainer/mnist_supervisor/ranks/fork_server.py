@@ -17,7 +17,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -48,7 +48,7 @@ class RankSlot:
 class Started:
     ranks: dict[int, int]
     """The rank of each process."""
-    remark: str | None = None
+    remarks: Sequence[str] = ()
     """For the log."""
     spares: Callable[[], set[int]] = set
     """Gives the processes that outlast the round, once that is ending."""
@@ -162,7 +162,7 @@ def _reap(started: Started, link: Link) -> None:
             host.send_signal(target, signal.SIGKILL)
         link.send("killing", spares=list(started.spares()))
 
-    link.send("started", pids={rank: pid for pid, rank in ranks.items()}, remark=started.remark)
+    link.send("started", pids={rank: pid for pid, rank in ranks.items()}, remarks=started.remarks)
     (ender := threading.Thread(target=end_all, daemon=True)).start()
     with contextlib.suppress(ChildProcessError):
         while ranks or not _are_only_children(started.spares()):

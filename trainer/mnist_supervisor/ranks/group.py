@@ -215,8 +215,8 @@ class RankGroup:
         match message["kind"]:
             case "started":
                 self.pids = {int(rank): pid for rank, pid in message["pids"].items()}
-                if message["remark"]:
-                    log.info(message["remark"])
+                for remark in message["remarks"]:
+                    log.info(remark)
             case "killing":
                 self._spares = message["spares"]
             case "ended":

@@ -28,6 +28,7 @@ from mnist_supervisor import host
 from mnist_supervisor.ranks.fork_server import RankSlot
 
 SWITCH_VARIABLE = "MNIST_WARM_RESTARTS"
+WARM_LINE = "starting warm, with the script's libraries imported ahead"
 Process = subprocess.Popen[bytes]
 Variables = dict[str, str]
 Start = Callable[[RankSlot, Json, Variables, tuple[int, ...]], Process]
@@ -81,8 +82,8 @@ class Spares:
 
     def start_ranks(
         self, slots: list[RankSlot], order: Json, variables: dict[int, Variables]
-    ) -> tuple[list[Process], str | None]:
-        """Warm where that is possible. Also returns a line for the log."""
+    ) -> tuple[list[Process], list[str]]:
+        """Warm where that is possible. Also returns lines for the log."""
         with self._lock:
             last, self._round = self._round, _Round(slots, order, variables, _launcher_files(order))
             self._round.why_cold = _why_never(order)
@@ -90,17 +91,14 @@ class Spares:
             if why_cold:
                 self._dismiss()
             spares, self._spares = self._spares, {}
-            left_out = next(filter(None, [_left_out(each) for each in spares.values()]), None)
+            left_out = _left_out(spares)
             processes = [self._start_rank(slot, spares.get(slot.rank), self._round) for slot in slots]
             self._round.pids = {slot.rank: each.pid for slot, each in zip(slots, processes, strict=True)}
             if not self._round.why_cold and self._keeper.ident is None:
                 self._keeper.start()
         if why_cold:
-            return processes, f"starting cold: {why_cold}"
-        if not last:
-            return processes, None
-        but = f", up to {left_out[0]}: {left_out[1]}" if left_out else ""
-        return processes, f"starting warm, with the script's libraries imported ahead{but}"
+            return processes, [f"starting cold: {why_cold}"]
+        return processes, [WARM_LINE, *left_out] if last else []
 
     def pids(self) -> set[int]:
         """For the end of a round, so it also keeps further spares from being started in that."""
@@ -164,7 +162,8 @@ class Spares:
         for rank, pid in now.pids.items():
             if not (imports := self._notes(rank).imports()) or imports[0]["pid"] != pid:
                 return "the command's own process has imported no installed library"
-        return None if _has_room(len(now.slots) * _USUAL_BYTES) else "there is no memory for spare processes"
+        size = sum(min(_USUAL_BYTES, _resident_bytes(pid)) for pid in now.pids.values())
+        return None if _has_room(size) else "there is no memory for spare processes"
 
     def _start_spares(self, now: _Round) -> str | None:
         """Returns why it could not."""
@@ -240,10 +239,25 @@ def _has_room(size: int) -> bool:
     return host.memory_available() - size > min(_RESERVE_SHARE * whole, _MOST_RESERVE)
 
 
+def _resident_bytes(pid: int) -> int:
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
 def _has_spoken(spare: _Spare) -> bool:
     return bool(select.select([spare.link.socket], [], [], 0)[0])
 
 
-def _left_out(spare: _Spare) -> list[str] | None:
-    ready = _has_spoken(spare) and spare.link.receive()
-    return ready["left_out"] if ready else None
+def _left_out(spares: dict[int, _Spare]) -> list[str]:
+    """A line for each import that some spares have stopped at."""
+    ranks: dict[tuple[str, str], list[int]] = {}
+    for rank, spare in spares.items():
+        if (ready := _has_spoken(spare) and spare.link.receive()) and ready["left_out"]:
+            ranks.setdefault(tuple(ready["left_out"]), []).append(rank)
+    return [
+        f"rank {first} imports {module} and what follows by itself"
+        + (f", as do {len(others)} more" if others else "")
+        + f": {why}"
+        for (module, why), (first, *others) in ranks.items()
+    ]

@@ -13,7 +13,7 @@ from mnist_api.failure import TrainingError, invalid_config
 from mnist_api.reasons import PERMANENT, Reason
 from mnist_api.resume import remedy
 from mnist_api.worker import Report, exit_code
-from mnist_runtime.channel import TRIAL_VARIABLE
+from mnist_runtime.channel import STEPS_WITHOUT_LOOP, TRAINS_ON_FILE, TRIAL_VARIABLE
 from mnist_trainer.config import stated_manifest
 from mnist_trainer.flags import Parser, override, parse_flags
 from mnist_trainer.verify.project_copy import ProjectCopy
@@ -22,6 +22,10 @@ from mnist_trainer.verify.trace import MISSING, Trace, first_difference
 _EPOCHS = 3
 _SHOWN_LINES = 25
 _INEXACT = "the script does not resume exactly"
+_TRAINS_ON = (
+    f"\nit then trains on outside steps(), and was ended after {STEPS_WITHOUT_LOOP} such steps, so nothing "
+    "later was tried: put steps() around that loop too, or a restart repeats all of it"
+)
 _DESCRIPTION = (
     "Says whether a script with steps() resumes exactly. It trains a few short epochs undisturbed, and again "
     "with kills, each time in a copy of this folder. It takes mnist-train's flags too, such as --workers."
@@ -32,6 +36,7 @@ class _Trial(NamedTuple):
     trace: Trace
     report: Report | None
     log: str
+    trains_on: bool
 
     @property
     def failure(self) -> str | None:
@@ -106,6 +111,7 @@ class _Trials:
             return True, (
                 f"the script resumes exactly: all {calm.trace.steps} steps are the same "
                 f"after {len(kills)} kills, which followed steps {', '.join(map(str, kills))}"
+                + (_TRAINS_ON if calm.trains_on else "")
             )
         again = self._run_undisturbed("training undisturbed again, to see whether that is repeatable")
         if unsteady := first_difference(calm.trace, again.trace):
@@ -166,7 +172,8 @@ class _Trials:
             subprocess.run(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         file = folder / "report"
         report = Report.model_validate_json(file.read_bytes()) if file.exists() else None
-        return _Trial(Trace.read(folder), report, (folder / "log").read_text(errors="replace"))
+        text = (folder / "log").read_text(errors="replace")
+        return _Trial(Trace.read(folder), report, text, (folder / TRAINS_ON_FILE).exists())
 
 
 def _saves(calm: Trace) -> list[int]:

@@ -15,7 +15,11 @@ SAMPLES = STEPS // EPOCHS * ACCUMULATION * BATCH * RANKS
 
 
 def pace(module):
-    module.register_forward_pre_hook(lambda layer, _: time.sleep(float(sys.argv[1]) * layer.training))
+    def wait(layer, _):
+        if layer.training and not Path("hurry").exists():
+            time.sleep(float(sys.argv[1]))
+
+    module.register_forward_pre_hook(wait)
     return module
 
 
