@@ -33,6 +33,9 @@ add = campaigns.add_parser(
 add("count", type=int, nargs="?", default=100)
 add("--seed", type=int, default=0, help="of the first run; the others count on from it")
 add("--jobs", type=int, default=4, help="runs at a time")
+add = campaigns.add_parser("warm", help="six of the frameworks' scripts, with warm restarts").add_argument
+add("names", nargs="*", help="of the scripts, in place of all")
+add("--faults", type=int, default=3, help="kills for each script")
 campaigns.add_parser("frameworks_on_nodes", help="two of those, through a drain and a power loss")
 campaigns.add_parser("hidden", help="mnist-train verify on each kind of hidden state")
 campaigns.add_parser("upgrade", help="runs of a release, while the chart is upgraded").add_argument("release")

@@ -17,7 +17,7 @@ _LAUNCHERS = {
     "accelerate": [_BIN / "accelerate", "launch", "--num_processes=2"],
     "zero-2": [_BIN / "deepspeed"],
 }
-NAMES = ("trainer", "lora", "lightning", "accelerate", "fabric", "zero-2")
+_NAMES = ("trainer", "lora", "lightning", "accelerate", "fabric", "zero-2")
 _BATCH_SECONDS = 0.5
 
 
@@ -44,10 +44,11 @@ def _train(folder, name, kills):
     )
 
 
-def soak(folder, kills, names=NAMES):
-    for name in names:
+def soak(folder, kills, *, names=()):
+    for name in names or _NAMES:
         calm, _ = _train(folder / f"{name}-calm", name, 0)
         weights, starts = _train(folder / name, name, kills)
         print(f"{name}: {'; '.join(starts)}", flush=True)
         assert weights == calm, f"{name} ends with other weights"
         assert starts == [WARM_LINE] * kills
+    return f"each script was killed {kills} times, and ended with the undisturbed weights"

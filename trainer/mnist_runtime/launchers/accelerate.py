@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib
+import io
 import os
 import sys
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 
 from mnist_runtime.errors import RunError
 from mnist_runtime.launchers.in_place import READER, RESIZABLE_VARIABLE, become, refuse
+from mnist_runtime.spares import LINK_VARIABLE
 
 
 def join_on_cpu(state: Any) -> None:
@@ -81,6 +83,8 @@ def _settle(validate: Any, launch: Any, arguments: argparse.Namespace) -> Any:
 if __name__ == "__main__":
     if sys.path[0] == os.getcwd():  # noqa: PTH109 (where the launcher would not look for its imports)
         del sys.path[0]
+    if LINK_VARIABLE in os.environ:  # the log has its warnings already
+        sys.stdout = sys.stderr = io.StringIO()
     try:
         _launch(sys.argv[1:])
     except Exception as error:  # of its flags or its file, so another try would end alike

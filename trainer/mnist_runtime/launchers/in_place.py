@@ -70,7 +70,8 @@ def refuse(message: str) -> NoReturn:
     from mnist_runtime.channel import tell_exception
     from mnist_runtime.errors import RunError
 
-    tell_exception(RunError("InvalidConfig", message))
+    if LINK_VARIABLE not in os.environ:  # a spare must not end the ranks that are at work
+        tell_exception(RunError("InvalidConfig", message))
     os._exit(2)
 
 
