@@ -15,7 +15,7 @@ _BIN = Path(sys.executable).parent
 _LAUNCHERS = {
     "trainer": [_BIN / "torchrun", "--nproc-per-node=2"],
     "accelerate": [_BIN / "accelerate", "launch", "--num_processes=2"],
-    "zero-2": [_BIN / "deepspeed"],
+    "zero-2": [_BIN / "deepspeed", "--no_local_rank"],
 }
 _NAMES = ("trainer", "lora", "lightning", "accelerate", "fabric", "zero-2")
 _BATCH_SECONDS = 0.5
