@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from mnist_store import open_folder
 from mnist_trainer.data.mnist import load_mnist
 from tests.local import disturbed
 from tests.local.preloaded import Parents
 from tests.local.processes import Trainers, toy
+from tests.s3_server import S3Server
 from tests.soak.forked import preload
 
 os.environ.setdefault("MNIST_WARM_RESTARTS", "0")  # most scripts here end before a spare could pay off
@@ -63,3 +65,23 @@ def undisturbed_toy(tmp_path_factory, real_mnist):
         return started.local(toy(workers=2)).completes()
     finally:
         started.kill_all()
+
+
+@pytest.fixture(scope="module")
+def s3_server(tmp_path_factory):
+    server = S3Server("127.0.0.1", tmp_path_factory.mktemp("s3"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["volume", "s3"])
+def storage(request, trainers, monkeypatch):
+    """The root, and the run's folder."""
+    if request.param == "volume":
+        return "storage", open_folder(str(trainers.pod_folder))
+    server = request.getfixturevalue("s3_server")
+    server.start()
+    for name, value in server.environment().items():
+        monkeypatch.setenv(name, value)
+    root = f"s3://{server.bucket}/{trainers.folder.name}"
+    return root, open_folder(f"{root}/team/run-1234")

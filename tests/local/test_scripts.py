@@ -13,7 +13,6 @@ from mnist_store.folder import retry
 from mnist_store.work import read_work
 from mnist_supervisor.host import process_state
 from tests.local.processes import SCRIPTS, TRAIN, Trainers, files_in, script, until
-from tests.s3_server import S3Server
 
 IMPATIENT = {"stallTimeoutSeconds": 5}
 SHOW_VARIABLES = """
@@ -215,26 +214,6 @@ def test_all_that_a_script_started_ends_with_its_supervisor(trainers):
     child = int(trainer.says(r"child (\d+)\n")[1])
     trainer.signal_all(signal.SIGKILL)
     until(lambda: process_state(child) in ("", "zombie"), "its end")
-
-
-@pytest.fixture(scope="module")
-def s3_server(tmp_path_factory):
-    server = S3Server("127.0.0.1", tmp_path_factory.mktemp("s3"))
-    yield server
-    server.stop()
-
-
-@pytest.fixture(params=["volume", "s3"])
-def storage(request, trainers, monkeypatch):
-    """The root, and the run's folder."""
-    if request.param == "volume":
-        return "storage", open_folder(str(trainers.pod_folder))
-    server = request.getfixturevalue("s3_server")
-    server.start()
-    for name, value in server.environment().items():
-        monkeypatch.setenv(name, value)
-    root = f"s3://{server.bucket}/{trainers.folder.name}"
-    return root, open_folder(f"{root}/team/run-1234")
 
 
 def test_work_is_kept_over_a_stop_and_a_crash_and_so_is_a_checkpoint(trainers, storage):

@@ -9,7 +9,11 @@ from pathlib import Path
 
 parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
 campaigns = parser.add_subparsers(dest="campaign", required=True)
-for name, text in (("local", "faults in workers on loopback"), ("cluster", "faults on a cluster")):
+for name, text in (
+    ("local", "faults in workers on loopback"),
+    ("large", "the same, during the saves of a large state"),
+    ("cluster", "faults on a cluster"),
+):
     add = campaigns.add_parser(name, help=text).add_argument
     add("faults", type=int)
     add("--seed", type=int, default=0)
@@ -37,6 +41,7 @@ add = campaigns.add_parser("warm", help="six of the frameworks' scripts, with wa
 add("names", nargs="*", help="of the scripts, in place of all")
 add("--faults", type=int, default=3, help="kills for each script")
 campaigns.add_parser("frameworks_on_nodes", help="two of those, through a drain and a power loss")
+campaigns.add_parser("shards_on_nodes", help="FSDP2 through the power loss of each of three nodes")
 campaigns.add_parser("hidden", help="mnist-train verify on each kind of hidden state")
 campaigns.add_parser("upgrade", help="runs of a release, while the chart is upgraded").add_argument("release")
 

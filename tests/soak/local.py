@@ -30,22 +30,33 @@ _SHARES = {"ddp": 0.5, "deepspeed": 0.3, "script": 0.2}
 
 
 class LocalRun:
-    def __init__(self, kind, steps, folder, chance):
+    def __init__(self, kind, steps, folder, chance, *, save_seconds=(1, 60), stall_seconds=5, **variables):
+        self._variables = variables
         folder.mkdir(parents=True)
         command = script(str(CODE / "soaked.py"))["script"]["command"]
         self._spec = spec_of(
-            kind, steps, command=command, stall_seconds=5, save_seconds=chance.choice([1, 60])
+            kind,
+            steps,
+            command=command,
+            stall_seconds=stall_seconds,
+            save_seconds=chance.choice(save_seconds),
         )
         self._trainers, self._chance = Trainers(folder), chance
         self._workers, self._cut_off, self._attempt = [], [], -1
         self.folder, self.outcomes, self.done = Folder(self._trainers.pod_folder), Counter(), False
         self._last_fault = 0
 
-    def disturb(self, fault):
-        """Whether it hit."""
+    @property
+    def workers(self):
+        return self._workers
+
+    def disturb(self, fault, await_moment=lambda worker: True):
+        """Whether it hit. `await_moment` may say that its moment has not come."""
         self._tend()
         worker = self._chance.choice(self._workers)
         pid, ranks = worker.process.pid, [each.pid for each in worker.ranks()]
+        if not await_moment(worker):
+            return False
         before = time.time()
         match fault:
             case "rank killed" | "rank crashed" | "rank frozen":
@@ -144,11 +155,15 @@ class LocalRun:
 
     def _orders(self):
         variables = {"PYTHONPATH": CODE, "PACE": _PACE, "HURRY": self._trainers.folder / "hurry"}
-        return variables | {
-            "attempt": self._attempt,
-            "grace": _GRACE_SECONDS,
-            "saved": self.folder.published or None,
-        }
+        return (
+            variables
+            | self._variables
+            | {
+                "attempt": self._attempt,
+                "grace": _GRACE_SECONDS,
+                "saved": self.folder.published or None,
+            }
+        )
 
 
 def _descendants(pid):

@@ -110,8 +110,10 @@ class RankChannel:
         """A new one for about this many bytes, in memory where they fit. The supervisor removes it."""
         return Path(self.ask("staging", size=size)["path"])
 
-    def part_folder(self, size: int, *, snapshot: bool, copy_size: int = 0, alone: bool = False) -> Room:
-        """`copy_size` is the memory that a copy would take.
+    def part_folder(
+        self, size: int, *, snapshot: bool, copy_size: int | None = None, alone: bool = False
+    ) -> Room:
+        """`copy_size` is the memory that a copy would take, from a rank that can also use a pipe.
 
         It leaves room for as much from the worker's other ranks, unless this one saves `alone`.
         """

@@ -42,7 +42,7 @@ class StepSync:
         self._length = self._proposal = 1
         self._first_step, self._most_steps = 0, most_steps
         self._began = self._last_save = self._paid_until = time.monotonic()
-        self._next_snapshot, self._once_seconds = 0.0, 0.0
+        self._next_snapshot, self._snapshots = 0.0, 0
 
     def align(self) -> None:
         """Makes all ranks plan alike again, after some have missed an agreement."""
@@ -78,25 +78,21 @@ class StepSync:
     def saving(self, *, snapshot: bool) -> Iterator[None]:
         """Around a save or a snapshot. The next snapshot comes once training has paid for the last."""
         self._shared.enter("Saving")
-        began, self._once_seconds = time.monotonic(), 0
+        began, self._snapshots = time.monotonic(), self._snapshots + snapshot
         yield
         now = time.monotonic()
         self._shared.save_seconds += now - began
         self._next_snapshot = now + _SECONDS_BETWEEN_SNAPSHOTS
         if not snapshot:
             self._last_save = now
-        self.charge(now - began - self._once_seconds if snapshot else 0)
-
-    @contextlib.contextmanager
-    def only_once(self) -> Iterator[None]:
-        """Around what the next snapshots will not have to do, and so need not wait for."""
-        began = time.monotonic()
-        yield
-        self._once_seconds += time.monotonic() - began
+        self.charge(now - began if snapshot else 0)
 
     def charge(self, seconds: float) -> None:
-        """Counts time that went into snapshots, or into the notes that follow them."""
-        self._paid_until += seconds / _SNAPSHOT_SHARE
+        """Counts time that went into snapshots, or into the notes that follow them.
+
+        Not the first one's, which makes buffers and imports modules, and says little about the next.
+        """
+        self._paid_until += seconds / _SNAPSHOT_SHARE * (self._snapshots > 1)
         self._next_snapshot = max(self._next_snapshot, self._paid_until)
 
     def _save_is_due(self, step: int) -> bool:

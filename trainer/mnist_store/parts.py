@@ -8,18 +8,16 @@ import functools
 import hashlib
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, TypeVar
+from collections.abc import Callable, Iterator
+from typing import IO
 
 from mnist_api.model import Json
 from mnist_api.names import CHECKPOINTS_FOLDER
 from mnist_store.container import Checkpoint, DamagedError
 from mnist_store.folder import Folder, StorageError
+from mnist_store.ordered_map import ordered_map
 from mnist_store.starts import START_PATTERN
 
-_T = TypeVar("_T")
-_R = TypeVar("_R")
 PART_NAME = re.compile(rf"{CHECKPOINTS_FOLDER}/{START_PATTERN}/step-(\d+)\.(?:part-[0-9a-f]+|notes)")
 """Of all that lies beside a checkpoint's file."""
 FILES = "files"
@@ -69,7 +67,8 @@ class PartWriter:
             return len(piece), digest
 
         whole = iter(functools.partial(content.read, _PIECE_BYTES), b"")
-        stored = list(_in_parallel(store, whole if sizes is None else map(content.read, sizes)))
+        threads = min(_AT_ONCE, 1 + sum(sizes or ()) // (2 * _PIECE_BYTES))  # each takes a core from training
+        stored = list(ordered_map(store, whole if sizes is None else map(content.read, sizes), threads))
         if sizes is not None and [size for size, _ in stored] != sizes:
             raise AbandonedError  # the rank has died while it wrote to a pipe
         self._stored[file] = {digest: known[digest] for _, digest in stored}
@@ -83,7 +82,7 @@ def read_pieces(folder: Folder, stem: str, file: str, digests: list[str]) -> Ite
             raise DamagedError(f"a part of its file {file} is missing or has changed")
         return piece
 
-    return _in_parallel(read, digests)
+    return ordered_map(read, digests, _AT_ONCE)
 
 
 def check_parts(folder: Folder, checkpoint: Checkpoint) -> None:
@@ -101,7 +100,7 @@ def copy_files(files: Json, source: tuple[Folder, str], target: tuple[Folder, st
 
     pieces = ((file, digest) for file, (_, digests) in files.items() for digest in digests)
     try:
-        deque(_in_parallel(lambda each: copy(*each), pieces), maxlen=0)
+        deque(ordered_map(lambda each: copy(*each), pieces, _AT_ONCE), maxlen=0)
     except DamagedError as error:
         raise unreadable(origin, old, error) from None
 
@@ -109,18 +108,6 @@ def copy_files(files: Json, source: tuple[Folder, str], target: tuple[Folder, st
 def unreadable(folder: Folder, stem: str, error: DamagedError) -> StorageError:
     where = f"{folder.location}/{stem}.ckpt"
     return StorageError(f"cannot read {where} ({error}): check the storage, or restore it")
-
-
-def _in_parallel(work: Callable[[_T], _R], items: Iterable[_T]) -> Iterator[_R]:
-    """In order. It takes only a few items ahead, which bounds the memory."""
-    running: deque[Future[_R]] = deque()
-    with ThreadPoolExecutor(_AT_ONCE, "pieces") as pool:
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) == _AT_ONCE:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
 
 
 def _name(stem: str, digest: str) -> str:

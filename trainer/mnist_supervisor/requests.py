@@ -141,16 +141,14 @@ class RankRequests:
         return {"path": str(self._setup.scratch.staging_folder(message["size"]))}
 
     def _on_room(self, slot: RankSlot, message: Json) -> Json:
-        scratch, size = self._setup.scratch, message["size"]
+        scratch, size, copy_size = self._setup.scratch, message["size"], message["copy_size"]
         times = 1 if message["alone"] else len(self._ranks.slots)
         folder, needs_pipe = self._folder.snapshots.held.lend(slot.rank, size, times=times), False
         if not (folder or message["snapshot"]):
-            folder, needs_pipe = (
-                scratch.staging_folder(size * times),
-                not scratch.fits_in_memory(size * times),
-            )
+            needs_pipe = size > _TRIFLE_BYTES and copy_size is not None
+            folder = scratch.staging_folder(0 if needs_pipe else size * times)
         pids = [shared.pid for shared in self._ranks.shared]
-        fits = message["copy_size"] <= _TRIFLE_BYTES or fits_copy(message["copy_size"] * times, pids)
+        fits = (copy_size or 0) <= _TRIFLE_BYTES or fits_copy(copy_size * times, pids)
         return {"path": folder and str(folder), "needs_pipe": needs_pipe, "fits_copy": fits}
 
     def _on_piping(self, _: RankSlot, message: Json) -> None:

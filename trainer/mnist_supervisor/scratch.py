@@ -20,6 +20,7 @@ _LONGEST_SOCKET_FOLDER = 75  # a socket's whole path has about 100 bytes
 _SPARE = 3  # one checkpoint is staged while the last is read for its upload
 _SPARE_FOR_COPY = 1.5
 _KUBELETS_SHARE = 0.15  # of a disk: with less free it evicts pods
+_TRIFLING_SHARE = 0.02  # of what is free: a kubelet that has not evicted us yet has a lower threshold
 _STAGED = "staged-"
 
 
@@ -37,13 +38,13 @@ class Scratch:
 
     def staging_folder(self, size: int) -> Path:
         """For one round. In memory if it fits there."""
-        parent = self._memory if self._memory and self.fits_in_memory(size) else self.disk
+        parent = self._memory if self._memory and self._fits_in_memory(size) else self.disk
         return Path(tempfile.mkdtemp(prefix=_STAGED, dir=parent))
 
     def lasting_folder(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="part-", dir=self.disk))
 
-    def fits_in_memory(self, size: int) -> bool:
+    def _fits_in_memory(self, size: int) -> bool:
         """Whether `size` bytes are far from filling the shared memory, which counts towards a pod's limit."""
         rooms = (shutil.disk_usage(self._memory).free, host.memory_headroom()) if self._memory else (0,)
         return all(room is None or room > _SPARE * size for room in rooms)
@@ -55,7 +56,8 @@ class Scratch:
         if self._is_disk_in_memory:
             rooms.append((host.memory_available() + taken) // 2)
         if limit.isdecimal() and int(limit):
-            rooms += [int(limit) // 2, int(disk.free + taken - _KUBELETS_SHARE * disk.total)]
+            above_eviction = int(disk.free + taken - _KUBELETS_SHARE * disk.total)
+            rooms += [int(limit) // 2, max(above_eviction, int(_TRIFLING_SHARE * disk.free))]
         return min(rooms)
 
     @functools.cached_property

@@ -38,7 +38,17 @@ def main(steps):
 
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    model = nn.parallel.DistributedDataParallel(Model(3, (1, 4, 4)))
+    model = Model(3, (1, 4, 4))
+    if width := int(os.environ.get("WIDTH", 0)):  # for a large state
+        model.extend(
+            [nn.Linear(3, width), nn.Linear(width, width), nn.Linear(width, width), nn.Linear(width, 3)]
+        )
+    if os.environ.get("SHARDED"):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 50, 0.9)
     images = data()[0]
@@ -51,8 +61,11 @@ def main(steps):
         optimizer.step()
         schedule.step()
         run.log(loss=loss)
+    whole = [
+        each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.state_dict().values()
+    ]
     if dist.get_rank() == 0:
-        weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())
+        weights = b"".join(each.numpy().tobytes() for each in whole)
         Path(os.environ["MNIST_OUTPUT_DIR"], "weights").write_text(hashlib.sha256(weights).hexdigest())
     dist.destroy_process_group()
 

@@ -22,7 +22,7 @@ from mnist_runtime.link import Json
 from mnist_runtime.loops.peers import Peers
 from mnist_runtime.saving.buffer import Buffer
 from mnist_runtime.saving.files import StateWriter
-from mnist_runtime.saving.tensors import LARGE_STATE, Division, Offer, Tensors, divide
+from mnist_runtime.saving.tensors import LARGE_STATE, Division, Offer, divide
 from mnist_runtime.session import Session
 from mnist_runtime.sync import StepSync
 
@@ -37,7 +37,7 @@ class Stager:
         self._thread: threading.Thread | None = None
         self._checks_in_loop = False
         self.has_dropped = False
-        """Set when a part was not handed over, as it may not be finite. The next save finds out."""
+        """Set when a checkpoint was not handed over, as it may not be finite. The next save finds out."""
 
     @property
     def is_busy(self) -> bool:
@@ -84,7 +84,7 @@ class Stager:
         if not copies:
             _try(staged, lambda: self._write(file, tensors.write, staged, through_pipe=room.needs_pipe))
             return lambda record: self._hand_over(self._with_layout(staged, writer, record))
-        copied, self._last = tensors.copy(buffer, lambda size: self._reserve(size, tensors)), tensors.division
+        copied, self._last = tensors.copy(buffer), tensors.division
         most_seconds = 0 if tensors.is_on_gpu else _MOST_TIMES_THE_COPY * (time.thread_time() - began)
 
         def hand_over(record: Json) -> None:
@@ -98,10 +98,6 @@ class Stager:
             self._thread.start()
 
         return hand_over
-
-    def _reserve(self, size: int, tensors: Tensors) -> bool:
-        with self._sync.only_once():
-            return self._buffer.reserve(size, pinned=tensors.is_on_gpu)
 
     def _write(
         self, file: Path, write: Callable[[IO[bytes]], Any], staged: Json, *, through_pipe: bool = False
@@ -120,7 +116,8 @@ class Stager:
         """Training on a CPU gives up a core for this, so it counts towards the cost of a snapshot."""
         content = memory_of(self._buffer.content[: sum(staged["files"][file.name])])
         if any(map(worst_value, unchecked)):
-            self._checks_in_loop = self.has_dropped = staged["dropped"] = True
+            self._checks_in_loop = staged["dropped"] = True
+            self.has_dropped |= not staged["snapshot"]
         else:
             _try(staged, lambda: self._write(file, lambda stream: stream.write(content), staged))
         self._buffer.set_aside()

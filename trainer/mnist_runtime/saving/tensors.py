@@ -8,7 +8,6 @@ construction. As a script can undo that, a checksum of all their bytes must agre
 import hashlib
 import itertools
 import math
-from collections.abc import Callable
 from typing import IO, NamedTuple
 
 import torch
@@ -118,9 +117,11 @@ class Tensors:
             file.write(memory_of(host := _bytes_of(self._blobs[at].tensor).cpu()))
             end = offset + len(host)
 
-    def copy(self, buffer: Buffer, reserve: Callable[[int], bool]) -> list[Tensor]:
+    def copy(self, buffer: Buffer) -> list[Tensor]:
         """Makes the buffer begin as the file does. Returns the copies of the large tensors on the host."""
-        is_there = not reserve(self.division.size) and self._copied == self.division
+        is_there = (
+            not buffer.reserve(self.division.size, pinned=self.is_on_gpu) and self._copied == self.division
+        )
         copies, end = [], 0
         for at, offset in self.division.own.items():
             tensor = self._blobs[at].tensor

@@ -15,7 +15,7 @@ from mnist_api.model import Json
 from mnist_store import Checkpoint, HistoryRow, SaverState, StorageError
 from mnist_store.checkpoints import CheckpointWriter
 from mnist_store.history import HistoryWriter
-from mnist_store.parts import FILES, AbandonedError, copy_files
+from mnist_store.parts import FILES, copy_files
 from mnist_store.starts import Start
 from mnist_supervisor.events import wait_until
 from mnist_supervisor.folder.held import Part
@@ -42,7 +42,7 @@ class Rescue:
         def work() -> None:
             try:
                 outcome.set_result(self._take_part())
-            except (StorageError, AbandonedError, OSError) as error:
+            except Exception as error:
                 outcome.set_result(None)
                 log.warning("The last snapshot was not stored: %s", str(error) or "there was no time left")
             finally:

@@ -42,7 +42,7 @@ class Transfer:
         self.has_met.set()
 
     @contextlib.contextmanager
-    def call(self, worker: int, kind: str, **fields: object) -> Iterator[Link]:
+    def call(self, worker: int, kind: str, /, **fields: object) -> Iterator[Link]:
         if not self.has_met.is_set():
             raise ConnectionError("the workers have not met")
         with contextlib.closing(

@@ -1,0 +1,99 @@
+"""Large saves beside the loop, restarts that wait for no storage, and snapshots that outlive a worker."""
+
+import re
+import signal
+
+import pytest
+
+from mnist_store import newest_checkpoint, open_folder, read_history
+from tests.local.processes import script, toy
+
+pytestmark = [pytest.mark.preloaded, pytest.mark.patient]
+
+RARE_SAVES = {"everySeconds": 3600}
+
+
+def weights(*trainers):
+    return sorted(line for each in trainers for line in re.findall(r"rank \d ends with \w+", each.log))
+
+
+def undisturbed(trainers, spec):
+    (run := trainers.local(spec, "--output", "calm")).completes()
+    assert len(weights(run)) == spec["workers"]
+    return weights(run)
+
+
+def reaches_a_safe_snapshot(worker):
+    """Returns a step before it. A snapshot begins only once the last has its copies."""
+    step, seen = worker.passes_step(1), set()
+
+    def has_seen_two(beat):
+        seen.add(beat.account and beat.account.lost_seconds.get("Saving"))
+        return len(seen - {None}) > 1
+
+    worker.reaches(has_seen_two, "two snapshots")
+    return 1 if None not in seen else step
+
+
+def test_restart_takes_the_shares_from_the_workers_and_stores_them_afterwards(trainers):
+    spec = script("large.py", "mask", workers=3, checkpoint=RARE_SAVES)
+    workers = trainers.pods(spec, restarts=1, PACE=1)
+    step = reaches_a_safe_snapshot(workers[0])
+    workers[1].ranks()[0].kill()
+    workers[0].says("restarting in place")
+    (trainers.pod_folder / "work/tell").touch()
+    resumed, stored = map(int, workers[0].says(r"step (\d+) begins with (\d+) checkpoints").groups())
+    assert (resumed >= step, stored) == (True, 0)
+    workers[0].reaches(lambda beat: (beat.checkpoint.step or 0) >= step, "the snapshot to be stored")
+    (trainers.pod_folder / "work/hurry").touch()
+    assert workers[0].completes().resume.verdict in ("Exact", "Unchecked")
+    assert weights(*workers) == undisturbed(trainers, spec)
+
+
+@pytest.mark.parametrize(("lost", "storage"), [(0, "s3"), (2, "volume")], indirect=["storage"])
+def test_sharded_snapshot_outlives_a_worker(trainers, storage, lost):
+    (root, folder), spec = storage, script("resumable.py", "fsdp", workers=3, checkpoint=RARE_SAVES)
+    workers = trainers.pods(spec, root=root, PACE=0.7, LOADER_WORKERS=0)
+    step = reaches_a_safe_snapshot(workers[0])
+    workers.pop(lost).signal_all(signal.SIGKILL)
+    assert [each.exit_code() for each in workers] == [1, 1]
+    assert newest_checkpoint(folder).step >= step
+
+    first, *_ = trainers.pods(spec, root=root, attempt=1, LOADER_WORKERS=0)
+    result = first.completes()
+    assert (result.resumed_from_step >= step, result.resume.verdict) == (True, "Exact")
+    assert [row.step for row in read_history(folder)] == list(range(1, result.steps + 1))
+
+
+def test_recipes_snapshot_outlives_worker_0(trainers, undisturbed_toy):
+    spec = toy(workers=2, checkpoint=RARE_SAVES)
+    first, second = trainers.pods(spec, PACE=0.1)
+    step = reaches_a_safe_snapshot(first)
+    first.signal_all(signal.SIGKILL)
+    assert second.ends("PeerLost", 1).checkpoint.step >= step
+    result = trainers.pods(spec, attempt=1)[0].completes()
+    assert (result.resumed_from_step >= step, result.resume.verdict) == (True, "Exact")
+    assert result.weights_sha256 == undisturbed_toy.weights_sha256
+
+
+def test_without_room_a_checkpoint_goes_straight_to_the_storage(trainers):
+    spec = script("large.py", workers=2, checkpoint={"everySteps": 10, "keep": 5})
+    workers = trainers.pods(spec, restarts=1, PACE=0.2, MNIST_DISK_LIMIT=100_000)
+    workers[0].reaches(lambda beat: beat.checkpoint and beat.checkpoint.step, "a checkpoint")
+    workers[1].ranks()[0].kill()
+    (trainers.pod_folder / "work/hurry").touch()
+    assert workers[0].completes().resumed_from_step in (10, 20)
+    assert "no room for a snapshot" in workers[0].log
+    assert weights(*workers) == undisturbed(trainers, spec)
+    parts = [each.stat() for each in trainers.pod_folder.rglob("*.part-*")]
+    on_disk = sum({each.st_ino: each.st_size for each in parts}.values())
+    assert on_disk < sum(each.st_size for each in parts) / 2  # the frozen table is there once
+
+
+def test_large_state_that_is_not_finite_replaces_no_checkpoint(trainers):
+    """No loss shows it yet, so it is the background that finds it."""
+    run = trainers.local(
+        script("large.py", checkpoint={"everySteps": 3}), "--output=out", SPOILED_STEP=5, PACE=0.1
+    )
+    run.ends("NonFiniteLoss", 1)
+    assert newest_checkpoint(open_folder(str(trainers.folder / "out"))).step == 3
