@@ -238,7 +238,7 @@ class Round:
             self._report(report(Reason.RENDEZVOUS_TIMEOUT, "the workers did not meet again"))
         state.resume, state.missing_workers = self._publisher.check.verdict, self._peers.missing
         if self.folder.checkpoint:
-            state.non_finite.is_exact = not (state.resume and state.resume.verdict == "Differs")
+            state.non_finite.is_exact = not self._publisher.check.differs
         state.checkpoint = saved = self._publisher.state or state.checkpoint
         state.refresh()
         self.folder.look()

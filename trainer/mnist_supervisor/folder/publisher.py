@@ -156,6 +156,8 @@ class Publisher:
             self._diagnoses.close(RETRY_SECONDS)
         files = {file.name: file.read_bytes() for file in (sorted(staged.iterdir()) if staged else ())}
         self.store.publish(files.pop(MODEL_FILE, None), result, files)
+        # For how the round ends, as a result may yet be judged too low.
+        self._diagnoses = Flusher("diagnosis", self._store_diagnosis, DIAGNOSIS_SECONDS)
 
     def close(self, seconds: float) -> None:
         for flusher in filter(None, (self._notes, self._diagnoses)):

@@ -41,6 +41,11 @@ class ResumeCheck:
         """The worst of the run's resumes."""
         return worst(self._earlier, self._own)
 
+    @property
+    def differs(self) -> bool:
+        """Of this round's resume."""
+        return self._own is not None and self._own.verdict == "Differs"
+
     def expect(
         self, step: int, stored: bytes | None, earlier: Resume | None, spoiled_from: int | None = None
     ) -> None:
