@@ -7,7 +7,7 @@ import time
 from benchmarks.table import print_table
 
 # Each module has a TITLE and rows().
-SUITES = ("training", "large_state", "pictures", "restarts", "cluster", "goodput", "nodes", "scale")
+SUITES = ("training", "large_state", "pictures", "restarts", "cluster", "goodput", "peers", "nodes", "scale")
 
 
 def main() -> None:

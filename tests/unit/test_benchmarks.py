@@ -6,6 +6,7 @@ import sys
 import psutil
 import pytest
 
+from benchmarks.peers.step_log import Step, goodput, same_weights, seconds_to_next_step
 from benchmarks.table import Row
 from benchmarks.training.turns import Entrant, race
 from tests.local.processes import until
@@ -33,6 +34,17 @@ os._exit(1)
 def test_row_tells_its_median_and_whether_the_repeats_agree(repeats, measured):
     row = Row.of_repeats(repeats, what="x", unit="s", at_most=2)
     assert str(row) == f"| x | ≤ 2 s | {measured} | 3 repeats: {repeats[0]} to {repeats[-1]} |"
+
+
+def test_goodput_counts_a_repeated_step_once_and_half_a_batch_half():
+    def step(number, ended, ranks=2, checksum=None):
+        return Step(0, 1, number, ended - 1, ended, ranks, checksum)
+
+    restarted = [step(1, 0), step(2, 1, checksum=7), step(3, 2), step(3, 7), step(4, 8, checksum=0)]
+    assert goodput(restarted, step_seconds=1) == 100 * 3 / 8
+    assert seconds_to_next_step(restarted, kill=1.5) == 5.5
+    assert goodput([step(1, 0), step(2, 1, ranks=1), step(3, 2)], step_seconds=1) == 75
+    assert same_weights(restarted, [step(2, 1, checksum=7), step(4, 3, checksum=9)]) == {2: True, 4: False}
 
 
 def test_contender_that_dies_leaves_no_frozen_rank(tmp_path):
