@@ -92,12 +92,12 @@ CASES = {
     "patches_first": Case(
         f"import base; base.answer = lambda: 'patched'; {_SEES}",
         "import base; seen = base.answer()",
-        "the script sets base.answer before it",
+        "base.answer is patched before it",
     ),
     "patches_at_the_restart": Case(
         f"import base\nif is_restart: base.answer = lambda: 'patched'\n{_SEES}",
         "import base; seen = base.answer()",
-        "the script sets base.answer before it",
+        "base.answer is patched before it",
     ),
     "library_patches": Case(
         "import base; seen = [base.Thing().answer()]; import LIB; seen += [base.Thing().answer()]",

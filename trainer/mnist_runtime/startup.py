@@ -134,7 +134,9 @@ if __name__ == "sitecustomize":
         sys.meta_path.insert(0, _LibraryFinder())
         importlib.import_module("mnist_runtime.files.open_hook").install()
         _report_exceptions()
-    _run_the_next_sitecustomize()
-    if sys.version_info >= (3, 10):  # noqa: UP036
-        _prepare_for_restarts()
-        _give_stack_when_asked()
+    try:
+        _run_the_next_sitecustomize()
+    finally:
+        if sys.version_info >= (3, 10):  # noqa: UP036
+            _prepare_for_restarts()
+            _give_stack_when_asked()

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from mnist_runtime.spares import ROUND_VARIABLES, circumstances
 from mnist_runtime.spares.circumstances import Changes, Circumstances, Growth
-from mnist_runtime.spares.modules import Rebinding
+from mnist_runtime.spares.modules import Rebinding, attached_session
 from mnist_runtime.spares.notes import Note
 
 _CIRCUMSTANCES = {
@@ -60,10 +60,11 @@ class HeldImport:
         """Why importing it now might turn out differently."""
         now = Circumstances.now()
         differing = circumstances.changes(self.before.variables, now.variables).keys() - {*ROUND_VARIABLES}
-        # What native code reads cannot be seen, so any variable counts.
-        if name := min(differing if self.is_strict else differing & self.variables_read, default=None):
+        # What native code reads cannot be seen, so any variable counts while the rank can still begin again.
+        strictly = self.is_strict and not attached_session()
+        if name := min(differing if strictly else differing & self.variables_read, default=None):
             return f"{name} has another value than at the last start"
-        for field, what in _CIRCUMSTANCES.items() if self.is_strict else ():
+        for field, what in _CIRCUMSTANCES.items() if strictly else ():
             if getattr(now, field) != getattr(self.before, field):
                 return f"{what} is not as at the last start"
         if patched := next((each for each in self.rebindings if each.current is not each.old), None):
@@ -84,10 +85,11 @@ class HeldImports:
     def __bool__(self) -> bool:
         return bool(self._holders)
 
-    def hand_over(self, name: str, note: Note | None) -> None:
+    def hand_over(self, name: str, note: Note | None) -> list[Rebinding] | None:
         """Puts that module into sys.modules, if it is held. Earlier imports come too, as it may use them."""
         if name not in self._holders:
-            return
+            return None
+        rebindings = []
         is_rank = os.getpid() == self._pid  # and not a fork of it, which cannot begin again
         with self._lock:
             while name in self._holders:
@@ -95,8 +97,15 @@ class HeldImports:
                 if is_rank and (doubt := self._doubt(held, name, note)):
                     self._give_up(held.name, doubt)
                 self._waiting.pop(0).show()
+                rebindings += held.rebindings
                 for each in held.modules:
                     del self._holders[each]
+        return rebindings
+
+    def is_only_ours(self, name: str) -> bool:
+        """Whether that module is the next to be handed over, and no library's module comes with it."""
+        modules = self._waiting[0].modules
+        return name in modules and all(each.startswith("mnist_runtime.") for each in modules)
 
     def _doubt(self, held: HeldImport, asked: str, note: Note | None) -> str | None:
         # A library that imports within a context of its own does not mean the import to depend on that.

@@ -57,6 +57,11 @@ def owner_of(name: str) -> Owner | None:
     return "python" if places[0].startswith(_PYTHON_FOLDER) else "project"
 
 
+def attached_session() -> Any:
+    """There is one from when the rank has met its peers, or has taken a step."""
+    return names_in(sys.modules.get("mnist_runtime.session")).get("attached")
+
+
 def stamp(path: str) -> list[int] | None:
     """Changes when the file does."""
     try:
@@ -110,6 +115,15 @@ class Bindings:
         for owner in owners:
             if id(owner) not in self._known:
                 self._known[id(owner)] = (owner, names := _namespace(owner), names.copy())
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def expect(self, rebindings: list[Rebinding]) -> None:
+        """These will not count as changes."""
+        for each in rebindings:
+            if known := self._known.get(id(each.owner)):
+                known[2][each.name] = each.new
 
     def take_changes(self) -> list[Rebinding]:
         """Since the last call."""

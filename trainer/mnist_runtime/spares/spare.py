@@ -24,7 +24,7 @@ from mnist_runtime.files.scope import scope
 from mnist_runtime.spares import IMPORTING_NAME, LINK_VARIABLE, READY_NAME, ROUND_VARIABLES
 from mnist_runtime.spares.ahead import ImportsAhead, NotAhead
 from mnist_runtime.spares.held import HeldImports
-from mnist_runtime.spares.modules import names_in, stamp
+from mnist_runtime.spares.modules import attached_session, stamp
 from mnist_runtime.spares.notes import Notes
 
 _PAUSE_FACTOR = 4
@@ -73,8 +73,9 @@ class Spare:
             project |= note["files"]
             try:
                 ahead.add(note)
-            except NotAhead as objection:
-                self._notes.refuse(note["module"], str(objection))
+            except (NotAhead, Exception) as error:
+                why = str(error) if isinstance(error, NotAhead) else f"it cannot be followed: {error!r}"
+                self._notes.refuse(note["module"], why)
                 os.set_inheritable(self._link, True)
                 self._begin_again()
         ahead.hide()
@@ -105,7 +106,7 @@ class Spare:
     def _give_up(self, module: str, doubt: str) -> NoReturn:
         self._notes.refuse(module, doubt)
         why = f"{module} was imported ahead, but {doubt}"
-        if names_in(sys.modules.get("mnist_runtime.session")).get("attached"):  # its peers have met it
+        if attached_session():  # its peers would wait for it in vain
             print(f"this start cannot go on, and the next will be cold: {why}", file=sys.stderr, flush=True)
             os._exit(1)
         self._start_cold(why)

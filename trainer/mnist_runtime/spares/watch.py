@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from mnist_runtime.spares import circumstances
 from mnist_runtime.spares.circumstances import Circumstances, Growth
-from mnist_runtime.spares.modules import Bindings, Owner, file_of, names_in, owner_of, stamp
+from mnist_runtime.spares.modules import Bindings, Owner, attached_session, file_of, names_in, owner_of, stamp
 from mnist_runtime.spares.notes import Note, Notes
 
 if TYPE_CHECKING:
@@ -71,8 +71,9 @@ class ImportWatch:
         with _uncompiled():
             owner = self._owner_if_noted(name)
             note = self._begin(name) if owner == "library" else None
-            if self._held:
-                self._held.hand_over(name, note)
+            if self._held and (rebindings := self._held.hand_over(name, note)) is not None and note:
+                self._bindings.expect(rebindings)
+                self._see_new_modules()
         if owner not in ("library", "python"):
             return load()
         self._is_inside, has_failed = True, True
@@ -104,10 +105,10 @@ class ImportWatch:
         states = circumstances.generator_states()
         self._used_generators |= {each for each in states if states[each] != self._generators.get(each)}
         self._generators = states
-        patches = [
-            each for each in self._bindings.take_changes() if circumstances.is_patch(each, strictly=strict)
-        ]
-        obstacle = f"the script sets {patches[0]} before it" if patches else self._obstacle(strict)
+        # It takes 10 ms, and no patch of a library changes how ours are imported.
+        changes = [] if self._held and self._held.is_only_ours(name) else self._bindings.take_changes()
+        patches = [each for each in changes if circumstances.is_patch(each, strictly=strict)]
+        obstacle = f"{patches[0]} is patched before it" if patches else self._obstacle(strict)
         if main := file_of(sys.modules.get("__main__")):
             self._project_files.setdefault(main, stamp(main))
         files, self._project_files = self._project_files, {}
@@ -139,11 +140,11 @@ class ImportWatch:
         return None
 
     def _finish(self, note: Note, has_failed: bool) -> None:
-        known = len(self._seen)
+        known = len(self._bindings)
         self._see_new_modules()
-        if has_failed and len(self._seen) > known:
-            note["obstacle"] = note["obstacle"] or "it fails halfway"
-        self._bindings.take_changes()
+        if len(self._bindings) > known:  # so a library's code has run
+            self._bindings.take_changes()
+            note["obstacle"] = note["obstacle"] or ("it fails halfway" if has_failed else None)
         self._finders, self._generators = list(sys.meta_path), circumstances.generator_states()
         with contextlib.suppress(OSError):
             self._last = Circumstances.now()
@@ -169,8 +170,9 @@ class ImportWatch:
 
 
 def _has_taken_a_step() -> bool:
-    session = names_in(sys.modules.get("mnist_runtime.session")).get("attached")
-    return session is not None and session.shared.figure("first_step_time") is not None
+    return (session := attached_session()) is not None and session.shared.figure(
+        "first_step_time"
+    ) is not None
 
 
 def _is_in_import_statement() -> bool:

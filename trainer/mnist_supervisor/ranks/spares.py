@@ -4,6 +4,7 @@ mnist_runtime/spares/ is the spare's own side.
 """
 
 import contextlib
+import math
 import os
 import re
 import select
@@ -36,6 +37,7 @@ Start = Callable[[RankSlot, Json, Variables, tuple[int, ...]], Process]
 _DELAY_SECONDS = 3  # of training, so that a short run never pays for spares
 _LOOK_SECONDS = 0.2
 _STUCK_SECONDS = 5
+_RETRY_SECONDS = 60
 _ROOM_FOR_VALUES = 256
 _USUAL_BYTES = 512 << 20  # of a spare with torch and transformers, without the files that it shares
 _RESERVE_SHARE, _MOST_RESERVE = 0.25, 16 << 30
@@ -67,7 +69,8 @@ class _Round:
     """Those that a launcher may have read."""
     pids: dict[int, int] = field(default_factory=dict)
     why_cold: str | None = None
-    """Set once it is known that the next round has no spares."""
+    """Why the next round would have no spares."""
+    next_try: float = 0
     is_over: bool = False
 
 
@@ -86,7 +89,8 @@ class Spares:
         """Warm where that is possible. Also returns lines for the log."""
         with self._lock:
             last, self._round = self._round, _Round(slots, order, variables, _launcher_files(order))
-            self._round.why_cold = _why_never(order)
+            if why_never := _why_never(order):
+                self._round.why_cold, self._round.next_try = why_never, math.inf
             why_cold = last and self._why_cold(last, self._round)
             if why_cold:
                 self._dismiss()
@@ -146,43 +150,47 @@ class Spares:
         while True:
             time.sleep(_LOOK_SECONDS)
             with self._lock:
-                assert self._round
-                if not self._round.why_cold:
-                    self._look(self._round)
+                now = self._round
+                assert now
+                try:
+                    self._look(now)
+                except Exception as error:
+                    self._do_without(now, f"no spare processes could be kept ({error})")
 
     def _look(self, now: _Round) -> None:
-        if self._spares and not _has_room(0):
-            now.why_cold = "memory ran short, so the spare processes were ended"
-        elif not self._spares and _has_trained(now):
-            now.why_cold = self._obstacle(now) or self._start_spares(now)
-        if now.why_cold:
-            self._dismiss()
+        if self._spares:
+            if not _has_room(0):
+                self._do_without(now, "memory ran short, so the spare processes were ended", _RETRY_SECONDS)
+        elif time.monotonic() >= now.next_try and _has_trained(now):
+            if not all(self._has_notes(rank, pid) for rank, pid in now.pids.items()):
+                self._do_without(now, "the command's own process has imported no installed library")
+            elif not _has_room(sum(min(_USUAL_BYTES, _resident_bytes(pid)) for pid in now.pids.values())):
+                self._do_without(now, "there was no memory for spare processes", _RETRY_SECONDS)
+            else:
+                now.why_cold = None
+                self._start_spares(now)
 
-    def _obstacle(self, now: _Round) -> str | None:
-        for rank, pid in now.pids.items():
-            if not (imports := self._notes(rank).imports()) or imports[0]["pid"] != pid:
-                return "the command's own process has imported no installed library"
-        size = sum(min(_USUAL_BYTES, _resident_bytes(pid)) for pid in now.pids.values())
-        return None if _has_room(size) else "there is no memory for spare processes"
+    def _do_without(self, now: _Round, why: str, seconds: float = math.inf) -> None:
+        now.why_cold, now.next_try = why, time.monotonic() + seconds
+        self._dismiss()
 
-    def _start_spares(self, now: _Round) -> str | None:
-        """Returns why it could not."""
+    def _has_notes(self, rank: int, pid: int) -> bool:
+        """If so, a spare will stop in `sitecustomize` as that process did, and not run the script."""
+        return any(note["pid"] == pid for note in self._notes(rank).imports())
+
+    def _start_spares(self, now: _Round) -> None:
         for slot in now.slots:
             variables, notes = now.variables[slot.rank], self._notes(slot.rank)
             notes.show_progress()
-            lasting = {name: value for name, value in variables.items() if name not in ROUND_VARIABLES}
-            try:
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    # In this order, for `_correct_first_environment`.
-                    given = lasting | {name: variables[name] for name in ROUND_VARIABLES}
-                    given[FOLDER_VARIABLE] = str(notes.folder)
-                    given[LINK_VARIABLE] = str(theirs.fileno()).ljust(_ROOM_FOR_VALUES)
-                    process = self._start(slot, now.order, given, (theirs.fileno(),))
-            except Exception as error:
-                return f"no spare process could be started ({error})"
+            ours, theirs = socket.socketpair()
+            with theirs:
+                # Those that will change come last, where the spare can overwrite them.
+                given = {name: value for name, value in variables.items() if name not in ROUND_VARIABLES}
+                given |= {name: variables[name] for name in ROUND_VARIABLES}
+                given[FOLDER_VARIABLE] = str(notes.folder)
+                given[LINK_VARIABLE] = str(theirs.fileno()).ljust(_ROOM_FOR_VALUES)
+                process = self._start(slot, now.order, given, (theirs.fileno(),))
             self._spares[slot.rank] = _Spare(process, Link(ours), variables)
-        return None
 
     def _dismiss(self) -> None:
         """The fork server reaps them."""
