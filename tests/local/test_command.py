@@ -17,6 +17,7 @@ import torch
 
 from mnist_api.manifest import read_manifest
 from mnist_store import open_folder, read_history, read_log
+from mnist_trainer.results.explanation import explain_folder
 from tests.local import plain
 from tests.local.processes import CODE, TRAIN, files_in, toy
 
@@ -90,6 +91,8 @@ def test_finished_run_is_kept_replaced_or_trained_on_as_told(trainers):
     assert report.result.accuracy == pytest.approx(result.accuracy, abs=0.02)
     assert result.accuracy > 0.7
     assert json.loads((folder / "result.json").read_text())["steps"] == 1
+    why = explain_folder(open_folder(str(folder)))
+    assert (why.phase, why.reason) == ("Failed", "AccuracyTooLow")
 
 
 def test_terminal_shows_a_bar_and_a_model_beside_the_manifest_is_found(trainers):

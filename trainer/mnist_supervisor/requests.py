@@ -142,6 +142,7 @@ class RankRequests:
 
     def _on_room(self, slot: RankSlot, message: Json) -> Json:
         scratch, size, copy_size = self._setup.scratch, message["size"], message["copy_size"]
+        self._folder.begin_save(slot.rank)
         times = 1 if message["alone"] else len(self._ranks.slots)
         folder, needs_pipe = self._folder.snapshots.held.lend(slot.rank, size, times=times), False
         if not (folder or message["snapshot"]):

@@ -410,13 +410,13 @@ class Round:
     def store_snapshot(self, seconds: float | None = None) -> None:
         """For the next attempt, as the snapshots end with their pods."""
 
-        def first() -> None:
-            self.folder.store_work()
+        def store_rest() -> None:
             if store := self._publisher.store:
                 store.flush_history()
+            self.folder.store_work()
 
         seconds = self._cause.seconds_left(time.monotonic()) if seconds is None else seconds
-        if stored := Rescue(self.folder.snapshots, seconds, self._absent_workers, first).run():
+        if stored := Rescue(self.folder.snapshots, seconds, self._absent_workers, store_rest).run():
             self.state.checkpoint = self._rescued = stored
 
     @property

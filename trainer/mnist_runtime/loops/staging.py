@@ -22,7 +22,7 @@ from mnist_runtime.link import Json
 from mnist_runtime.loops.peers import Peers
 from mnist_runtime.saving.buffer import Buffer
 from mnist_runtime.saving.files import StateWriter
-from mnist_runtime.saving.tensors import LARGE_STATE, Division, Offer, divide
+from mnist_runtime.saving.tensors import LARGE_STATE, Division, Offer, Tensors, divide
 from mnist_runtime.session import Session
 from mnist_runtime.sync import StepSync
 
@@ -56,8 +56,11 @@ class Stager:
         """
         tensors, buffer = writer.tensors(), self._buffer
         share = tensors.share(peers.world_size)
+        # A pinned buffer is in use already, and stays only while there is memory to spare beside it.
         room = self._channel.part_folder(
-            share + writer.pickled_size, snapshot=staged["snapshot"], copy_size=share - buffer.pinned_bytes
+            share + writer.pickled_size,
+            snapshot=staged["snapshot"],
+            copy_size=share - buffer.pinned_bytes // 2,
         )
         if not room.fits_copy:
             buffer.release()
@@ -81,10 +84,9 @@ class Stager:
         for other in set(room.folder.iterdir()) - {file}:  # the folder has been used before
             other.unlink()
         staged["files"][file.name] = pieces
-        if not copies:
+        if (copied := self._copy(tensors) if copies else None) is None:
             _try(staged, lambda: self._write(file, tensors.write, staged, through_pipe=room.needs_pipe))
             return lambda record: self._hand_over(self._with_layout(staged, writer, record))
-        copied, self._last = tensors.copy(buffer), tensors.division
         most_seconds = 0 if tensors.is_on_gpu else _MOST_TIMES_THE_COPY * (time.thread_time() - began)
 
         def hand_over(record: Json) -> None:
@@ -98,6 +100,15 @@ class Stager:
             self._thread.start()
 
         return hand_over
+
+    def _copy(self, tensors: Tensors) -> list[Tensor] | None:
+        """None if the memory is refused after all."""
+        try:
+            copied, self._last = tensors.copy(self._buffer), tensors.division
+        except OSError:
+            self._session.check_before_saving(unless=())
+            return None
+        return copied
 
     def _write(
         self, file: Path, write: Callable[[IO[bytes]], Any], staged: Json, *, through_pipe: bool = False

@@ -2,9 +2,12 @@
 
 import contextlib
 import mmap
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
+
+_PORTABLE = 1  # pinned for every device
 
 
 class Buffer:
@@ -34,9 +37,9 @@ class Buffer:
         self._advise("MADV_DONTFORK")  # or each new worker of a loader would make the next copy slow
         with torch.inference_mode(False):
             self.content = torch.frombuffer(self._memory, dtype=torch.uint8).zero_()
-        if pinned:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.content.data_ptr(), size, 0))
-            self._is_pinned = True
+        if pinned:  # CUDA keeps a refusal for the thread's next call, so that must be another thread
+            with ThreadPoolExecutor(1) as thread:
+                self._is_pinned = thread.submit(_pin, self.content, torch.cuda.current_device()).result()
         return True
 
     def copy(self, offset: int, source: Tensor) -> None:
@@ -72,3 +75,9 @@ class Buffer:
         if self._memory is not None and hasattr(mmap, name):
             with contextlib.suppress(OSError):  # the kernel may be built without it
                 self._memory.madvise(getattr(mmap, name))
+
+
+def _pin(content: Tensor, device: int) -> bool:
+    """A copy works without, but takes longer."""
+    torch.cuda.set_device(device)
+    return int(torch.cuda.cudart().cudaHostRegister(content.data_ptr(), len(content), _PORTABLE)) == 0

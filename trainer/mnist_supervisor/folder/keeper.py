@@ -3,6 +3,7 @@
 | a worker posts | once |
 | --- | --- |
 | held | it holds a rank's part |
+| unheld | it stores a part of a checkpoint that it has no room to hold |
 | copied | the next worker has a copy of that. It adds whether its copy of work/ has news |
 
 Worker 0 then tells all which saves to keep.
@@ -19,6 +20,7 @@ from typing import Protocol
 from mnist_api.model import Json
 from mnist_runtime.state import SharedRankState
 from mnist_store import StorageError
+from mnist_store.starts import Start
 from mnist_supervisor.events import wait_until
 from mnist_supervisor.folder.held import Key, Part
 from mnist_supervisor.folder.snapshots import Snapshots, key_of
@@ -70,7 +72,9 @@ class Keeper:
     def hear(self, message: Json) -> None:
         """On worker 0."""
         key, rank = key_of(message), message["rank"]
-        if message["kind"] == "held":
+        if message["kind"] == "unheld":
+            self._tell(unheld=key)
+        elif message["kind"] == "held":
             self._held.setdefault(key, {})[rank] = message["files"]
             if len(self._held[key]) == message["ranks"] and self._describe(key):
                 self._tell(whole=key, **({"safe": key} if self._snapshots.config.workers == 1 else {}))
@@ -81,6 +85,12 @@ class Keeper:
             (copied := self._copied.setdefault(key, {}))[rank] = message["has_new_work"]
             if len(copied) == message["ranks"]:
                 self._in_background(lambda: self._make_safe(key, has_new_work=any(copied.values())))
+
+    def begin(self, start: Start, resumed: Key | None, header: Json) -> None:
+        """On worker 0. The snapshot that the round has `resumed` may have to serve the next one too."""
+        self._context.post_to_all({"kind": KEEP, "start": start})
+        if resumed:
+            self._headers[resumed] = header
 
     def see_stored(self, key: Key) -> None:
         self._tell(safe=key, stored=key)
@@ -105,9 +115,17 @@ class Keeper:
     def _describe(self, key: Key) -> Part | None:
         """Rank 0's part, if it has an `about`."""
         first, header = self._snapshots.held.of(key).get(0), self._headers.get(key)
-        if first and header and (about := self._context.describe(first, header)):
+        if (
+            first
+            and header
+            and (key in self._held or first.about)
+            and (about := self._context.describe(first, header))
+        ):
             holders = {name: rank for rank, names in self._held.get(key, {}).copy().items() for name in names}
-            first.about = about | {"holders": holders}
+            # Of an earlier round's, only the place of the ended loops changes.
+            first.about = (
+                about | {"holders": holders} if holders else first.about | {"elsewhere": about["elsewhere"]}
+            )
         return first if first and first.about else None
 
     def _tell(self, **newest: Key) -> None:

@@ -65,7 +65,6 @@ class Publisher:
         if self._config.overwrite:
             storage.clear_folder(self.folder)
         self.store = RunStore.begin(self.folder, self._config.attempt)
-        self.snapshots.start = self.store.start
 
     def resume(
         self, manifest: str, saved: Checkpoint | None, borrowed_from: str | None, about: Json | None = None

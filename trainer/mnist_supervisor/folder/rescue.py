@@ -29,10 +29,14 @@ _LAST_SEGMENT = 900_000  # of the history, which worker 0 never comes to
 
 class Rescue:
     def __init__(
-        self, snapshots: Snapshots, seconds: float, absent: Callable[[], set[int]], first: Callable[[], None]
+        self,
+        snapshots: Snapshots,
+        seconds: float,
+        absent: Callable[[], set[int]],
+        store_rest: Callable[[], None],
     ) -> None:
-        """Worker 0 calls `first` before it publishes."""
-        self._snapshots, self._absent, self._first = snapshots, absent, first
+        """`store_rest` stores the history and work/. Only a safe snapshot does without that."""
+        self._snapshots, self._absent, self._store_rest = snapshots, absent, store_rest
         self._config, self._deadline = snapshots.config, time.monotonic() + seconds
 
     def run(self) -> SaverState | None:
@@ -72,13 +76,20 @@ class Rescue:
 
     def _follow(self, leader: int, news: list[Part]) -> None:
         offer = {"worker": self._config.worker, "parts": [(each.key, each.rank) for each in news]}
-        with self._snapshots.transfer.call(leader, "offer", **offer) as link:
+        with self._snapshots.transfer.call(leader, "offer", **offer, seconds=self._seconds_left) as link:
+            link.socket.settimeout(max(0.1, self._seconds_left))
             if order := link.receive():
                 own = [each for each in news if each.key == key_of(order) and each.rank in order["ranks"]]
                 link.send("stored", files=self._store(own, Start(*order["start"])))
 
     def _lead(self, news: list[Part]) -> SaverState | None:
         firsts = sorted((each for each in news if each.about), key=lambda each: each.key, reverse=True)
+        try:
+            self._store_rest()
+        except StorageError:
+            if self._config.workers == 1:  # whose snapshots are safe with nothing stored
+                raise
+            firsts = [each for each in firsts if each.key <= self._snapshots.safe]
         own, offers = {(each.key, each.rank) for each in news}, self._snapshots.offers
 
         def is_covered(first: Part) -> bool:
@@ -92,7 +103,7 @@ class Rescue:
         wait_until(has_heard_enough, min(_GATHERING_SECONDS, self._seconds_left / 2))
         if (first := next(filter(is_covered, firsts), None)) is None:
             return None
-        start = self._snapshots.start if self._config.leads else Start(*first.about["start"])
+        start = self._snapshots.start
         assert start
         parts = [each for each in news if each.key == first.key]
         asked = self._ask(first, start, set(range(first.ranks)) - {each.rank for each in parts})
@@ -112,7 +123,6 @@ class Rescue:
             own = self._config.worker_of(rank)
             orders.setdefault(own if own in holders else holders[0], []).append(rank)
         for worker, offer in offers.items():
-            offer.is_taken = True
             offer.link.send("order", key=first.key, start=start, ranks=orders.get(worker, []))
         return [offers[worker] for worker in orders]
 
@@ -122,7 +132,6 @@ class Rescue:
 
     def _publish(self, first: Part, start: Start, files: Json) -> SaverState:
         about, folder, stem = first.about, self._snapshots.folder, start.stem(first.step)
-        self._first()
         for earlier, own in about["elsewhere"].items():
             copy_files(own, (folder, earlier), (folder, stem))
             files |= own

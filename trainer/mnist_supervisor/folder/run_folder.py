@@ -1,6 +1,7 @@
 """The run's folder, as one round of one worker has it."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -56,8 +57,10 @@ class RunFolder:
         self._keeper = Keeper(self.snapshots, self, shared)
         self._resumed: list[Part] = []
         """This worker's parts of the snapshot that the round resumes, until they go to the storage."""
-        self._is_all_held = True
-        """Of the last save."""
+        self._totals: dict[int, Json] = {}
+        """For each rank, as they were when its last save began."""
+        self._drained: set[int] = set()
+        """On worker 0, the workers that store nothing more in this round."""
         self._earlier: Json = {}
         """What the checkpoint says of the starts before this one."""
         self._hearing, self._taking = threading.RLock(), threading.RLock()
@@ -80,6 +83,9 @@ class RunFolder:
             return
         ended_loops = EndedLoops(publisher.folder, start, self.reader)
         self.saves = Saves(start, publisher, snapshots, ended_loops, self.post)
+        if config.leads:
+            resumed = point.snapshot.key if point.snapshot else None
+            self._keeper.begin(start, resumed, self.checkpoint.header if self.checkpoint else {})
         if held := point.snapshot:
             own = (each for rank, each in snapshots.held.of(held.key).items() if rank in config.ranks)
             self._resumed = [each for each in own if each.is_loops_end or not held.is_stored]
@@ -88,6 +94,10 @@ class RunFolder:
         elif self.checkpoint and config.leads:
             self.saves.bring_borrowed(self.checkpoint.step)
 
+    def begin_save(self, rank: int) -> None:
+        """While the rank waits. By the time that it hands its part over, it may be many steps further."""
+        self._totals[rank] = self.totals()
+
     def take(self, rank: int, shared: SharedRankState, staged: Json) -> None:
         """A rank's part of a save."""
 
@@ -95,7 +105,7 @@ class RunFolder:
             shared.saves_ended += 1
 
         assert self.saves
-        header = staged["header"] | {"totals": self.totals()}
+        header = staged["header"] | {"totals": self._totals[rank]}
         failure = {name: staged.get(name) for name in ("error", "dropped")}
         key, ranks = (self._config.round, staged["serial"]), staged.get("parts", self._config.world_size)
         is_loops_end, folder = header.get("ended", False), Path(staged["path"])
@@ -104,11 +114,13 @@ class RunFolder:
             self.store_resumed()
             if staged.get("stops") and self.saves.storing_seconds < self._config.grace_seconds:
                 self.saves.give_up_before(key)
-            self._is_all_held = self.snapshots.held.add(part, is_good=not any(failure.values()))
+            is_held = self.snapshots.held.add(part, is_good=(is_good := not any(failure.values())))
             if not staged["snapshot"]:
                 self._store(part, header, failure)
-            if self._is_all_held:
+            if is_held:
                 self._keeper.take(part, header, is_snapshot=staged["snapshot"])
+            elif is_good:
+                self.post({"kind": "unheld", "key": key, "rank": rank})
             count() if staged["snapshot"] else self.saves.after_others(count)
 
     def store_resumed(self) -> None:
@@ -133,7 +145,9 @@ class RunFolder:
                     self.logged.add(message["rank"], message["entries"])
                 case "noted":
                     self.publisher.check.add(message["rank"], message)
-                case "held" | "copied":
+                case "drained":
+                    self._drained.add(message["worker"])
+                case "held" | "unheld" | "copied":
                     self._keeper.hear(message)
                 case "part" if self.saves:
                     self.saves.collect(message, lambda: self.logged.write(everything=True), self.store_work)
@@ -155,15 +169,27 @@ class RunFolder:
     def end_saves(self, seconds: float, *, restarts: bool) -> None:
         """When the ranks are gone. What is held is not waited for: it is resumed, or stored by a Rescue."""
         if saves := self.saves:
-            if not self._is_all_held:
-                wait_until(lambda: saves.is_idle and not saves.is_collecting and self.publisher.idle, seconds)
-            saves.close()
+            self._drain(saves, seconds)
             is_brief = restarts and self.snapshots.to_go_on_from()
             wait_until(lambda: self.publisher.idle, _PUBLISHING_SECONDS if is_brief else seconds)
             if key := saves.newly_stored():
                 self._keeper.see_stored(key)
         with self._hearing:
             self._keeper.close()
+
+    def _drain(self, saves: Saves, seconds: float) -> None:
+        snapshots, peers, deadline = self.snapshots, self.work_peers, time.monotonic() + seconds
+        is_needed = snapshots.unheld > max(snapshots.whole, snapshots.stored)
+        wait_until(lambda: not is_needed or saves.is_idle or peers.absent(), seconds)
+        if not peers.absent():  # or the link may be full
+            self.post({"kind": "drained", "worker": self._config.worker})
+
+        def has_all_parts() -> bool:
+            return not saves.is_collecting or self._drained == peers.everyone or bool(peers.absent())
+
+        wait_until(lambda: not is_needed or has_all_parts(), deadline - time.monotonic())
+        with self._hearing:
+            saves.close()
 
     # For the Keeper
 
@@ -173,7 +199,7 @@ class RunFolder:
             return {}
         about = self.saves.ended_loops.describe(self.publisher.with_verdict(header))
         notes = self.publisher.check.notes_after(first.step) or b""
-        return about | {"notes": notes.decode(), "start": self.start} if about else {}
+        return about | {"notes": notes.decode()} if about else {}
 
     def has_notes(self, first: Part) -> bool:
         return self.publisher.check.has_update_after(first.step)

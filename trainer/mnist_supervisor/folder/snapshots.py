@@ -29,12 +29,12 @@ class Snapshots:
         self.held = HeldParts(scratch, has_copies=config.workers > 1)
         self.offers = Offers()
         self.transfer = Transfer(config, self.held, self.offers.serve)
-        self.whole = self.safe = self.stored = NO_KEY
-        """The newest save of each kind."""
+        self.whole = self.safe = self.stored = self.unheld = NO_KEY
+        """The newest save of each kind. The last is a checkpoint of which some part found no room."""
         self.checkpoint: SaverState | None = None
         """What was stored when the last round ended."""
         self.start: Start | None = None
-        """On worker 0, the newest."""
+        """The newest."""
         self._folder: Folder | None = None
         self._writer: PartWriter | None = None
         self._is_meeting = False
@@ -66,8 +66,10 @@ class Snapshots:
             threading.Thread(target=meet, daemon=True).start()
 
     def hear(self, message: Json) -> None:
-        """Worker 0's word on the newest saves."""
-        for name in ("whole", "safe", "stored"):
+        """Worker 0's word on the newest start and saves."""
+        if start := message.get("start"):
+            self.start = Start(*start)
+        for name in ("whole", "safe", "stored", "unheld"):
             setattr(self, name, max(getattr(self, name), tuple(message.get(name, NO_KEY))))
         self.held.keep_only(self.whole, self.safe)
 
