@@ -1,17 +1,17 @@
-"""What a power loss costs on three nodes, with Kubernetes' own time to notice it."""
+"""What a power loss and an absent API server cost on three nodes, with Kubernetes' own times."""
 
 import secrets
 import time
 from collections.abc import Iterator
-from datetime import datetime
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.cluster import first_step_of_next_attempt, remove
 from benchmarks.table import REPEATS, Row
-from tests.cluster.kube import Namespace, Run, get
-from tests.cluster.node import leader, outage
+from tests.cluster.kube import Namespace, Run
+from tests.cluster.node import dropped, frozen_api_server, leader, outage
 from tests.cluster.recipes import APART, SHARED
 
 TITLE = "On three nodes"
@@ -29,7 +29,7 @@ class _Loss(NamedTuple):
 
     stepped: float
     named: float
-    not_ready: float
+    given_up: float
     had_leader: bool
 
 
@@ -40,17 +40,25 @@ def rows() -> Iterator[Row]:
             [_power_loss(namespace.run(f"run-{number}-{worker}", _SPEC), worker) for worker in (0, 1)]
             for number in range(REPEATS)
         ]
+        restarts = _without_api_server(namespace.run("steady", _SPEC))
     finally:
         namespace.close()
-    for worker, (stepped, named, not_ready, had_leader) in enumerate(np.transpose(repeats, (1, 2, 0))):
+    for worker, (stepped, named, given_up, had_leader) in enumerate(np.transpose(repeats, (1, 2, 0))):
         yield Row.of_repeats(
             stepped,
             what=f"Power loss of worker {worker}'s node to the next step",
             unit="s",
-            at_most=75,
-            detail=f"status names the node after {np.median(named):.0f} s, and it is not ready after "
-            f"{np.median(not_ready):.0f} s; the leading operator was on it in {had_leader.sum():.0f} of them",
+            at_most=25,
+            detail=f"status names the node after {np.median(named):.0f} s, and gives it up after "
+            f"{np.median(given_up):.0f} s; the leading operator was on it in {had_leader.sum():.0f} of them",
         )
+    yield Row.of_repeats(
+        [restarts],
+        what="Restarts after a minute without the API server",
+        unit="",
+        at_most=0,
+        detail="the workers were also cut off from each other for its last 10 s",
+    )
 
 
 def _power_loss(run: Run, worker: int) -> _Loss:
@@ -60,8 +68,24 @@ def _power_loss(run: Run, worker: int) -> _Loss:
     lost = time.time()
     with outage("stop", node):
         stepped = first_step_of_next_attempt(run)
-        ready = next(each for each in get("node", node)["status"]["conditions"] if each["type"] == "Ready")
     named = next(seen for seen, status in run.history if f"node {node}" in status["message"])
-    noticed = datetime.fromisoformat(ready["lastTransitionTime"]).timestamp()
+    given_up = next(seen for seen, status in run.history if status["reason"] == "NodeLost")
     remove(run)
-    return _Loss(stepped - lost, named - lost, noticed - lost, had_leader)
+    return _Loss(stepped - lost, named - lost, given_up - lost, had_leader)
+
+
+def _without_api_server(run: Run) -> int:
+    """When it returns, a worker is silent and every Lease is old, as if all nodes were lost."""
+    run.has_checkpoint()
+    node = run.pods()[1]["spec"]["nodeName"]
+    with ExitStack() as cut:
+        with frozen_api_server():
+            time.sleep(50)
+            cut.enter_context(dropped("FORWARD", "-i", node))
+            time.sleep(10)
+        run.wait(lambda status: status["reason"] != "Training")
+    time.sleep(25)  # until the operator trusts the Leases again
+    step = run.status["progress"]["step"]
+    status = run.wait(lambda status: status["reason"] == "Training" and status["progress"]["step"] > step)
+    remove(run)
+    return int(sum(status["restartsByCause"].values()))

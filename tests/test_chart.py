@@ -23,6 +23,8 @@ OPERATOR_PERMISSIONS = {
     ("training.mnist.dev", "mnisttrainings/status"): {"update"},
     ("training.mnist.dev", "mnisttrainings/finalizers"): {"update"},
     ("batch", "jobs"): {"get", "list", "watch", "create", "delete"},
+    ("batch", "jobs/status"): {"patch"},
+    ("resource.k8s.io", "resourceclaimtemplates"): {"get", "create"},
     ("", "pods"): {"list", "watch", "patch", "delete"},
     ("", "services"): {"get", "create"},
     ("", "persistentvolumeclaims"): {"get", "create"},
@@ -30,7 +32,7 @@ OPERATOR_PERMISSIONS = {
     ("", "events"): {"list", "create"},
     ("kueue.x-k8s.io", "workloads"): {"list"},
 }
-NODE_PERMISSIONS = {("", "nodes"): {"get", "list", "watch"}}
+NODE_PERMISSIONS = {("", "nodes"): {"get", "list", "watch"}, ("coordination.k8s.io", "leases"): {"get"}}
 LEASE_PERMISSIONS = {("coordination.k8s.io", "leases"): {"get", "create", "update"}}
 
 
@@ -224,6 +226,7 @@ def test_operator_reads_the_defaults_as_they_were_set(storage: Json, monkeypatch
         "podSecurityContext": POD_SECURITY | {"runAsUser": 1000710000, "runAsGroup": 0},
         "gpu": {
             "resourceName": "nvidia.com/mig-1g.10gb",
+            "deviceClass": "mig.nvidia.com",
             "nodeSelector": {"pool": "gpu"},
             "tolerations": [{"key": "pool", "operator": "Exists"}],
             "runtimeClassName": "nvidia",

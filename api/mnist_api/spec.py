@@ -6,7 +6,7 @@ from pydantic import Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 from mnist_api.code import Code
-from mnist_api.model import AnyCase, Input, Json, Location, Rule
+from mnist_api.model import AnyCase, Input, Json, Location, ObjectName, Rule
 from mnist_api.recipe import Recipe
 from mnist_api.script import Script
 from mnist_api.storage import Storage
@@ -99,11 +99,14 @@ class Spec(Input):
     """The number of pods. `kubectl scale` sets it too."""
     min_workers: int | None = Field(default=None, ge=1, le=1024)
     """Train on as few as this while there is no room for all, and grow back when there is.
-    If absent, and under a queue, the run waits for all."""
+    A queue decides the size when it admits the run. If absent, the run waits for all."""
     gpus_per_worker: int = Field(default=0, ge=0, le=64)
     """GPUs for each pod, with one process on each. 0 trains on the CPU."""
     gpu_resource_name: str | None = Field(default=None, min_length=1, max_length=317)
     """The extended resource that stands for a GPU. If absent, the chart's default, else nvidia.com/gpu."""
+    gpu_device_class: ObjectName | None = None
+    """Ask for the GPUs through Dynamic Resource Allocation, from this DeviceClass, such as gpu.nvidia.com.
+    If this and gpuResourceName are absent, the chart's default."""
     processes_per_worker: int | None = Field(default=None, ge=1, le=256)
     """Training processes in each pod of a CPU run. 1 if absent."""
     engine: Annotated[Engine, AnyCase] = "ddp"
@@ -199,6 +202,11 @@ class Spec(Input):
             # Only on a cluster: a laptop ignores minWorkers, and may be told to use fewer workers.
             cel="!has(self.minWorkers) || self.minWorkers <= self.workers",
             message="minWorkers is larger than workers: lower it, or remove it",
+        ),
+        Rule(
+            cel="!has(self.gpuDeviceClass) || !has(self.gpuResourceName)",
+            holds=lambda spec: not (spec.gpu_device_class and spec.gpu_resource_name),
+            message="GPUs come from gpuDeviceClass or from gpuResourceName, not both: remove one",
         ),
         _fixed("script"),
         _fixed("storage"),

@@ -34,6 +34,8 @@ defaults:
   # The GPU pool. Runs without GPUs take none of this, and so stay off it. See docs/gpu-pools.md.
   gpu:
     resourceName: nvidia.com/gpu
+    # A DeviceClass such as gpu.nvidia.com, to ask through Dynamic Resource Allocation instead.
+    deviceClass: ""
     nodeSelector: {}
     tolerations: []
     runtimeClassName: ""

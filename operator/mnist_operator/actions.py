@@ -2,15 +2,28 @@
 
 from dataclasses import dataclass
 
-from mnist_operator.observed import Job, WorkerPod
+from mnist_operator.observed import Job, Reservation, WorkerPod
 
 
 @dataclass(frozen=True)
 class StartAttempt:
-    """Creates the attempt's Job, after whatever else it needs and lacks."""
+    """Creates the attempt's Job, after whatever else it needs and lacks.
+
+    For a run that names a queue and has no `reservation`, it creates one in place of that Job.
+    """
 
     attempt: int
     one_node: bool
+    reservation: Reservation | None = None
+
+
+@dataclass(frozen=True)
+class ReportToQueue:
+    """Writes the counts of pods that the Job controller would."""
+
+    reservation: Reservation
+    active: int
+    ready: int
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class DeleteWorker:
 
 @dataclass(frozen=True)
 class DeleteJob:
-    job: Job
+    job: Job | Reservation
 
 
-Action = StartAttempt | CreateClaim | CreateSpares | HaltWorker | DeleteWorker | DeleteJob
+Action = StartAttempt | ReportToQueue | CreateClaim | CreateSpares | HaltWorker | DeleteWorker | DeleteJob

@@ -10,7 +10,7 @@ from mnist_api.names import UID_LABEL
 from mnist_api.reasons import Reason
 from mnist_operator.cluster import ApiKind
 from mnist_operator.manifests.spares import spare_name
-from mnist_operator.observed import Job, NodeState, Observed, Rival, WorkerPod
+from mnist_operator.observed import RESERVATION_LABEL, Job, NodeState, Observed, Reservation, Rival, WorkerPod
 from mnist_operator.policies.cause import lacks_quota
 from mnist_operator.settings import Defaults
 from mnist_operator.training import Training
@@ -26,7 +26,7 @@ class _Cached:
     namespace: str
     run: str
     version: int
-    value: Training | Job | WorkerPod
+    value: Training | Job | Reservation | WorkerPod
 
 
 class Nodes:
@@ -116,9 +116,11 @@ class Cache:
             self._on_change(run)
         return True
 
-    def _parse(self, kind: ApiKind, resource: Json) -> Training | Job | WorkerPod:
+    def _parse(self, kind: ApiKind, resource: Json) -> Training | Job | Reservation | WorkerPod:
         if kind is ApiKind.TRAINING:
             return Training.parse(resource, self._defaults)
+        if kind is ApiKind.JOB and RESERVATION_LABEL in resource["metadata"]["labels"]:
+            return Reservation.parse(resource)
         return Job.parse(resource) if kind is ApiKind.JOB else WorkerPod.parse(resource)
 
     def remove(self, uid: str) -> None:
@@ -168,6 +170,9 @@ class Cache:
         return Observed(
             jobs=tuple(job for job in jobs if not job.spare),
             workers=tuple(pod for pod, name in pods if pod.job_name == name),
+            reservations=tuple(
+                each for each in values if isinstance(each, Reservation) and each.owner_uid == training.uid
+            ),
             spare_jobs=tuple(job for job in jobs if job.spare),
             spares=tuple(pod for pod, name in pods if pod.job_name == spare_name(name)),
             nodes=self.nodes.by_name if self.nodes.readable else None,

@@ -3,8 +3,11 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from datetime import datetime, timedelta
+from email.utils import parsedate_to_datetime
 from enum import Enum
 from http import HTTPStatus
 
@@ -17,6 +20,7 @@ from mnist_api.worker import one_line
 
 _TIMEOUT = 15
 _PAGE = 500
+_LONGEST_GAP = 5  # the election calls every 2 s
 
 
 class ApiKind(Enum):
@@ -30,6 +34,7 @@ class ApiKind(Enum):
     NODE = ("/api/v1", "nodes")
     WORKLOAD = ("/apis/kueue.x-k8s.io/v1beta2", "workloads")
     OLDER_WORKLOAD = ("/apis/kueue.x-k8s.io/v1beta1", "workloads")
+    GPU_TEMPLATE = ("/apis/resource.k8s.io/v1", "resourceclaimtemplates")
     LEASE = ("/apis/coordination.k8s.io/v1", "leases")
 
     def path(self, namespace: str | None, name: str | None = None) -> str:
@@ -48,10 +53,41 @@ class ApiError(Exception):
 OnCall = Callable[[str, ApiError | None], None]
 
 
+class Contact:
+    """For how long the API server has answered without a break, and the time by its clock."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._date = clock, ""
+        self._since = self._last = clock()
+
+    def answered(self, date: str) -> None:
+        """`date` is the answer's Date header."""
+        if self._clock() > self._last + _LONGEST_GAP:
+            self.broke()
+        self._last, self._date = self._clock(), date
+
+    def broke(self) -> None:
+        self._since = self._last = self._clock()
+
+    @property
+    def unbroken_for(self) -> timedelta:
+        return timedelta(seconds=self._last - self._since)
+
+    @property
+    def server_time(self) -> datetime | None:
+        """At its last answer."""
+        try:
+            date = parsedate_to_datetime(self._date)
+        except ValueError:
+            return None
+        return date if date.tzinfo else None
+
+
 class Cluster:
     def __init__(self, api: client.ApiClient, on_call: OnCall | None = None) -> None:
         self._api, self._on_call = api, on_call or (lambda method, error: None)
         self._quiet_until = 0.0
+        self.contact = Contact()
 
     @classmethod
     @asynccontextmanager
@@ -94,11 +130,11 @@ class Cluster:
                 return
             query["continue"] = token
 
-    async def create(self, kind: ApiKind, resource: Json) -> Json | None:
+    async def create(self, kind: ApiKind, resource: Json, *, dry_run: bool = False) -> Json | None:
         """None if the name is taken."""
         path = kind.path(resource["metadata"]["namespace"])
         # Strict, so that a misspelt field of a podTemplate is refused rather than dropped.
-        query = {"fieldValidation": "Strict"}
+        query = {"dryRun": "All"} if dry_run else {"fieldValidation": "Strict"}
         return await self._call("POST", path, resource, query=query, harmless=HTTPStatus.CONFLICT) or None
 
     async def replace(self, kind: ApiKind, resource: Json, subresource: str | None = None) -> Json | None:
@@ -150,9 +186,11 @@ class Cluster:
                 text = await response.read()
         except (aiohttp.ClientError, OSError) as error:
             failure = ApiError(None, f"{method} {path}: {error or type(error).__name__}")
+            self.contact.broke()
         else:
             if response.status < HTTPStatus.MULTIPLE_CHOICES or response.status == harmless:
                 self._on_call(method, None)
+                self.contact.answered(response.headers.get("Date", ""))
                 answer: Json = {} if response.status == harmless else json.loads(text)
                 return answer
             if response.status == HTTPStatus.TOO_MANY_REQUESTS:  # every caller waits, not just this one

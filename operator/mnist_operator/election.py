@@ -15,7 +15,7 @@ from mnist_operator.cluster import ApiError, ApiKind, Cluster
 
 logger = logging.getLogger(__name__)
 
-_LEASE_SECONDS = 12
+_LEASE_SECONDS = 8  # a lost node may take the leader and a worker at once
 _RETRY_SECONDS = 2
 
 

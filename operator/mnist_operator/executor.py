@@ -12,7 +12,9 @@ from mnist_operator.cache import Cache
 from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.events import Event, events
 from mnist_operator.manifests import children
+from mnist_operator.manifests.reservation import as_admitted, reservation
 from mnist_operator.manifests.spares import spare_job
+from mnist_operator.node_leases import NodeLeases
 from mnist_operator.observed import HALTED_ANNOTATION, WorkerPod
 from mnist_operator.settings import ChartSettings
 from mnist_operator.training import Training
@@ -27,8 +29,9 @@ class RefusedError(Exception):
 
 
 class Executor:
-    def __init__(self, cluster: Cluster, cache: Cache, settings: ChartSettings) -> None:
-        self._cluster, self._cache, self._settings = cluster, cache, settings
+    def __init__(self, cluster: Cluster, cache: Cache, settings: ChartSettings, leases: NodeLeases) -> None:
+        self._cluster, self._cache, self._settings, self._leases = cluster, cache, settings, leases
+        self._has_podless_jobs = False
 
     async def write_status(self, training: Training, status: Status, now: datetime) -> bool:
         """False if the run has changed since it was read, and the plan is void."""
@@ -69,7 +72,12 @@ class Executor:
     async def act(self, training: Training, action: actions.Action, now: datetime) -> None:
         match action:
             case actions.StartAttempt():
-                await self._start(training, action)
+                await self._start(training, action, now)
+            case actions.ReportToQueue(held, active, ready):
+                counts = {"status": {"active": active, "ready": ready}}
+                path = f"{held.name}/status"
+                if written := await self._cluster.patch(ApiKind.JOB, training.namespace, path, counts):
+                    self._cache.put(ApiKind.JOB, written)
             case actions.CreateClaim():
                 await self._claim(training)
             case actions.CreateSpares(attempt, count, away_from):
@@ -100,14 +108,52 @@ class Executor:
         if (template := training.storage.claim_template) and not training.status.saved_step:
             await self._ensure(training, ApiKind.CLAIM, children.claim(training, template))
 
-    async def _start(self, training: Training, start: actions.StartAttempt) -> None:
+    async def _start(self, training: Training, start: actions.StartAttempt, now: datetime) -> None:
         await self._claim(training)
         if policy := self._settings.network_policy:
             await self._ensure(training, ApiKind.NETWORK_POLICY, children.network_policy(training, policy))
         await self._ensure(training, ApiKind.SERVICE, children.service(training))
-        watches_nodes = self._cache.nodes.readable
-        job = children.job(training, start.attempt, one_node=start.one_node, watches_nodes=watches_nodes)
+        if training.gpu_device_class:
+            await self._gpu_template(training)
+        job = children.job(
+            training,
+            start.attempt,
+            one_node=start.one_node,
+            watches_nodes=self._cache.nodes.readable,
+            overdue_nodes=self._leases.overdue(now),
+            reserved=start.reservation is not None,
+        )
+        if start.reservation:
+            admitted = await self._cluster.get(ApiKind.JOB, training.namespace, start.reservation.name)
+            if admitted is None or admitted["spec"].get("suspend"):  # its watch brings the next pass
+                return
+            job = as_admitted(job, admitted)
+        elif training.queue and await self._accepts_podless(wanted := reservation(training, job)):
+            job = wanted
         await self._ensure_job(training, job)
+
+    async def _accepts_podless(self, job: Json) -> bool:
+        """Before Kubernetes 1.32, the API server drops `managedBy` without a word."""
+        if not self._has_podless_jobs:
+            try:
+                tried = await self._cluster.create(ApiKind.JOB, job, dry_run=True)
+            except ApiError as error:
+                if not _is_refusal(error):
+                    raise
+                return True  # the real call is refused too, and says why
+            self._has_podless_jobs = tried is None or "managedBy" in tried["spec"]
+        return self._has_podless_jobs
+
+    async def _gpu_template(self, training: Training) -> None:
+        try:
+            await self._ensure(training, ApiKind.GPU_TEMPLATE, children.gpu_template(training))
+        except ApiError as error:
+            if error.code != HTTPStatus.NOT_FOUND:
+                raise
+            raise RefusedError(
+                f"device class {training.gpu_device_class} needs Dynamic Resource Allocation, from "
+                "Kubernetes 1.34: on this cluster, set gpuResourceName in place of gpuDeviceClass"
+            ) from None
 
     async def _ensure_job(self, training: Training, job: Json) -> None:
         self._cache.put(ApiKind.JOB, await self._ensure(training, ApiKind.JOB, job))

@@ -31,7 +31,7 @@ class Listener:
     doubtful: tuple[WorkerPod, ...] = ()
     """Asked in every round."""
     witnesses: tuple[WorkerPod, ...] = ()
-    """Asked while worker 0 does not answer."""
+    """Asked until worker 0 answers."""
     answers: dict[int, Heartbeat | None] = field(default_factory=dict)
     """Of those two, by index. None from one that has missed several rounds."""
     ever_answered: bool = False
@@ -69,10 +69,15 @@ class Heartbeats:
         clock = asyncio.get_running_loop().time
         while True:
             began, before = clock(), known
-            asked = [first, *listener.doubtful, *(listener.witnesses if misses[0] else ())]
+            doubtful, is_heard = listener.doubtful, listener.latest is not None and not misses[0]
+            asked = [first, *doubtful, *(() if is_heard else listener.witnesses)]
             replies = await asyncio.gather(*map(self._ask, asked))
             heard = dict(zip((worker.index for worker in asked), replies, strict=True))
+            if heard[0]:  # it speaks for the witnesses
+                heard = {worker.index: heard[worker.index] for worker in asked[: 1 + len(doubtful)]}
             misses = Counter({index: 0 if reply else misses[index] + 1 for index, reply in heard.items()})
+            if misses[0] and any(reply and 0 in (reply.silent_workers or ()) for reply in replies):
+                misses[0] = max(misses[0], _MOST_MISSES)  # its peers have waited for it already
             known = {index: reply for index, reply in before.items() if index in heard} | {
                 index: reply for index, reply in heard.items() if reply or misses[index] >= _MOST_MISSES
             }

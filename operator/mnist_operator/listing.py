@@ -8,7 +8,7 @@ from http import HTTPStatus
 from mnist_api.names import UID_LABEL
 from mnist_operator.cache import WATCHED, Cache
 from mnist_operator.cluster import ApiError, ApiKind, Cluster
-from mnist_operator.observed import Job, Workload
+from mnist_operator.observed import Job, Reservation, Workload
 from mnist_operator.training import Training
 
 logger = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ async def list_run(cluster: Cluster, cache: Cache, training: Training) -> None:
             cache.nodes.put(resource)
 
 
-async def read_workload(cluster: Cluster, namespace: str, job: Job) -> Workload | None:
+async def read_workload(cluster: Cluster, namespace: str, job: Job | Reservation) -> Workload | None:
     """None also where the queue is not Kueue."""
     for kind in (ApiKind.WORKLOAD, ApiKind.OLDER_WORKLOAD):
         try:

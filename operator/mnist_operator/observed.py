@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Self, TypeVar
 
 from mnist_api.model import Json, Record
-from mnist_api.names import ATTEMPT_LABEL, GROUP, INDEX_ANNOTATION, SPARE_LABEL
+from mnist_api.names import ATTEMPT_LABEL, GROUP, INDEX_ANNOTATION, KIND, SPARE_LABEL
 from mnist_api.pod import SELECTED_NODE_ANNOTATION, trainer_among
 from mnist_api.reasons import Reason
 from mnist_api.worker import Heartbeat, Report, one_line
@@ -17,6 +17,9 @@ SHAPE_ANNOTATION = f"{GROUP}/shape"
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 AWAY_FROM_ANNOTATION = f"{GROUP}/away-from"
 HALTED_ANNOTATION = f"{GROUP}/halted-at"
+REQUEST_ANNOTATION = f"{GROUP}/queue-request"
+RESERVATION_LABEL = f"{GROUP}/reservation"
+NO_DEVICES = "cannot allocate all claims"
 # How long after its grace period a working kubelet may take to say that a pod has ended.
 _KUBELET_LAG = timedelta(seconds=10)
 _LONGEST_GRACE = 10**9  # a date cannot hold every int64
@@ -63,6 +66,14 @@ def _at(resource: Json, *path: str) -> Json:
 def _controller(resource: Json) -> Json:
     owners = resource["metadata"].get("ownerReferences") or []
     return next((owner for owner in owners if owner.get("controller")), {})
+
+
+def _run_uid(job: Json) -> str:
+    """The run is the Job's controller, or under a reservation its other owner."""
+    if _controller(job) and _controller(job).get("kind") != "Job":
+        return str(_controller(job).get("uid", ""))
+    owners = job["metadata"].get("ownerReferences") or []
+    return next((owner["uid"] for owner in owners if owner.get("kind") == KIND), "")
 
 
 def _conditions(resource: Json) -> dict[str, Json]:
@@ -171,7 +182,8 @@ class WorkerPod:
     @property
     def lacks_room(self) -> bool:
         """It waits for resources that other pods may be holding, not for a label or a volume."""
-        return "Insufficient" in (self.unschedulable or "") and not self.deleted_by
+        count = self.unschedulable or ""
+        return ("Insufficient" in count or NO_DEVICES in count) and not self.deleted_by
 
     @property
     def done(self) -> bool:
@@ -319,7 +331,7 @@ class Job:
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
-            owner_uid=_controller(job).get("uid", ""),
+            owner_uid=_run_uid(job),
             attempt=int(metadata["labels"][ATTEMPT_LABEL]),
             size=job["spec"]["completions"],
             shape=metadata["annotations"][SHAPE_ANNOTATION],
@@ -333,6 +345,44 @@ class Job:
             failure=Note.of(_true(conditions, "FailureTarget") or _true(conditions, "Failed")),
             spare=SPARE_LABEL in metadata["labels"],
             away_from=tuple(metadata["annotations"].get(AWAY_FROM_ANNOTATION, "").split()),
+        )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Reservation:
+    """The Job without pods that stands for a run in its queue. See policies/queue.py."""
+
+    name: str
+    uid: str
+    owner_uid: str
+    shape: str
+    request: str
+    created: datetime
+    size: int
+    """The workers that it asks for, or that the queue has admitted."""
+    admitted: bool = False
+    active: int = 0
+    ready: int = 0
+    """The pods that it reports to the queue."""
+    defaults: str | None = None
+    deleting: bool = False
+
+    @classmethod
+    def parse(cls, job: Json) -> Self:
+        metadata, status = job["metadata"], _at(job, "status")
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            owner_uid=_run_uid(job),
+            shape=metadata["annotations"][SHAPE_ANNOTATION],
+            request=metadata["annotations"][REQUEST_ANNOTATION],
+            created=_created(job),
+            size=job["spec"]["parallelism"],
+            admitted=not job["spec"].get("suspend"),
+            active=status.get("active", 0),
+            ready=status.get("ready", 0),
+            defaults=metadata["annotations"].get(DEFAULTS_ANNOTATION),
+            deleting="deletionTimestamp" in metadata,
         )
 
 
@@ -391,10 +441,20 @@ class Workload:
     name: str
     active: bool
     evicted: Note | None = None
+    obstacle: str | None = None
+    """Why it has no quota, or which admission check it waits for."""
 
     @classmethod
     def parse(cls, workload: Json) -> Self:
+        quota = _conditions(workload).get("QuotaReserved", {})
+        obstacles = [quota.get("message")] if quota.get("status") == "False" else []
+        obstacles += [
+            f"admission check {check['name']}: {check.get('message') or check['state']}"
+            for check in _at(workload, "status").get("admissionChecks") or []
+            if check["state"] != "Ready"
+        ]
         return cls(
+            obstacle=one_line(next(filter(None, obstacles), ""), 600) or None,
             name=workload["metadata"]["name"],
             active=workload["spec"].get("active") is not False,
             evicted=Note.of(_true(_conditions(workload), "Evicted")),
@@ -414,6 +474,7 @@ class Rival:
 class Observed:
     jobs: tuple[Job, ...] = ()
     workers: tuple[WorkerPod, ...] = ()
+    reservations: tuple[Reservation, ...] = ()
     spare_jobs: tuple[Job, ...] = ()
     spares: tuple[WorkerPod, ...] = ()
     claim: Claim | None = None
@@ -428,6 +489,10 @@ class Observed:
     """Some worker of this attempt has answered the operator."""
     nodes: Mapping[str, NodeState] | None = None
     """All of the cluster's, if the operator may read them."""
+    overdue: frozenset[str] = frozenset()
+    """Of the nodes that are in doubt, those that have missed the renewal of their Lease."""
+    recheck_at: datetime | None = None
+    """When that may next change."""
     workload: Workload | None = None
     """That of a Job which the queue holds back."""
     warnings: dict[str, Note] = field(default_factory=dict)

@@ -46,12 +46,13 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
     status = training.status
     if training.deleting:
         return Plan(status)
-    observed = liveness.mark_lost(observed, status.attempt, now)
+    observed = liveness.mark_lost(observed, status, now)
     if status.finished:
-        return _with_spares(training, _after_the_end(training, observed, now), observed, now)
+        return _with_room(training, _after_the_end(training, observed, now), observed, now)
 
     if training.spec_error:  # running pods go on as they are
-        decided = Plan(explain(status, status.phase or "Pending", Reason.INVALID_SPEC, training.spec_error))
+        status = explain(status, status.phase or "Pending", Reason.INVALID_SPEC, training.spec_error)
+        decided = Plan(status, queue.let_go(observed))
     else:
         status = status.replace(
             defaults=status.defaults or training.defaults.to_json(), storage=training.location
@@ -65,7 +66,7 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
             decided = _end_attempt(training, status, cause, now)
         else:
             decided = _between_attempts(training, status, observed, now)
-        decided = _with_spares(training, decided, observed, now)
+        decided = _with_room(training, decided, observed, now)
     workers = observed.workers_of(decided.status.attempt)
     reports_silence = decided.status.reason == Reason.WORKER_SILENT
     silent = liveness.silent_workers(observed, workers) if reports_silence else ()
@@ -73,13 +74,17 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
         replace(each, ready=False) if each.lost_with_node or each.index in silent else each
         for each in workers
     ]
-    return replace(decided, status=with_derived_fields(training, decided.status, workers, now))
+    status = with_derived_fields(training, decided.status, workers, now)
+    wake_at = min(filter(None, [decided.wake_at, observed.recheck_at]), default=None)
+    return replace(decided, status=status, wake_at=wake_at)
 
 
-def _with_spares(training: Training, decided: Plan, observed: Observed, now: datetime) -> Plan:
+def _with_room(training: Training, decided: Plan, observed: Observed, now: datetime) -> Plan:
+    """Adds what holds room for the run or gives it back: spare pods, and its reservation in a queue."""
     move = straggler.wanted_move(training, decided.status, observed, now)
     wanted = move.spares if move else size.spares_to_grow(training, decided.status, observed)
-    return replace(decided, actions=[*decided.actions, *size.keep_spares(wanted, observed)])
+    reservations = queue.keep_reservations(training, decided.status, observed, now)
+    return replace(decided, actions=[*decided.actions, *size.keep_spares(wanted, observed), *reservations])
 
 
 def _end_attempt(training: Training, status: Status, cause: Cause, now: datetime) -> Plan:
@@ -126,7 +131,7 @@ def _with_job(status: Status, job: Job, workers: list[WorkerPod]) -> Status:
 def _planned_end(
     training: Training, status: Status, job: Job, observed: Observed, now: datetime
 ) -> Plan | None:
-    """Ends an attempt that has not failed: for its deadline, a suspension, an edit or a bad node."""
+    """Ends an attempt that has not failed: for a deadline, a suspension, an edit, a queue or a bad node."""
     if (deadline := restart.deadline(training, status)) and now >= deadline:
         message = f"the run used up its activeDeadlineSeconds of {training.spec.active_deadline_seconds}"
         return _end_attempt(training, status, Cause(Reason.DEADLINE_EXCEEDED, message), now)
@@ -135,6 +140,8 @@ def _planned_end(
     if job.shape != training.shape or job.size < training.least_size:
         edit = Cause(Reason.SPEC_CHANGED, "the spec changed")
         return _end_attempt(training, status.replace(size=None), edit, now)
+    if queue.has_lost_quota(training, status, job, observed):
+        return _end_attempt(training, status, queue.TAKEN_BACK, now)
     move = blame.move(training.status, status, observed)
     return _end_attempt(training, status, move, now) if move else None
 
@@ -168,7 +175,7 @@ def _while_starting(training: Training, status: Status, job: Job, observed: Obse
         status = _explained(status, "Starting" if placed else "Pending", obstacle)
     actions = _clear_earlier_attempts(training, status, observed, now)
     if job.queued:
-        return Plan(status, actions, wake_at=now + queue.RECHECK)
+        return Plan(status, actions, wake_at=queue.next_look(job, now))
     return Plan(status, actions, wake_at=restart.deadline(training, status), poll=True)
 
 
@@ -241,6 +248,9 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
     status = _awaiting_attempt(training, status, observed)
     if stopping or (status.reason == Reason.MOVED and cleanup.room_is_held(observed, now)):
         return Plan(status, actions, poll=True)
+    if (held := queue.reservation(training, status, observed)) and not held.admitted:
+        status = _explained(status, "Pending", queue.waiting(training, held, observed))
+        return Plan(status, actions, wake_at=queue.next_look(held, now), poll=lingering)
     if (due := status.next_attempt_time) and now < due:
         return Plan(status, actions, wake_at=due, poll=lingering or status.reason == Reason.YIELDED)
     return _start_attempt(training, status, observed, actions)
@@ -248,7 +258,7 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
 
 def _awaiting_attempt(training: Training, status: Status, observed: Observed) -> Status:
     """An edit cuts the wait short. So does the start of the run that this one made way for."""
-    if status.phase in (None, "Suspended") or status.reason in BLOCKING:
+    if status.phase in (None, "Suspended") or status.reason in (*BLOCKING, Reason.QUEUED):
         status = _creating(status)
     edited = status.observed_generation != training.generation
     way_is_free = status.reason == Reason.YIELDED and startup.older_rival(training, observed.rivals) is None
@@ -260,7 +270,11 @@ def _start_attempt(training: Training, status: Status, observed: Observed, actio
         return Plan(_explained(status, "Pending", obstacle), actions, poll=True)
     if observed.refusal:
         status = explain(status, "Pending", Reason.CREATE_REFUSED, observed.refusal)
-    start = StartAttempt(status.attempt, one_node=claims.needs_one_node(training, observed.claim))
+    if held := queue.reservation(training, status, observed):
+        if not held.active:  # until it says so, the queue would not wait for the workers to stop
+            return Plan(status, actions, poll=True)
+        status = status.replace(size=held.size if held.size < training.spec.workers else None)
+    start = StartAttempt(status.attempt, claims.needs_one_node(training, observed.claim), held)
     return Plan(status, [*actions, start], poll=True)
 
 

@@ -11,6 +11,7 @@ from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.executor import Executor, RefusedError
 from mnist_operator.heartbeats import Heartbeats
 from mnist_operator.listing import list_run, read_run, read_workload
+from mnist_operator.node_leases import NodeLeases
 from mnist_operator.observed import Claim, Note, Observed, WorkerPod
 from mnist_operator.plan import Plan, plan
 from mnist_operator.policies import claims, liveness, queue
@@ -34,7 +35,8 @@ class Reconciler:
         clock: Callable[[], datetime] = lambda: datetime.now(UTC),
     ) -> None:
         self._cluster, self._cache, self._heartbeats, self._clock = cluster, cache, heartbeats, clock
-        self._executor = Executor(cluster, cache, settings)
+        self._leases = NodeLeases(cluster)
+        self._executor = Executor(cluster, cache, settings, self._leases)
         self._refusals: dict[str, tuple[str, datetime]] = {}
         self._polling: set[str] = set()
         self._begun: set[str] = set()
@@ -96,7 +98,7 @@ class Reconciler:
             return None
         refusal, _ = self._refusals.get(run, (None, None))
         observed = replace(self._cache.observe(training), refusal=refusal)
-        if first := observed.job(0):
+        if first := observed.job(0) or next(iter(observed.reservations), None):
             training = training.as_started(first.defaults)
         observed = await self._with_unwatched(training, observed)
         return training, plan(training, observed, self._clock())
@@ -106,11 +108,14 @@ class Reconciler:
         status = training.status
         current = [] if status.finished else observed.workers_of(status.attempt)
         observed = self._with_heartbeats(training.uid, current, observed)
+        if doubted := {each.node or "" for each in liveness.in_doubt(status, observed, self._clock())}:
+            overdue, recheck_at = await self._leases.check(sorted(doubted), self._clock())
+            observed = replace(observed, overdue=overdue, recheck_at=recheck_at)
         at_rest = training.spec.suspend and not claims.awaits_code(training)
         if status.finished or status.phase == "Running" or at_rest:
             return observed
 
-        if job := queue.held_back(status, observed, self._clock()):
+        if job := queue.held_back(training, status, observed, self._clock()):
             observed = replace(observed, workload=await read_workload(self._cluster, training.namespace, job))
         # Claims and Events are not watched, and only a run that has yet to start needs them.
         claim = None

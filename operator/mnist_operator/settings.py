@@ -16,6 +16,7 @@ class GpuDefaults(Record):
     """The GPU pool. CPU runs take none of this, so they stay off it."""
 
     resource_name: str = GPU_RESOURCE
+    device_class: str | None = None
     node_selector: dict[str, str] = Field(default_factory=dict)
     tolerations: list[Toleration] = Field(default_factory=list)
     runtime_class_name: str | None = None

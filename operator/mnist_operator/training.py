@@ -18,6 +18,14 @@ from mnist_operator.settings import Defaults
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 TIME_LIMIT_LABEL = "kueue.x-k8s.io/max-exec-time-seconds"
+MIN_SIZE_ANNOTATION = "kueue.x-k8s.io/job-min-parallelism"
+_QUEUE_ANNOTATIONS = ("kueue.x-k8s.io/", "provreq.kueue.x-k8s.io/")
+# With these Kueue would resize a Job whose workers have been told their number.
+_SIZE_ANNOTATIONS = (
+    MIN_SIZE_ANNOTATION,
+    "kueue.x-k8s.io/job-completions-equal-parallelism",
+    "kueue.x-k8s.io/elastic-job",
+)
 _QUEUE_LABELS = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class")
 # What only the operator acts on. Any other edit needs new pods.
 _OPERATOR_FIELDS = {
@@ -52,6 +60,7 @@ class Training:
     defaults: Defaults
     queue_time_limit: str | None = None
     """Apart from `queue_labels`, as an edit of it needs no new pods."""
+    queue_annotations: dict[str, str] = field(default_factory=dict)
     own_labels: dict[str, str] = field(default_factory=dict)
     """All that the resource has."""
 
@@ -75,6 +84,11 @@ class Training:
             deleting="deletionTimestamp" in metadata,
             queue_labels={key: labels[key] for key in _QUEUE_LABELS if key in labels},
             queue_time_limit=labels.get(TIME_LIMIT_LABEL),
+            queue_annotations={
+                key: value
+                for key, value in (metadata.get("annotations") or {}).items()
+                if key.startswith(_QUEUE_ANNOTATIONS) and key not in _SIZE_ANNOTATIONS
+            },
             own_labels=labels,
             spec=spec,
             spec_error=spec_error,
@@ -149,14 +163,28 @@ class Training:
 
     @property
     def least_size(self) -> int:
-        """A queue admits a Job whole."""
-        least = None if QUEUE_LABEL in self.queue_labels else self.spec.min_workers
-        return min(least or self.spec.workers, self.spec.workers)
+        return min(self.spec.min_workers or self.spec.workers, self.spec.workers)
 
     @property
     def size(self) -> int:
         """The workers of the current attempt, or between two those of the next."""
         return min(max(self.status.size or self.spec.workers, self.least_size), self.spec.workers)
+
+    @property
+    def queue(self) -> str | None:
+        return self.queue_labels.get(QUEUE_LABEL)
+
+    @property
+    def queue_request(self) -> str:
+        """A digest of what the run asks of its queue beyond its shape."""
+        request = [self.queue_annotations, self.queue_time_limit, self.least_size]
+        return _digest(json.dumps(request, sort_keys=True), 16)
+
+    @property
+    def reservation_name(self) -> str:
+        """Never that of an earlier one, whose Workload Kueue would take for this one's."""
+        version = f"{self.generation} {self.status.attempt} {self.shape} {self.queue_request}"
+        return f"{self.stem}-q{_digest(version, 6)}"
 
     @property
     def seconds_left_in_queue(self) -> int | str | None:
@@ -171,6 +199,18 @@ class Training:
         if not self.spec.gpus_per_worker:
             return None
         return self.spec.gpu_resource_name or self.defaults.gpu.resource_name
+
+    @property
+    def gpu_device_class(self) -> str | None:
+        """For Dynamic Resource Allocation. With one, `gpu_resource` only names a taint."""
+        if not self.spec.gpus_per_worker or self.spec.gpu_resource_name:
+            return None
+        return self.spec.gpu_device_class or self.defaults.gpu.device_class or None
+
+    @property
+    def gpu_template_name(self) -> str:
+        """A ResourceClaimTemplate cannot be edited, so each request has its own."""
+        return f"{self.stem}-gpus-{_digest(f'{self.gpu_device_class} {self.spec.gpus_per_worker}', 6)}"
 
     @property
     def node_selector(self) -> dict[str, str]:

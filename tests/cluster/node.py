@@ -1,6 +1,8 @@
 """Reaches behind Kubernetes, into the processes and the network of the throwaway cluster's nodes."""
 
 import json
+import os
+import signal
 import subprocess
 import urllib.request
 from contextlib import contextmanager, suppress
@@ -35,6 +37,28 @@ def outage(action, node):
     finally:
         switch("start", node)
         operator_is_back()
+
+
+@contextmanager
+def dropped(chain, *match):
+    """In the router between the nodes, which is also where the API server listens."""
+    needs_native()
+    subprocess.run(["iptables", "-A", chain, *match, "-j", "DROP"], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["iptables", "-D", chain, *match, "-j", "DROP"], check=True)
+
+
+@contextmanager
+def frozen_api_server():
+    needs_native()
+    server = int(Path(os.environ["KUBECONFIG"]).with_name("kube-apiserver.pid").read_text())
+    os.kill(server, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(server, signal.SIGCONT)
 
 
 def main_process(pod):

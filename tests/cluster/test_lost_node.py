@@ -3,8 +3,6 @@
 An outage takes half a minute, so several runs go through each, and each test reads one run's story.
 """
 
-import subprocess
-from contextlib import contextmanager
 from datetime import datetime
 from types import SimpleNamespace
 
@@ -12,8 +10,8 @@ import pytest
 
 from mnist_store import newest_checkpoint, read_history, read_result
 from tests.cluster.conftest import fresh_namespace, s3_storage
-from tests.cluster.kube import get, needs_native, ungate, until
-from tests.cluster.node import NODES, leader, outage, switch, without_the_leader
+from tests.cluster.kube import get, ungate, until
+from tests.cluster.node import NODES, dropped, leader, outage, switch, without_the_leader
 from tests.cluster.recipes import APART, GATED, SHARED, STEPS, brief, paced, slow_at_first
 
 pytestmark = pytest.mark.alone
@@ -97,7 +95,12 @@ def test_power_loss_is_named_at_once_and_costs_no_counted_restart(
     assert (warning["display"]["ready"], "eta" in warning["display"]) == (ready, False)
     # Sooner than the grace period, which a survivor would otherwise wait out.
     ended = datetime.fromisoformat(run.status["lastFailure"]["time"])
-    assert 0 <= (ended - power_loss.noticed).total_seconds() < 20
+    assert (ended - power_loss.noticed).total_seconds() < 20
+
+
+def test_power_loss_is_acted_on_before_kubernetes_calls_the_node_not_ready(power_loss):
+    acted = next(seen for seen, status in power_loss.second.history if status["reason"] == "NodeLost")
+    assert acted < power_loss.noticed.timestamp()
 
 
 def test_pod_placed_on_a_node_that_has_just_died_is_placed_again(power_loss):
@@ -174,17 +177,6 @@ def test_partition_that_heals_after_the_next_attempt_has_begun_overwrites_nothin
     assert [row.step for row in read_history(lone.folder)] == list(range(1, STEPS + 1))
 
 
-@contextmanager
-def dropped(chain, *match):
-    """In the router between the nodes, which is also where the API server listens."""
-    needs_native()
-    subprocess.run(["iptables", "-A", chain, *match, "-j", "DROP"], check=True)
-    try:
-        yield
-    finally:
-        subprocess.run(["iptables", "-D", chain, *match, "-j", "DROP"], check=True)
-
-
 def test_short_cut_and_a_control_plane_that_loses_sight_of_a_worker_cost_no_restart(namespace):
     node, others = without_the_leader()
     witness = next(each for each in others if each != leader()["spec"]["nodeName"])
@@ -194,7 +186,7 @@ def test_short_cut_and_a_control_plane_that_loses_sight_of_a_worker_cost_no_rest
     place(unseen, node, witness)
     for each in (run, unseen):
         each.passes_step(1)
-    with outage("cut", node):
+    with dropped("FORWARD", "-i", node):  # from the other nodes, but it still renews its Lease
         assert f"worker 1 on node {node}" in run.reaches(reason="WorkerSilent")["message"]
     for each in (run, unseen):
         each.passes_step(each.reaches(reason="Training")["progress"]["step"] + 20)

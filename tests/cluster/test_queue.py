@@ -1,4 +1,4 @@
-"""Kueue cannot run here, so the test makes the changes to the Job that Kueue's Job integration makes.
+"""The test makes the changes to a reservation that Kueue makes. `hack/soak kueue` runs Kueue itself.
 
 Its Workload is a stand-in with the few fields that the operator reads.
 """
@@ -13,55 +13,56 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 TIME_LIMIT_LABEL = "kueue.x-k8s.io/max-exec-time-seconds"
 
 
-def patch(run, job, body, *options):
-    done = run.namespace.kubectl(
-        "patch", "job", job, "--type=merge", "-p", json.dumps(body), *options, check=False
-    )
-    assert done.returncode == 0 or "NotFound" in done.stderr, done.stderr
+def in_queue(run):
+    return run.namespace.get("jobs", "-l", f"{run.selector},{QUEUE_LABEL}")["items"]
 
 
-def preempt(run, job):
-    """Suspends the Job, clears its start time so that its template may change, and restores that."""
-    stopping = "kueue.x-k8s.io/stopping"
-    patch(run, job, {"metadata": {"annotations": {stopping: "true"}}, "spec": {"suspend": True}})
-    patch(run, job, {"status": {"startTime": None}}, "--subresource=status")
+def patch(run, spec):
+    [job] = in_queue(run)
+    body = json.dumps({"spec": spec})
+    run.namespace.kubectl("patch", "job", job["metadata"]["name"], "--type=merge", "-p", body)
+
+
+def preempt(run):
+    """Suspends the Job and restores its template. The quota is free once it has no active pods."""
     template = {"metadata": {"labels": {"kueue.x-k8s.io/podset": None}}, "spec": {"nodeSelector": None}}
-    patch(run, job, {"metadata": {"annotations": {stopping: None}}, "spec": {"template": template}})
+    patch(run, {"suspend": True, "template": template})
+    until(lambda: not in_queue(run)[0]["status"]["active"], "release of the quota")
+    assert {pod["status"]["phase"] for pod in run.pods()} == {"Failed"}
 
 
-def admit(run, attempt):
+def admit(run, attempt, **fields):
     """One update adds the flavor's nodes and the workload's marks, and lifts the suspension."""
-    name = run.reaches(reason="Queued", attempt=attempt)["jobName"]
-    job = run.namespace.get("job", name)
+    run.reaches(reason="Queued", attempt=attempt)
+    [job] = in_queue(run)
     assert (job["metadata"]["labels"][QUEUE_LABEL], job["spec"]["suspend"]) == ("gpus", True)
     assert not run.pods(attempt)
     template = {
-        "metadata": {
-            "labels": {"kueue.x-k8s.io/podset": "main"},
-            "annotations": {"kueue.x-k8s.io/workload": name},
-        },
+        "metadata": {"labels": {"kueue.x-k8s.io/podset": "main"}},
         "spec": {"nodeSelector": {"kubernetes.io/hostname": NODES[0]}},
     }
-    patch(run, name, {"spec": {"suspend": False, "template": template}})
-    return name
+    patch(run, {"suspend": False, "template": template} | fields)
+    return job["metadata"]
 
 
-def test_queued_run_is_admitted_whole_and_resumes_after_preemption(namespace, undisturbed_weights):
-    resource = manifest("queued", paced(recovery={"maxRestarts": 0}, checkpoint={"everySeconds": 0}))
+def test_queued_run_is_admitted_in_part_and_resumes_after_preemption(namespace, undisturbed_weights):
+    spec = paced(workers=3, minWorkers=2, recovery={"maxRestarts": 0}, checkpoint={"everySeconds": 0})
+    resource = manifest("queued", spec)
     resource["metadata"]["labels"] = {QUEUE_LABEL: "gpus"}
     run = namespace.apply(resource)
     assert "queue gpus" in run.reaches(reason="Queued", phase="Pending")["message"]
 
-    job = admit(run, attempt=0)
+    first = admit(run, attempt=0, parallelism=2)
     step = run.passes_step(10)["progress"]["step"]
-    assert namespace.get("job", job)["spec"]["template"]["spec"]["nodeSelector"]  # the operator left it alone
-    preempt(run, job)
-    admit(run, attempt=1)
+    assert [pod["spec"]["nodeName"] for pod in run.pods()] == [NODES[0]] * 2
+    preempt(run)
+    assert admit(run, attempt=1, parallelism=2)["uid"] == first["uid"]  # its age is its place
     status = run.succeeds()
     assert (status["restarts"], status["restartsByCause"]) == (0, {"Evicted": 1})
     assert status["result"]["resumedFromStep"] >= step
     assert status["result"]["weightsSha256"] == undisturbed_weights
-    until(lambda: len(namespace.get("jobs")["items"]) == 1, "removal of the preempted Job from the queue")
+    until(lambda: not in_queue(run), "removal of the reservation")
+    assert len(run.pods(1)) == 2  # they stay for their logs
 
 
 def define_workloads():
@@ -82,7 +83,7 @@ def test_deactivated_run_stays_out_of_the_queue_and_keeps_its_time_limit(namespa
     resource = manifest("aside", slow_at_first(workers=1))
     resource["metadata"]["labels"] = {QUEUE_LABEL: "gpus", TIME_LIMIT_LABEL: "1000"}
     run = namespace.apply(resource)
-    job = namespace.get("job", admit(run, attempt=0))["metadata"]
+    job = admit(run, attempt=0)
     assert job["labels"][TIME_LIMIT_LABEL] == "1000"
     run.passes_step(2)
 
@@ -95,13 +96,13 @@ def test_deactivated_run_stays_out_of_the_queue_and_keeps_its_time_limit(namespa
         "status": {"conditions": [evicted]},
     }
     namespace.kubectl("create", "-f", "-", given=workload)
-    preempt(run, job["name"])
+    preempt(run)
     status = run.reaches(reason="Deactivated", phase="Pending")
     assert "Workload job-aside (by an admin)" in status["message"]
-    until(lambda: not run.pods(), "removal of the pods")
-    assert [each["metadata"]["name"] for each in namespace.get("jobs")["items"]] == [job["name"]]
+    assert status["progress"]["step"] == status["checkpoint"]["step"] >= 2
+    assert [each["metadata"]["uid"] for each in in_queue(run)] == [job["uid"]]
 
-    namespace.kubectl("patch", "workload", "job-aside", "--type=merge", "-p", '{"spec": {"active": true}}')
-    labels = namespace.get("job", admit(run, attempt=1))["metadata"]["labels"]
-    assert int(labels[TIME_LIMIT_LABEL]) == 1000 - status["activeSeconds"] < 1000
+    namespace.kubectl("label", "--overwrite", "mnist", "aside", f"{TIME_LIMIT_LABEL}=2000")
+    labels = admit(run, attempt=1)["labels"]
+    assert int(labels[TIME_LIMIT_LABEL]) == 2000 - status["activeSeconds"] < 2000
     assert run.succeeds()["result"]["resumedFromStep"] >= 2

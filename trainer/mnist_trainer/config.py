@@ -21,6 +21,7 @@ _CLUSTER_FIELDS = (
     "active_deadline_seconds",
     "env",
     "gpu_resource_name",
+    "gpu_device_class",
     "image",
     "node_selector",
     "pod_retention_seconds",

@@ -13,6 +13,13 @@
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get, list, watch, create, delete]
+# The Job that stands for a run in its queue has no pods, so the operator reports the workers on it.
+- apiGroups: [batch]
+  resources: [jobs/status]
+  verbs: [patch]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaimtemplates]
+  verbs: [get, create]
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch, delete]
@@ -27,7 +34,7 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [list, create]
-# To tell a Job that Kueue has preempted from one that it has deactivated.
+# To say why Kueue holds a run back, and to tell a preemption from a deactivation.
 - apiGroups: [kueue.x-k8s.io]
   resources: [workloads]
   verbs: [list]
@@ -40,4 +47,8 @@
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list, watch]
+# A node's Lease shows that it is lost long before its status does.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get]
 {{- end }}

@@ -453,7 +453,7 @@ spec:
                 maximum: 1024
                 minimum: 1
                 type: integer
-                description: Train on as few as this while there is no room for all, and grow back when there is. If absent, and under a queue, the run waits for all.
+                description: Train on as few as this while there is no room for all, and grow back when there is. A queue decides the size when it admits the run. If absent, the run waits for all.
               gpusPerWorker:
                 default: 0
                 description: GPUs for each pod, with one process on each. 0 trains on the CPU.
@@ -465,6 +465,11 @@ spec:
                 minLength: 1
                 type: string
                 description: The extended resource that stands for a GPU. If absent, the chart's default, else nvidia.com/gpu.
+              gpuDeviceClass:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+                description: Ask for the GPUs through Dynamic Resource Allocation, from this DeviceClass, such as gpu.nvidia.com. If this and gpuResourceName are absent, the chart's default.
               processesPerWorker:
                 maximum: 256
                 minimum: 1
@@ -736,6 +741,8 @@ spec:
               rule: "!has(self.script) || self.engine.lowerAscii() == 'ddp'"
             - message: 'minWorkers is larger than workers: lower it, or remove it'
               rule: '!has(self.minWorkers) || self.minWorkers <= self.workers'
+            - message: 'GPUs come from gpuDeviceClass or from gpuResourceName, not both: remove one'
+              rule: '!has(self.gpuDeviceClass) || !has(self.gpuResourceName)'
             - message: 'script cannot change: apply the run under a new metadata.name, or delete this run first'
               rule: 'has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)'
             - message: 'storage cannot change: apply the run under a new metadata.name, or delete this run first'

@@ -1,5 +1,7 @@
 """The Job of an attempt, and the objects that all attempts of a run share."""
 
+from collections.abc import Collection
+
 from mnist_api.merge import merge
 from mnist_api.model import Json
 from mnist_api.names import ARGO_KEEP, ATTEMPT_LABEL, METRICS_PORT, RENDEZVOUS_PORT, UID_LABEL
@@ -11,20 +13,36 @@ from mnist_operator.settings import NetworkPolicySettings
 from mnist_operator.training import QUEUE_LABEL, TIME_LIMIT_LABEL, Training
 
 
-def job(training: Training, attempt: int, *, one_node: bool, watches_nodes: bool = False) -> Json:
+def job(
+    training: Training,
+    attempt: int,
+    *,
+    one_node: bool,
+    watches_nodes: bool = False,
+    overdue_nodes: Collection[str] = (),
+    reserved: bool = False,
+) -> Json:
+    """A `reserved` Job has its quota already, and stays out of the queue.
+
+    To the scheduler, the `overdue_nodes` look ready for another half minute.
+    """
     template = avoiding(pod_template(training, attempt, one_node=one_node), training.status.avoided_nodes)
-    labels = training.labels | training.queue_labels | {ATTEMPT_LABEL: str(attempt)}
-    if training.seconds_left_in_queue is not None:
-        labels[TIME_LIMIT_LABEL] = str(training.seconds_left_in_queue)
+    template = avoiding(template, sorted(overdue_nodes))
+    labels = training.labels | {ATTEMPT_LABEL: str(attempt)}
     annotations = {
         SHAPE_ANNOTATION: training.shape,
         DEFAULTS_ANNOTATION: training.defaults.model_dump_json(by_alias=True, exclude_none=True),
     }
+    if not reserved:
+        labels |= training.queue_labels
+        annotations |= training.queue_annotations
+        if training.seconds_left_in_queue is not None:
+            labels[TIME_LIMIT_LABEL] = str(training.seconds_left_in_queue)
     spec = {
         "completionMode": "Indexed",
         "completions": training.size,
         "parallelism": training.size,
-        "suspend": QUEUE_LABEL in training.queue_labels,  # the queue admits it whole
+        "suspend": QUEUE_LABEL in labels,
         # No retries, yet the survivors stay, with their logs. `backoffLimit: 0` would delete them.
         "backoffLimitPerIndex": 0,
         # Records an eviction on the Job, where it outlives the pod.
@@ -68,6 +86,15 @@ def claim(training: Training, template: ClaimTemplate) -> Json:
         spec["storageClassName"] = template.storage_class_name
     kept = {"ownerReferences": None, "annotations": ARGO_KEEP} if template.when_deleted == "Retain" else {}
     return _child(training, "v1", "PersistentVolumeClaim", spec, **kept)
+
+
+def gpu_template(training: Training) -> Json:
+    """From which each worker gets a ResourceClaim of its own."""
+    exactly = {"deviceClassName": training.gpu_device_class, "count": training.spec.gpus_per_worker}
+    request = {"name": "gpus", "exactly": exactly | {"allocationMode": "ExactCount"}}
+    spec = {"spec": {"devices": {"requests": [request]}}}
+    name = training.gpu_template_name
+    return _child(training, "resource.k8s.io/v1", "ResourceClaimTemplate", spec, name=name)
 
 
 def _child(training: Training, api_version: str, kind: str, spec: Json, **metadata: object) -> Json:

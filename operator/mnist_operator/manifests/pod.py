@@ -26,7 +26,9 @@ def pod_template(training: Training, attempt: int, *, one_node: bool) -> Json:
     layers = [
         _defaults(training),
         _placement(training, attempt, one_node=one_node),
+        _gpus(training),
         _volumes(training),
+        _topology(training),
         {"spec": {"dnsPolicy": "ClusterFirstWithHostNet" if users_spec.get("hostNetwork") else None}},
         _of_trainer(env=[variable.to_json() for variable in training.spec.env]),
         users,
@@ -65,8 +67,6 @@ def _essentials(training: Training, attempt: int, grace_seconds: int) -> Json:
 
 def _defaults(training: Training) -> Json:
     resources = training.spec.resources.to_json() if training.spec.resources else {}
-    if training.gpu_resource:
-        resources = merge(resources, {"limits": {training.gpu_resource: training.spec.gpus_per_worker}})
     container = _of_trainer(
         image=training.spec.image or training.defaults.image,
         # The chart's policy is for the chart's image: another may be a moving tag.
@@ -108,6 +108,22 @@ def _defaults(training: Training) -> Json:
         "securityContext": training.defaults.pod_security_context,
     }
     return merge(container, {"metadata": metadata, "spec": spec})
+
+
+def _gpus(training: Training) -> Json:
+    if training.gpu_device_class:
+        claim = {"name": "gpus", "resourceClaimTemplateName": training.gpu_template_name}
+        container = _of_trainer(resources={"claims": [{"name": claim["name"]}]})
+        return merge(container, {"spec": {"resourceClaims": [claim]}})
+    if training.gpu_resource:
+        return _of_trainer(resources={"limits": {training.gpu_resource: training.spec.gpus_per_worker}})
+    return {}
+
+
+def _topology(training: Training) -> Json:
+    """Kueue reads these of the run's annotations from the pods' template, and the others from the Job."""
+    annotations = training.queue_annotations.items()
+    return {"metadata": {"annotations": {key: value for key, value in annotations if "/podset-" in key}}}
 
 
 def _probe(route: str, **timing: int) -> Json:

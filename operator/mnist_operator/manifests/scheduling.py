@@ -12,7 +12,7 @@ _OUT_OF_SIGHT_SECONDS = 3600
 
 
 def avoiding(template: Json, nodes: list[str]) -> Json:
-    """Keeps the pods away from the nodes that the run blames, where the scheduler has a choice."""
+    """Keeps the pods away from these nodes, where the scheduler has a choice."""
     stated = template["spec"]
     for key, absent in (("affinity", {}), ("nodeAffinity", {}), (_PREFERRED, [])):
         stated = stated.get(key, absent) if isinstance(stated, dict) else None

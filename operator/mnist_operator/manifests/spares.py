@@ -66,7 +66,10 @@ def spare_name(job_name: str) -> str:
     return f"{job_name}s"
 
 
-def _labels(metadata: Json) -> dict[str, str]:
+def without_job_labels(metadata: Json) -> dict[str, str]:
     labels = metadata["labels"].items()
-    kept = {key: value for key, value in labels if key.rpartition("/")[2] not in _JOB_LABELS}
-    return kept | {SPARE_LABEL: "true"}
+    return {key: value for key, value in labels if key.rpartition("/")[2] not in _JOB_LABELS}
+
+
+def _labels(metadata: Json) -> dict[str, str]:
+    return without_job_labels(metadata) | {SPARE_LABEL: "true"}

@@ -10,7 +10,7 @@ from mnist_operator.policies import liveness, placement, queue
 from mnist_operator.policies.cause import Cause, listed
 from mnist_operator.policies.claims import SHARE
 from mnist_operator.policies.startup import running_since
-from mnist_operator.training import QUEUE_LABEL, Training
+from mnist_operator.training import Training
 
 # What takes a moment in a healthy cluster is a fault only after this long.
 _EVENT_PATIENCE = timedelta(seconds=3)
@@ -61,9 +61,8 @@ def stuck_objects(job: Job, workers: list[WorkerPod], claim: Claim | None, now: 
 def diagnose(training: Training, job: Job, observed: Observed, now: datetime) -> Cause:
     """The first fault that holds the attempt up, else the step that it is at."""
     if job.queued:
-        name = training.queue_labels.get(QUEUE_LABEL)
-        waiting = f"waiting for {f'queue {name}' if name else 'a queue'} to admit Job {job.name}"
-        return queue.deactivation(training, training.status, observed) or Cause(Reason.QUEUED, waiting)
+        aside = queue.deactivation(training, training.status, observed)
+        return aside or queue.waiting(training, job, observed)
     workers, warning = observed.workers_of(job.attempt), observed.warnings.get(job.uid)
     if len(workers) < job.size and warning:
         detail = re.sub(r'^.*?pods "[^"]*" is forbidden: ', "", warning.message)

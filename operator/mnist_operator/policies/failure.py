@@ -9,6 +9,7 @@ from mnist_api.reasons import CHARGED, PERMANENT, Reason
 from mnist_api.worker import Report, one_line
 from mnist_operator.observed import Exit, Job, WorkerPod
 from mnist_operator.policies.cause import Cause
+from mnist_operator.policies.queue import TAKEN_BACK
 
 # The most telling first. When a worker dies or is taken away, its peers stall, lose it or are interrupted.
 _PERMANENT, _TAKEN_AWAY, _OWN_FAULT, _DELETED, _STALLED, _INTERRUPTED, _PEER_LOST = range(7)
@@ -25,7 +26,7 @@ _DISRUPTIONS = {
     "PreemptionByScheduler": "was preempted by a pod of higher priority",
     "TerminationByKubelet": "was ended by its node, which is short of resources or shutting down",
 }
-_QUOTA_TAKEN_BACK = _TAKEN_AWAY, Cause(Reason.EVICTED, "the queue took its quota back")
+_QUOTA_TAKEN_BACK = _TAKEN_AWAY, TAKEN_BACK
 _NODE_LOSSES = ("DeletionByTaintManager", "DeletionByPodGC")
 
 

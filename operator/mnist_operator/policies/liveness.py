@@ -1,7 +1,8 @@
 """Which workers have fallen silent, and which are lost with their node?
 
-Neither sign is enough alone. A silence may be a cut that heals, and a node that is not ready may only have
-lost the control plane while its workers train on. A worker is lost when both hold.
+Neither sign is enough alone. A silence may be a cut that heals, and a node that is not ready, or has missed
+the renewal of its Lease, may only have lost the control plane while its workers train on. A worker is lost
+when both hold.
 """
 
 from dataclasses import replace
@@ -15,8 +16,9 @@ from mnist_operator.policies.cause import Cause, listed
 # A live kubelet acknowledges a pod within a second or two.
 _UNACKNOWLEDGED = timedelta(seconds=8)
 _UNACKNOWLEDGED_FOR_GOOD = timedelta(seconds=60)
+_STOPPING = timedelta(seconds=5)  # for a worker whose peer is lost, and so has nothing to save
 _MOST_ASKED = 3
-_OUTLOOK = "the run restarts if Kubernetes finds the node not ready"
+_OUTLOOK = "the run restarts if the node does not report to Kubernetes either"
 
 
 def on_down_node(worker: WorkerPod, observed: Observed, now: datetime) -> bool:
@@ -27,11 +29,36 @@ def on_down_node(worker: WorkerPod, observed: Observed, now: datetime) -> bool:
     return observed.is_down(worker.node)
 
 
-def mark_lost(observed: Observed, attempt: int, now: datetime) -> Observed:
+def in_doubt(status: Status, observed: Observed, now: datetime) -> list[WorkerPod]:
+    """The workers that are lost if their node has missed a renewal, although Kubernetes calls it ready."""
+    if status.reason not in (Reason.WORKER_SILENT, Reason.NODE_LOST):
+        return []
+    silent, last = silent_workers(observed, observed.workers_of(status.attempt)), status.last_failure
+    # The scheduler was asked to avoid that node, so it would only choose it again.
+    only_choice = last.node if last and last.reason == Reason.NODE_LOST else None
+
+    def is_in_doubt(worker: WorkerPod) -> bool:
+        if worker.deleted_by or (worker.halted_at and now >= worker.halted_at + _STOPPING):
+            return True
+        if worker.attempt != status.attempt:
+            return False
+        if worker.started_at:
+            return worker.index in silent
+        return worker.node != only_choice and worker.unacknowledged_for(_UNACKNOWLEDGED, now)
+
+    placed = (each for each in observed.workers if each.node and not each.done)
+    return [each for each in placed if is_in_doubt(each) and not observed.is_down(each.node or "")]
+
+
+def mark_lost(observed: Observed, status: Status, now: datetime) -> Observed:
     """Only a started worker of the current attempt can show that it still trains."""
+    attempt = status.attempt
     silent = silent_workers(observed, observed.workers_of(attempt))
+    overdue = {each.uid for each in in_doubt(status, observed, now) if each.node in observed.overdue}
 
     def is_lost(worker: WorkerPod) -> bool:
+        if worker.uid in overdue:
+            return True
         if not on_down_node(worker, observed, now):
             return False
         if worker.attempt != attempt or not worker.started_at or observed.answers is None:

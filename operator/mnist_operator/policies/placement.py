@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from mnist_api.pod import DOWN_TAINTS, VOLUME_ELSEWHERE, without_preemption
 from mnist_api.reasons import Reason
 from mnist_api.worker import one_line
-from mnist_operator.observed import Observed, WorkerPod
+from mnist_operator.observed import NO_DEVICES, Observed, WorkerPod
 from mnist_operator.policies.cause import Cause, listed
 from mnist_operator.policies.claims import SHARE, claim_missing, needs_one_node, serves_one_node
 from mnist_operator.training import Training
@@ -14,7 +14,10 @@ from mnist_operator.training import Training
 CLAIM_PATIENCE = timedelta(seconds=8)
 
 _FIXES = {
-    r"Insufficient \S+/": "wait for other runs, lower workers or gpusPerWorker, or add GPU nodes",
+    r"device class \S+ does not exist": "set gpuDeviceClass to one that `kubectl get deviceclasses` lists",
+    rf"Insufficient \S+/|{NO_DEVICES}": (
+        "wait for other runs, lower workers or gpusPerWorker, or add GPU nodes"
+    ),
     r"Insufficient [^/\s]+(\s|$)": "lower spec.resources, or add nodes",
     r"node affinity/selector": "correct spec.nodeSelector, or label the nodes",
     r"were unschedulable": "uncordon a node",

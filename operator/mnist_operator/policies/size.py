@@ -29,8 +29,8 @@ class Resize(NamedTuple):
 
 
 def can_do_without(training: Training, job: Job, workers: list[WorkerPod]) -> bool:
-    """Some workers have no node, and the others are enough."""
-    least = training.least_size
+    """Some workers have no node, and the others are enough. Under a queue, that alone decides the size."""
+    least = training.spec.workers if training.queue else training.least_size
     return least < training.spec.workers and least <= sum(bool(each.node) for each in workers) < job.size
 
 
@@ -73,7 +73,9 @@ def describe(training: Training, job: Job, observed: Observed, now: datetime) ->
     if job.size >= training.spec.workers:
         return f"{job.size} worker{'s' if job.size > 1 else ''}"
     awaited = [each for each in observed.spare_jobs if each.attempt == job.attempt]
-    if training.location is None:
+    if training.queue:
+        why = "the queue had quota for no more"
+    elif training.location is None:
         why = "it does not grow, as that takes a restart"
     elif placed_spares(job.attempt, observed):
         why = "there is room again, and it will grow"
@@ -87,7 +89,7 @@ def describe(training: Training, job: Job, observed: Observed, now: datetime) ->
 def spares_to_grow(training: Training, status: Status, observed: Observed) -> CreateSpares | None:
     """They come only once the workers have their nodes, or they could take a worker's place."""
     job = observed.job(status.attempt) if status.phase == "Running" and training.location else None
-    missing = training.spec.workers - job.size if job else 0
+    missing = training.spec.workers - job.size if job and not training.queue else 0
     return CreateSpares(status.attempt, missing) if missing > 0 else None
 
 

@@ -101,7 +101,7 @@ def _may_move(training: Training, status: Status, job: Job) -> bool:
         status.checkpoint is not None and status.checkpoint.step is not None and not status.checkpoint.error
     )
     is_whole = job.size >= training.spec.workers
-    return saves and training.location is not None and is_whole and not job.in_queue
+    return saves and training.location is not None and is_whole and not (job.in_queue or training.queue)
 
 
 def _seconds_left(training: Training, status: Status, now: datetime) -> float:

@@ -42,7 +42,7 @@ def training(spec=None, status=None, defaults=DEFAULTS, **metadata):
 
 def job(run, **fields):
     attempt = fields.setdefault("attempt", run.status.attempt)
-    ordinary = {"size": run.spec.workers, "shape": run.shape, "created": EPOCH}
+    ordinary = {"size": run.spec.workers, "shape": run.shape, "created": EPOCH, "in_queue": bool(run.queue)}
     return Job(name=run.job_name(attempt), uid=f"job-{attempt}", owner_uid=run.uid, **ordinary | fields)
 
 

@@ -17,6 +17,7 @@ from mnist_operator.events import events
 from mnist_operator.executor import Executor
 from mnist_operator.manifests.environment import rendezvous_variables
 from mnist_operator.metrics import Metrics
+from mnist_operator.node_leases import NodeLeases
 from mnist_operator.settings import ChartSettings
 from mnist_operator.training import Training
 from tests.unit.operator.builders import (
@@ -182,7 +183,9 @@ def test_finding_is_announced_once_however_it_flickers():
     world.store(ApiKind.TRAINING, world.run | {"status": RUNNING})
     for told in ([SLOW], [SLOW.replace(share=0.5)], [], [SLOW, INPUT], [SLOW.replace(rank=0)], [], [INPUT]):
         # A new executor each time, as after a restart of the operator.
-        executor = Executor(world, Cache(DEFAULTS, lambda run: None), ChartSettings(defaults=DEFAULTS))
+        executor = Executor(
+            world, Cache(DEFAULTS, lambda run: None), ChartSettings(defaults=DEFAULTS), NodeLeases(world)
+        )
         run = Training.parse(world.run, DEFAULTS)
         assert asyncio.run(executor.write_status(run, hears(run.status, findings=told), at(30)))
     slow = "Warning", "Straggler", "rank 1 computes slowly: check it"

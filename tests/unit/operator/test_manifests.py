@@ -254,3 +254,29 @@ def test_claim_outlives_its_run_unless_told_otherwise(when_deleted, owned):
 def test_network_policy_without_metrics_clients_admits_only_the_workers():
     policy = children.network_policy(training(), NetworkPolicySettings(metrics_from=[]))["spec"]
     assert json.dumps(policy["ingress"]) == json.dumps([{"from": [{"podSelector": policy["podSelector"]}]}])
+
+
+@pytest.mark.parametrize(
+    ("spec", "default", "device_class"),
+    [
+        ({"gpuDeviceClass": "own"}, "pool", "own"),
+        ({}, "pool", "pool"),
+        ({"gpuResourceName": "nvidia.com/gpu"}, "pool", None),
+        ({}, "", None),
+    ],
+)
+def test_gpus_come_from_a_device_class_or_from_the_device_plugin(spec, default, device_class):
+    defaults = Defaults(image="trainer:1", gpu={"deviceClass": default})
+    run = training({"gpusPerWorker": 2} | spec, defaults=defaults)
+    pod = children.job(run, 0, one_node=False)["spec"]["template"]["spec"]
+    resources = pod["containers"][0]["resources"]
+    if device_class is None:
+        assert (resources, "resourceClaims" in pod) == ({"limits": {"nvidia.com/gpu": 2}}, False)
+        return
+    template = children.gpu_template(run)
+    [request] = template["spec"]["spec"]["devices"]["requests"]
+    assert (request["exactly"]["deviceClassName"], request["exactly"]["count"]) == (device_class, 2)
+    assert resources == {"claims": [{"name": "gpus"}]}
+    assert pod["resourceClaims"] == [
+        {"name": "gpus", "resourceClaimTemplateName": template["metadata"]["name"]}
+    ]

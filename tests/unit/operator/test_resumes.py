@@ -12,6 +12,7 @@ from mnist_operator.cache import Cache
 from mnist_operator.cluster import ApiKind
 from mnist_operator.executor import Executor
 from mnist_operator.manifests.environment import rendezvous_variables
+from mnist_operator.node_leases import NodeLeases
 from mnist_operator.settings import ChartSettings
 from mnist_operator.training import Training
 from tests.unit.operator.builders import DEFAULTS, RUNNING, at, decide, exited, finished, running, training
@@ -83,7 +84,9 @@ def test_resume_that_differs_is_announced_once():
 
     def warnings_after(tell, resume):
         # A new executor each time, as after a restart of the operator.
-        executor = Executor(world, Cache(DEFAULTS, lambda run: None), ChartSettings(defaults=DEFAULTS))
+        executor = Executor(
+            world, Cache(DEFAULTS, lambda run: None), ChartSettings(defaults=DEFAULTS), NodeLeases(world)
+        )
         run = Training.parse(world.run, DEFAULTS)
         assert asyncio.run(executor.write_status(run, tell(run, resume), at(30)))
         return [each for each in world.objects[ApiKind.EVENT].values() if each["reason"] == "ResumeDiffers"]

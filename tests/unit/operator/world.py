@@ -50,6 +50,7 @@ class World:
         self.room = 99  # pods that the nodes hold
         self.rounds = defaultdict(Rounds)  # by attempt
         self.restarts_left = {}
+        self.drops_managed_by = False  # as before Kubernetes 1.32
         self.before_call = lambda: None
         self.after_change = lambda: None
         self.store(ApiKind.TRAINING, resource(spec))
@@ -101,13 +102,15 @@ class World:
         items = [] if kind is ApiKind.EVENT else copy.deepcopy(list(self.objects[kind].values()))
         yield {"metadata": {"resourceVersion": str(self.version)}, "items": items}
 
-    async def create(self, kind, item):
+    async def create(self, kind, item, *, dry_run=False):
         self.before_call()
+        if dry_run:
+            return item | {"spec": {}} if self.drops_managed_by else item
         name = item["metadata"].setdefault("name", f"event-{next(self.serial)}")
         if name in self.objects[kind]:
             return None
         assert kind is not ApiKind.JOB or self.run["status"].get("phase") not in ("Succeeded", "Failed")
-        if kind is ApiKind.JOB and not is_spare(item):
+        if kind is ApiKind.JOB and not is_spare(item) and "managedBy" not in item["spec"]:
             variables = item["spec"]["template"]["spec"]["containers"][0]["env"]
             assignment = next(each["value"] for each in variables if each["name"] == ASSIGNMENT_VARIABLE)
             self.restarts_left.setdefault(attempt_of(item), Assignment.parse(assignment).restarts_left)
