@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import IO, Self
+from typing import IO, Self, TypeVar
 
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
@@ -24,7 +24,11 @@ _UNKNOWN_KIND = (
 # The API server's words when it cannot reach a node. It quotes the address of a log only then.
 _NO_KUBELET = ("/containerLogs/", "error dialing backend")
 _CHECK_SECONDS = 1
+_BUSY_SECONDS = (1, 2, 4, 8, 15, 30)  # before each new try
+_LONGEST_RETRY_AFTER = 60
+_BUSY = "the API server is too busy to answer (429): try again later"
 
+_Answer = TypeVar("_Answer")
 Write = Callable[[IO[bytes]], object]
 
 
@@ -33,22 +37,26 @@ class ClusterTimeoutError(MnistError):
 
 
 class ClusterError(MnistError):
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, retry_after: int = 0) -> None:
         """`text` is in kubectl's words."""
+        self.busy, self.retry_after = "Error from server (TooManyRequests)" in text, retry_after
         self.already_exists = "(AlreadyExists)" in text
         self.forbidden = "(Forbidden)" in text
         self.not_found = "(NotFound)" in text
         self.no_kubelet = any(words in text for words in _NO_KUBELET)
         self.unknown_kind = any(words in text for words in _UNKNOWN_KIND)
-        super().__init__(_NO_CRD if self.unknown_kind else _without_noise(text))
+        super().__init__(_NO_CRD if self.unknown_kind else _BUSY if self.busy else _without_noise(text))
 
     @classmethod
     def unreachable(cls, cause: Exception) -> Self:
         return cls(f"cannot reach the API server: {cause}")
 
     @classmethod
-    def refused(cls, status: int, body: bytes) -> Self:
+    def refused(cls, status: int, body: bytes, retry_after: str = "") -> Self:
         """Puts the API server's answer into kubectl's words."""
+        if status == 429:
+            seconds = min(int(retry_after), _LONGEST_RETRY_AFTER) if retry_after.isdecimal() else 0
+            return cls("Error from server (TooManyRequests)", retry_after=seconds)
         with suppress(ValueError, KeyError):
             found = json.loads(body)
             return cls(f"Error from server ({found.get('reason') or status}): {found['message']}")
@@ -133,6 +141,18 @@ class Connection(ABC):
         """A command of the plugin for the user to paste, aimed at the same cluster."""
         return shlex.join(["kubectl", "mnist", *arguments, *as_options(self.flags)])
 
+    def _retrying(self, request: Callable[[], _Answer]) -> _Answer:
+        """A server that answers 429 has done nothing, so any request may be sent again."""
+        for seconds in _BUSY_SECONDS:
+            try:
+                return request()
+            except ClusterError as error:
+                if not error.busy:
+                    raise
+                with self._checked((ended := threading.Event()).set):
+                    ended.wait(max(seconds, error.retry_after))
+        return request()
+
     @contextmanager
     def _checked(self, end_request: Callable[[], object]) -> Iterator[None]:
         """Ends the request with the block, or as soon as `check` raises. Then that error is the request's."""
@@ -164,8 +184,12 @@ def as_options(options: Json) -> list[str]:
     return [name if value is True else f"{name}={value}" for name, value in spelled.items() if value != ""]
 
 
+def is_noise(line: str) -> bool:
+    """Before its error, kubectl may log every failed try."""
+    return line.startswith(("Warning:", "command terminated with exit code")) or ".go:" in line
+
+
 def _without_noise(text: str) -> str:
-    """kubectl's error as one line. Before it, kubectl may log every failed try."""
-    noise = ("Warning:", "command terminated with exit code")
-    lines = [line for line in text.splitlines() if not line.startswith(noise) and ".go:" not in line]
+    """kubectl's error as one line."""
+    lines = [line for line in text.splitlines() if not is_noise(line)]
     return one_line(" ".join(lines).removeprefix("error: ")) or "kubectl failed, and did not say why"

@@ -122,6 +122,10 @@ class InCluster(Connection):
 
     @contextmanager
     def _request(self, method: str, path: str, body: Json | None, seconds: float) -> Iterator[IO[bytes]]:
+        with self._reading(self._retrying(lambda: self._accepted(method, path, body, seconds))) as answer:
+            yield answer
+
+    def _accepted(self, method: str, path: str, body: Json | None, seconds: float) -> Any:
         """Sends it from another thread, because a request that awaits its headers cannot be interrupted."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers, answers = self._headers() | {"Content-Type": kind}, queue.SimpleQueue[Any]()
@@ -136,10 +140,17 @@ class InCluster(Connection):
         with self._checked(lambda: answers.put(InterruptedError())):
             if isinstance(answer := answers.get(), Exception):
                 raise ClusterError.unreachable(answer)
+        if answer.status >= 300:
+            with self._reading(answer):
+                raise ClusterError.refused(
+                    answer.status, answer.read(), answer.headers.get("Retry-After", "")
+                )
+        return answer
+
+    @contextmanager
+    def _reading(self, answer: Any) -> Iterator[IO[bytes]]:
         with answer, self._checked(lambda: _interrupt(answer.connection and answer.connection.sock)):
             try:
-                if answer.status >= 300:
-                    raise ClusterError.refused(answer.status, answer.read())
                 yield answer
             except HTTPError as error:
                 raise ClusterError.unreachable(error) from None

@@ -1,9 +1,10 @@
 """The one module that runs kubectl, so every kubeconfig and login that works for it works here."""
 
 import json
+import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from subprocess import DEVNULL, PIPE, Popen
 from typing import IO
 
@@ -11,6 +12,9 @@ from mnist_api.errors import MnistError
 from mnist_api.model import Json
 from mnist_api.names import CONTAINER
 from mnist_client.kube.connection import ClusterError, Connection, LogStream, Write, as_options
+from mnist_client.kube.prompts import ErrorOutput
+
+_STDIN = "--filename=-"
 
 
 class Kubectl(Connection):
@@ -31,7 +35,7 @@ class Kubectl(Connection):
 
     def create(self, resource: Json, *, dry_run: bool = False) -> Json:
         options = ["--dry-run=server"] if dry_run else []
-        return dict(json.loads(self.run("create", "--filename=-", "--output=json", *options, given=resource)))
+        return dict(json.loads(self.run("create", _STDIN, "--output=json", *options, given=resource)))
 
     def patch(self, kind: str, name: str, changes: Json) -> Json:
         patch = f"--patch={json.dumps(changes, separators=(',', ':'))}"
@@ -66,23 +70,27 @@ class Kubectl(Connection):
         return self.stream("exec", *options, pod, f"--container={CONTAINER}", "--", *command, write=write)
 
     def run(self, *arguments: str, given: Json | None = None) -> str:
-        with self._start(*arguments, stdin=PIPE, stderr=PIPE) as process, self._checked(process.kill):
-            output, errors = process.communicate(json.dumps(given).encode() if given else b"")
+        if given is None or not _terminal():
+            return self._retrying(lambda: self._run_once(arguments, given))
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:  # a login plugin may need the terminal
+            json.dump(given, file)
+            file.flush()
+            return self.run(*(f"--filename={file.name}" if each == _STDIN else each for each in arguments))
+
+    def _run_once(self, arguments: Sequence[str], given: Json | None) -> str:
+        with self._started(arguments, piped=given is not None, prompts=True) as (process, errors):
+            output, _ = process.communicate(None if given is None else json.dumps(given).encode())
             if process.returncode:
-                raise ClusterError(errors.decode(errors="replace"))
+                raise ClusterError(errors.text())
         return output.decode(errors="replace")
 
     @contextmanager
     def stream(self, *arguments: str, write: Write | None = None) -> Iterator[IO[bytes]]:
-        with (
-            tempfile.TemporaryFile() as errors,
-            self._start(*arguments, stdin=PIPE, stderr=errors) as process,
-            self._checked(process.kill),
-        ):
-            assert process.stdin
+        prompts = arguments[0] != "exec"  # whose errors are also those of a command that goes on
+        with self._started(arguments, piped=write is not None, prompts=prompts) as (process, errors):
             assert process.stdout
-            with suppress(BrokenPipeError), process.stdin:  # kubectl's own error says why
-                if write:
+            if write and process.stdin:
+                with suppress(BrokenPipeError), process.stdin:  # kubectl's own error says why
                     write(process.stdin)
             try:
                 yield process.stdout
@@ -90,12 +98,29 @@ class Kubectl(Connection):
                 if process.stdout.read(1) or process.wait() == 0:
                     raise
             if process.wait():
-                errors.seek(0)
-                raise ClusterError(errors.read().decode(errors="replace"))
+                raise ClusterError(errors.text())
 
-    def _start(self, *arguments: str, stdin: int, stderr: IO[bytes] | int) -> Popen[bytes]:
+    @contextmanager
+    def _started(
+        self, arguments: Sequence[str], *, piped: bool, prompts: bool
+    ) -> Iterator[tuple[Popen[bytes], ErrorOutput]]:
+        stdin = PIPE if piped else None if prompts and _terminal() else DEVNULL
+        with (
+            tempfile.TemporaryFile() as file,
+            self._start(*arguments, stdin=stdin, stderr=file) as process,
+            self._checked(process.kill),
+        ):
+            errors = ErrorOutput(file)
+            with errors.showing_prompts(process) if prompts else nullcontext():
+                yield process, errors
+
+    def _start(self, *arguments: str, stdin: int | None, stderr: IO[bytes] | int) -> Popen[bytes]:
         command = ["kubectl", *as_options(self.flags), *arguments]
         try:
             return Popen(command, stdin=stdin, stdout=PIPE, stderr=stderr)
         except FileNotFoundError:
             raise MnistError("kubectl is not on PATH: install it") from None
+
+
+def _terminal() -> bool:
+    return os.isatty(0)

@@ -34,9 +34,11 @@ def from_run(run: RunResource) -> tuple[Json, Json]:
     Other labels stay behind, or Argo CD or Flux would take the new run for theirs and prune it.
     """
     spec = {key: value for key, value in run.spec.items() if key not in ("suspend", "resumeFrom")}
-    queue = {key: value for key, value in run.labels.items() if key.startswith("kueue.x-k8s.io/")}
     metadata: Json = {"generateName": f"{run.name[:57].rstrip('.-')}-"}
-    return metadata | ({"labels": queue} if queue else {}), copy.deepcopy(spec)
+    for part, stated in (("labels", run.labels), ("annotations", run.annotations)):
+        if queue := {key: value for key, value in stated.items() if "kueue.x-k8s.io/" in key}:
+            metadata[part] = queue
+    return metadata, copy.deepcopy(spec)
 
 
 def code_beside(manifest: Path | None, spec: Json) -> list[Path]:

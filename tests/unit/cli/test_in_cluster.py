@@ -41,6 +41,10 @@ class ApiServer:
         if "/gone" in request.path or "/secret" in request.path:
             status, reason = (404, "NotFound") if "/gone" in request.path else (403, "Forbidden")
             return web.json_response({"reason": reason, "message": "no"}, status=status)
+        if "/busy" in request.path and len(self.requests) % 3:
+            return web.Response(
+                status=429, text="Too many requests", headers={"Retry-After": request.path[-1]}
+            )
         if "/unknown" in request.path:
             return web.Response(status=404, text="404 page not found")
         if request.path.endswith("/exec"):
@@ -196,3 +200,11 @@ def test_plugin_starts_without_the_kubernetes_package():
     assert not {"kubernetes", "websocket"} & set(
         json.loads(subprocess.check_output([sys.executable, "-c", program]))
     )
+
+
+def test_request_is_sent_again_when_a_busy_server_says_to(server, monkeypatch):
+    monkeypatch.setattr(connection, "_BUSY_SECONDS", (0, 0))
+    assert (InCluster().patch("pod", "busy-0", {"a": 1}), len(server.requests)) == ({"a": 1}, 3)
+    with pytest.raises(ClusterTimeoutError):
+        InCluster().within(0.5).get("pod", "busy-9")
+    assert len(server.requests) <= 4
