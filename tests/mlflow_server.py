@@ -40,6 +40,7 @@ class MlflowServer:
             "--app-name=basic-auth",
             "--backend-store-uri=sqlite:///mlflow.db",
             "--workers=1",
+            "--enable-workspaces",
             *self._address,
         )
         with (log := self._folder / "mlflow.log").open("ab") as output:
@@ -76,6 +77,12 @@ class MlflowServer:
             return self._call("runs/search", {"experiment_ids": [found["experiment_id"]]}).get("runs", [])
         return []
 
+    def delete_experiment(self, experiment_id):
+        self._call("experiments/delete", {"experiment_id": experiment_id})
+
+    def create_workspace(self, name):
+        self._call("workspaces", {"name": name}, version="3.0")
+
     def history(self, run, key):
         """Each value with its step, as often as the server has it."""
         found = self._call(
@@ -83,10 +90,10 @@ class MlflowServer:
         )
         return sorted((int(each.get("step", 0)), each["value"]) for each in found.get("metrics", []))
 
-    def _call(self, route, body=None, **query):
+    def _call(self, route, body=None, version="2.0", **query):
         login = base64.b64encode(":".join(self.login.values()).encode()).decode()
         headers = {"Authorization": f"Basic {login}", "Content-Type": "application/json"}
-        url = f"{self.uri}/api/2.0/mlflow/{route}?{urlencode(query)}"
+        url = f"{self.uri}/api/{version}/mlflow/{route}?{urlencode(query)}"
         with _HTTP.open(
             urllib.request.Request(url, body and json.dumps(body).encode(), headers), timeout=60
         ) as answer:

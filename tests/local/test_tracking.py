@@ -2,12 +2,17 @@
 
 import json
 import signal
+import ssl
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from mnist_api.credentials import MASK
+from mnist_api.tracking import Mlflow
 from mnist_store import open_folder, read_history
+from mnist_supervisor.tracking.mlflow import MlflowError, Server
 from tests.local import marked
 from tests.local.processes import TRAIN, files_in, script, toy, until
 from tests.mlflow_server import MlflowServer, pairs
@@ -135,3 +140,56 @@ def test_secrets_of_the_command_variables_urls_and_project_are_in_no_output(trai
     assert all(MASK in each for each in outputs)
     assert said.count("is left out") == 2
     assert [each for each in (*outputs, said, *stored.values()) if marked.MARK in each] == []
+
+
+def test_deleted_experiment_is_explained(server, tracking):
+    client = Server(Mlflow(**tracking["mlflow"]))
+    server.delete_experiment(experiment := client.experiment())
+    with pytest.raises(MlflowError, match=f"is deleted: restore it with .* --experiment-id {experiment}`"):
+        client.experiment()
+
+
+def test_run_goes_to_the_workspace_that_mlflows_variable_names(server, tracking, monkeypatch):
+    monkeypatch.setenv("MLFLOW_WORKSPACE", "vision")
+    client = Server(Mlflow(**tracking["mlflow"]))
+    with pytest.raises(MlflowError, match="check MLFLOW_WORKSPACE, which is vision"):
+        client.experiment()
+    server.create_workspace("vision")
+    run = client.run(client.experiment(), identity="a", name="a", began=0)
+    assert (run.url.endswith("?workspace=vision"), runs(server, tracking)) == (True, [])
+
+
+def test_mlflows_variables_for_tls_hold(tmp_path, monkeypatch):
+    """MLflow's server has no TLS, so this stands in for the proxy before it."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"experiment": {"experiment_id": 7}}')
+
+    def experiment(**variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"MLFLOW_TRACKING_{name}", str(value))
+            try:
+                return Server(Mlflow(uri=f"https://127.0.0.1:{proxy.server_port}")).experiment()
+            except MlflowError as error:
+                return str(error)
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    pem = tmp_path / "both.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=it -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    (tls := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=pem)).load_cert_chain(pem)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
+        threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
+        assert experiment(SERVER_CERT_PATH=pem, CLIENT_CERT_PATH=pem) == "7"
+        assert experiment(INSECURE_TLS="True", CLIENT_CERT_PATH=pem) == "7"
+        assert "set MLFLOW_TRACKING_SERVER_CERT_PATH" in experiment(INSECURE_TLS="false")
+        assert "cannot reach" in experiment(SERVER_CERT_PATH=pem)
+        assert "cannot load MLFLOW_TRACKING_CLIENT_CERT_PATH" in experiment(CLIENT_CERT_PATH=tmp_path / "no")
+        assert "remove one" in experiment(INSECURE_TLS=1, SERVER_CERT_PATH=pem)
+        proxy.shutdown()
