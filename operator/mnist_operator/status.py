@@ -40,7 +40,7 @@ def with_worker_news(status: Status, news: WorkerNews | None) -> Status:
         newest = news.checkpoint if news.checkpoint.step is not None or checkpoint is None else checkpoint
         checkpoint = newest.replace(error=news.checkpoint.error and one_line(news.checkpoint.error, 400))
     return status.replace(
-        progress=news.progress if news.progress and _has_figures(news.progress) else status.progress,
+        progress=news.progress if news.progress and _is_news(news.progress, status) else status.progress,
         checkpoint=checkpoint,
         resume=worst(status.resume, news.resume),
         tracking=_newer_tracking(status.tracking, news.tracking),
@@ -79,8 +79,10 @@ def _with_goodput(before: Status, status: Status, now: datetime) -> Status:
     return status.replace(time_spent=account, goodput=account.goodput)
 
 
-def _has_figures(progress: Progress) -> bool:
+def _is_news(progress: Progress, status: Status) -> bool:
     """A worker that is still starting has only zeros, which must not replace what the last attempt said."""
+    if status.saved_step and not progress.step:  # it knows the run's length before it has resumed
+        return False
     figures = progress.loss, progress.accuracy
     return bool(progress.total_steps or progress.step or progress.metrics or figures != (None, None))
 

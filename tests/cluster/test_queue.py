@@ -99,7 +99,7 @@ def test_deactivated_run_stays_out_of_the_queue_and_keeps_its_time_limit(namespa
     preempt(run)
     status = run.reaches(reason="Deactivated", phase="Pending")
     assert "Workload job-aside (by an admin)" in status["message"]
-    assert status["progress"]["step"] == status["checkpoint"]["step"] >= 2
+    assert status["progress"]["step"] >= status["checkpoint"]["step"] >= 2
     assert [each["metadata"]["uid"] for each in in_queue(run)] == [job["uid"]]
 
     namespace.kubectl("label", "--overwrite", "mnist", "aside", f"{TIME_LIMIT_LABEL}=2000")

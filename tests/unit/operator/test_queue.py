@@ -172,3 +172,10 @@ def test_kueues_annotations_reach_the_reservation_and_its_decision_the_workers()
 def test_cluster_that_would_run_a_reservations_pods_gets_the_workers_job_in_the_queue():
     parsed = Job.parse(applied(drops_managed_by=True)[2])
     assert (parsed.size, parsed.in_queue, parsed.queued) == (4, True, True)
+
+
+def test_worker_that_is_stopped_before_it_has_resumed_does_not_take_the_run_back_to_step_0():
+    known = {"progress": {"step": 57, "totalSteps": 470}, "checkpoint": {"step": 57}}
+    run = queued(status={"phase": "Restarting", "attempt": 1} | known)
+    stopped = exited(0, "Interrupted", step=0, halted_at=at(19))
+    assert decide(run, stopped, jobs=[], reservations=(waiting(run),)).status.display.step == "57/470"
