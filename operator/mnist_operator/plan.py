@@ -141,7 +141,7 @@ def _planned_end(
         edit = Cause(Reason.SPEC_CHANGED, "the spec changed")
         return _end_attempt(training, status.replace(size=None), edit, now)
     if queue.has_lost_quota(training, status, job, observed):
-        return _end_attempt(training, status, queue.TAKEN_BACK, now)
+        return _end_attempt(training, status.replace(size=None), queue.TAKEN_BACK, now)
     move = blame.move(training.status, status, observed)
     return _end_attempt(training, status, move, now) if move else None
 
@@ -243,13 +243,13 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
                 status = explain(status, "Suspended", Reason.CREATE_REFUSED, observed.refusal)
         return Plan(status, actions, poll=stopping or lingering)
     if aside := queue.deactivation(training, status, observed):  # the Job stays, and with it the Workload
-        status = _explained(status.replace(next_attempt_time=None), "Pending", aside)
+        status = _explained(status.replace(next_attempt_time=None, size=None), "Pending", aside)
         return Plan(status, cleanup.stop(observed.workers, now), poll=True)
     status = _awaiting_attempt(training, status, observed)
     if stopping or (status.reason == Reason.MOVED and cleanup.room_is_held(observed, now)):
         return Plan(status, actions, poll=True)
     if (held := queue.reservation(training, status, observed)) and not held.admitted:
-        status = _explained(status, "Pending", queue.waiting(training, held, observed))
+        status = _explained(status.replace(size=None), "Pending", queue.waiting(training, held, observed))
         return Plan(status, actions, wake_at=queue.next_look(held, now), poll=lingering)
     if (due := status.next_attempt_time) and now < due:
         return Plan(status, actions, wake_at=due, poll=lingering or status.reason == Reason.YIELDED)
@@ -273,7 +273,8 @@ def _start_attempt(training: Training, status: Status, observed: Observed, actio
     if held := queue.reservation(training, status, observed):
         if not held.active:  # until it says so, the queue would not wait for the workers to stop
             return Plan(status, actions, poll=True)
-        status = status.replace(size=held.size if held.size < training.spec.workers else None)
+        if held.size < training.size:
+            status = status.replace(size=held.size)
     start = StartAttempt(status.attempt, claims.needs_one_node(training, observed.claim), held)
     return Plan(status, [*actions, start], poll=True)
 

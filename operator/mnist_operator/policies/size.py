@@ -11,6 +11,7 @@ from mnist_api.reasons import Reason
 from mnist_api.status import Status
 from mnist_operator.actions import Action, CreateSpares, DeleteJob
 from mnist_operator.observed import Job, Observed, WorkerPod
+from mnist_operator.policies import queue
 from mnist_operator.policies.cause import Cause, lacks_quota
 from mnist_operator.training import Training
 
@@ -28,9 +29,15 @@ class Resize(NamedTuple):
     due: datetime
 
 
+def most(training: Training, observed: Observed) -> int:
+    """The workers that the run asks for, or that its queue has admitted."""
+    held = queue.reservation(training, training.status, observed)
+    return held.size if held else training.spec.workers
+
+
 def can_do_without(training: Training, job: Job, workers: list[WorkerPod]) -> bool:
-    """Some workers have no node, and the others are enough. Under a queue, that alone decides the size."""
-    least = training.spec.workers if training.queue else training.least_size
+    """Some workers have no node, and the others are enough. A smaller Job would lose its place in a queue."""
+    least = training.spec.workers if training.queue and job.in_queue else training.least_size
     return least < training.spec.workers and least <= sum(bool(each.node) for each in workers) < job.size
 
 
@@ -54,7 +61,7 @@ def shrink(training: Training, job: Job, workers: list[WorkerPod], obstacle: Cau
 
 def grow(training: Training, status: Status, job: Job, observed: Observed) -> Resize | None:
     """For an attempt that trains. Each resize doubles the time that the next size lasts at least."""
-    placed = placed_spares(job.attempt, observed) if job.size < training.spec.workers else []
+    placed = placed_spares(job.attempt, observed) if job.size < most(training, observed) else []
     starts = [each.started_at for each in placed if each.started_at]
     if not starts or status.active_since is None:
         return None
@@ -63,7 +70,7 @@ def grow(training: Training, status: Status, job: Job, observed: Observed) -> Re
         settled = min(settled, max(starts) + _SETTLING)
     resizes = min(status.restarts_by_cause.get(Reason.RESIZED, 0), 10)
     stay = timedelta(seconds=min(_FIRST_STAY_SECONDS << resizes, _LONGEST_STAY_SECONDS))
-    size = min(job.size + len(starts), training.spec.workers)
+    size = min(job.size + len(starts), most(training, observed))
     cause = Cause(Reason.RESIZED, f"growing to {_share(training, size)}, as there is room again")
     return Resize(size, cause, max(settled, status.active_since + stay))
 
@@ -73,7 +80,7 @@ def describe(training: Training, job: Job, observed: Observed, now: datetime) ->
     if job.size >= training.spec.workers:
         return f"{job.size} worker{'s' if job.size > 1 else ''}"
     awaited = [each for each in observed.spare_jobs if each.attempt == job.attempt]
-    if training.queue:
+    if job.size >= most(training, observed):
         why = "the queue had quota for no more"
     elif training.location is None:
         why = "it does not grow, as that takes a restart"
@@ -89,7 +96,7 @@ def describe(training: Training, job: Job, observed: Observed, now: datetime) ->
 def spares_to_grow(training: Training, status: Status, observed: Observed) -> CreateSpares | None:
     """They come only once the workers have their nodes, or they could take a worker's place."""
     job = observed.job(status.attempt) if status.phase == "Running" and training.location else None
-    missing = training.spec.workers - job.size if job and not training.queue else 0
+    missing = most(training, observed) - job.size if job else 0
     return CreateSpares(status.attempt, missing) if missing > 0 else None
 
 

@@ -4,7 +4,7 @@ import json
 
 from tests.cluster.kube import manifest, until
 from tests.cluster.node import outage, without_the_leader
-from tests.cluster.recipes import SHARED, paced
+from tests.cluster.recipes import APART, SHARED, paced
 
 KUEUE = "kueue.x-k8s.io"
 API = f"{KUEUE}/v1beta2"
@@ -98,6 +98,19 @@ def test_run_that_the_default_queue_claims_unasked_keeps_its_step_when_deactivat
     set_active(run, True)
     run.passes_step(step + 20, attempt=1)
     assert never_went_back_to_0(run)
+
+
+def test_run_does_without_a_node_and_grows_back_within_its_quota(namespace):
+    make_queue(namespace, 3)
+    node, _ = without_the_leader()
+    namespace.kubectl("cordon", node)
+    try:
+        run = submit(namespace, "elastic", workers=4, minWorkers=2, podTemplate=APART)
+        says(run, "training on 2 of 4 workers: no node has room")
+    finally:
+        namespace.kubectl("uncordon", node)
+    run.wait(lambda status: "training on 3 of 4 workers: the queue had" in status["message"])
+    assert workload_of(run)  # one, all along
 
 
 def test_topology_holds_over_a_restart_and_a_lost_node_costs_no_place(namespace):

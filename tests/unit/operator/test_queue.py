@@ -5,11 +5,22 @@ from dataclasses import replace
 
 import pytest
 
-from mnist_operator.actions import DeleteJob, HaltWorker, ReportToQueue, StartAttempt
+from mnist_operator.actions import CreateSpares, DeleteJob, HaltWorker, ReportToQueue, StartAttempt
 from mnist_operator.cluster import ApiKind
 from mnist_operator.observed import Job, Reservation, Workload
 from tests.unit.operator import builders
-from tests.unit.operator.builders import EPOCH, RUNNING, S3, UID, at, exited, running, training
+from tests.unit.operator.builders import (
+    EPOCH,
+    RUNNING,
+    S3,
+    UID,
+    at,
+    exited,
+    pending,
+    placed,
+    running,
+    training,
+)
 from tests.unit.operator.world import Operator, World
 
 KUEUE = "kueue.x-k8s.io"
@@ -73,6 +84,19 @@ def test_workers_start_only_once_the_queue_knows_to_wait_for_them_and_at_the_adm
     decided = decide(run, *map(running, range(3)), jobs=[job(run, size=3)], reservations=(held,))
     assert decided.status.message == "training on 3 of 4 workers: the queue had quota for no more"
     assert decided.actions == [ReportToQueue(held, 3, 3)]  # and no spares, which have no quota
+
+
+def test_run_shrinks_and_grows_within_what_was_admitted():
+    spec = {"workers": 5, "minWorkers": 2}
+    run = queued(spec, {"size": 4})
+    held = admitted(run, size=4, active=4, ready=0)
+    workers = placed(0), placed(1), *(pending(index, unschedulable="Insufficient cpu") for index in (2, 3))
+    run = queued(spec, decide(run, *workers, jobs=[job(run, size=4)], reservations=(held,)).status.to_json())
+    decided = decide(run, jobs=[], reservations=(held,))
+    assert (decided.status.size, decided.actions) == (2, [StartAttempt(1, False, held)])
+    run = queued(spec, RUNNING | {"size": 2})
+    decided = decide(run, running(0), running(1), jobs=[job(run, size=2)], reservations=(held,))
+    assert CreateSpares(0, 2) in decided.actions
 
 
 def test_failure_keeps_the_quota():
