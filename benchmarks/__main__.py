@@ -7,7 +7,7 @@ import time
 from benchmarks.table import print_table
 
 # Each module has a TITLE and rows().
-SUITES = ("training", "pictures", "cluster", "goodput", "nodes", "scale")
+SUITES = ("training", "pictures", "storage", "cluster", "goodput", "nodes", "scale")
 
 
 def main() -> None:

@@ -21,8 +21,4 @@ spec:
     nvidia.com/gpu.present: "true"
   env:
     - {name: NCCL_DEBUG, value: WARN}
-  # Workers on several nodes need a ReadWriteMany claim, or S3. Add storageClassName if your
-  # default class has no such volumes.
-  storage:
-    claimTemplate: {size: 1Gi, accessModes: [ReadWriteMany]}
   checkpoint: {everySeconds: 30}

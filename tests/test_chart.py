@@ -27,7 +27,8 @@ OPERATOR_PERMISSIONS = {
     ("resource.k8s.io", "resourceclaimtemplates"): {"get", "create"},
     ("", "pods"): {"list", "watch", "patch", "delete"},
     ("", "services"): {"get", "create"},
-    ("", "persistentvolumeclaims"): {"get", "create"},
+    ("", "persistentvolumeclaims"): {"get", "create", "patch"},
+    ("", "secrets"): {"create"},
     ("networking.k8s.io", "networkpolicies"): {"get", "create"},
     ("", "events"): {"list", "create"},
     ("kueue.x-k8s.io", "workloads"): {"list"},
@@ -204,6 +205,11 @@ def test_network_policy_admits_the_operator_and_monitoring(monkeypatch: pytest.M
     assert operator["podSelector"]["matchLabels"].items() <= operator_pod()["metadata"]["labels"].items()
     assert monitoring == {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
     assert operator_settings({"networkPolicy": {"enabled": False}}, monkeypatch).network_policy is None
+
+
+def test_with_no_values_each_run_gets_a_claim_of_the_default_class(monkeypatch):
+    template = operator_settings({}, monkeypatch).defaults.storage.claim_template
+    assert (template.size, template.storage_class_name, template.when_deleted) == ("10Gi", None, "Retain")
 
 
 @pytest.mark.parametrize(

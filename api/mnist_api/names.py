@@ -14,6 +14,7 @@ NAME_LABEL: Final = f"{GROUP}/name"
 UID_LABEL: Final = f"{GROUP}/uid"
 ATTEMPT_LABEL: Final = f"{GROUP}/attempt"
 SPARE_LABEL: Final = f"{GROUP}/spare"  # on what only holds room for a missing worker
+SERVED_LABEL: Final = f"{GROUP}/served"  # "true" on a claim that several workers reach through a server
 SWEEP_LABEL: Final = f"{GROUP}/sweep"
 SWEEP_ANNOTATION: Final = f"{GROUP}/sweep-values"  # JSON: what the run has for each thing that is varied
 INDEX_ANNOTATION: Final = "batch.kubernetes.io/job-completion-index"
@@ -25,6 +26,7 @@ SUPERVISOR_CONTAINER: Final = "supervisor"  # the init container that copies it 
 RENDEZVOUS_PORT: Final = 29500
 METRICS_PORT: Final = 9090
 METRICS_PORT_NAME: Final = "metrics"
+SERVER_PORT: Final = 29600
 TERMINATION_LOG: Final = "/dev/termination-log"
 
 METRICS_ROUTE: Final = "/metrics"
@@ -33,6 +35,8 @@ HEALTH_ROUTE: Final = "/healthz"
 READY_ROUTE: Final = "/readyz"  # 200 once all workers have met
 
 ASSIGNMENT_VARIABLE: Final = "MNIST_ASSIGNMENT"
+SERVER_VARIABLE: Final = "MNIST_CLAIM_SERVER"  # host:port, where the run's claim is served and not mounted
+SERVER_TOKEN_VARIABLE: Final = "MNIST_CLAIM_TOKEN"
 DATA_DIR_VARIABLE: Final = "MNIST_DATA_DIR"
 POD_IP_VARIABLE: Final = "POD_IP"
 NODE_NAME_VARIABLE: Final = "MNIST_NODE_NAME"
@@ -43,6 +47,7 @@ CODE_MOUNT: Final = "/mnt/code"
 CODE_DIR_VARIABLE: Final = "MNIST_CODE_DIR"  # where the code's ConfigMap is, if not at CODE_MOUNT
 
 SUPERVISOR_MODULE: Final = "mnist_supervisor"
+SERVER_MODULE: Final = "mnist_supervisor.claim_server"
 STACKS_MODULE: Final = "mnist_supervisor.ranks.ask_stacks"
 PROFILE_MODULE: Final = "mnist_supervisor.ranks.ask_profile"
 MOST_PROFILED_STEPS: Final = 200

@@ -70,6 +70,10 @@ class StorageStatus(Record):
     """The claim that holds the folder."""
     url: str | None = None
     """The folder's s3:// URL."""
+    size: str | None = None
+    """What the claim has asked for, when the operator last looked."""
+    served: bool | None = None
+    """Whether the workers reach the claim through a pod that serves it, and so may be on any nodes."""
 
 
 class Display(Record):

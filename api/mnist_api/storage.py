@@ -12,11 +12,12 @@ _SIZE_PATTERN = r"^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$"
 
 class ClaimTemplate(Input):
     size: str = Field(default="1Gi", max_length=32, pattern=_SIZE_PATTERN)
-    """The size to request."""
+    """The size to request. It grows if the checkpoints need more, where its class allows."""
     storage_class_name: Annotated[str, Field(max_length=253)] | None = None
     """The storage class. The cluster's default if absent."""
     access_modes: list[AccessMode] = Field(default=[], max_length=3)
-    """ReadWriteOnce if empty, which keeps all workers on one node. Several nodes need ReadWriteMany."""
+    """If empty, ReadWriteOnce, and served to workers on any nodes. If stated, the workers mount the claim,
+    so ReadWriteOnce keeps them on one node."""
     when_deleted: Annotated[Literal["Retain", "Delete"], AnyCase] = "Retain"
     """What becomes of the claim when the run is deleted."""
 

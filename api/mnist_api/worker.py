@@ -86,6 +86,8 @@ class CheckpointState(Record):
     """When it was saved."""
     error: str | None = None
     """Why the last save failed. Absent once one succeeds."""
+    needed_bytes: int | None = None
+    """What the claim must hold for the checkpoints that are to come. Absent while it is large enough."""
 
 
 class WorkerNews(Record):

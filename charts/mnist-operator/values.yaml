@@ -18,8 +18,8 @@ defaults:
   imagePullPolicy: ""
   # As in [{name: my-secret}]. The Secret must exist in each run's namespace.
   imagePullSecrets: []
-  # Shaped like spec.storage, as in {claimTemplate: {size: 1Gi}}. With none, a run keeps neither
-  # checkpoints nor its model.
+  # Shaped like spec.storage, as in {s3: {url: …}}. Empty means {claimTemplate: {size: 10Gi}}: each run
+  # gets a claim of the cluster's default class. With {none: {}} a run keeps neither checkpoints nor its model.
   storage: {}
   priorityClassName: ""
   # For the pods of runs, of `kubectl mnist check` and of `kubectl mnist fetch`. Helm merges yours into

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import astuple
+from datetime import UTC, datetime
 from typing import Any
 
 import click
@@ -13,6 +13,8 @@ from mnist_cli.options import complete_runs, output_option, pass_client, storage
 from mnist_cli.text import say, say_json
 from mnist_client import Client, Deletion, MnistError
 from mnist_client.messages import count, tell
+
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def _asking(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +46,21 @@ def delete(client: Client, /, *, names: tuple[str, ...], selector: str, files: b
 @pass_client
 def prune(client: Client, /, *, storage: Json | None, **asking: Any) -> int:
     """Delete the claims, uploads and ConfigMaps that no run uses."""
-    return _carry_out(client.unused(storage), **asking)
+    unused = client.unused(storage)
+    if unused.kept:
+        tell("These claims stay with runs that have ended, until `kubectl mnist delete RUN --files`:")
+        rows = [(each.name, each.size, _age(each.created), each.note) for each in unused.kept]
+        for line in table(["CLAIM", "SIZE", "AGE", "RUNS"], rows):
+            tell(line)
+    return _carry_out(unused, **asking)
+
+
+def _age(created: str) -> str:
+    if not created:
+        return ""
+    seconds = max(0, int((datetime.now(UTC) - datetime.fromisoformat(created)).total_seconds()))
+    unit, length = next(each for each in _UNITS if seconds >= 2 * each[1] or each[1] == 1)
+    return f"{seconds // length}{unit}"
 
 
 def _carry_out(deletion: Deletion, *, yes: bool, dry_run: bool, output: str | None) -> int:
@@ -54,7 +70,8 @@ def _carry_out(deletion: Deletion, *, yes: bool, dry_run: bool, output: str | No
         tell("There is nothing to delete.")
         return 0
     if not output:
-        say(*table(["KIND", "NAME", "NOTE"], map(astuple, deletion.items)))
+        rows = [(each.kind, each.name, each.size, _age(each.created), each.note) for each in deletion.items]
+        say(*table(["KIND", "NAME", "SIZE", "AGE", "NOTE"], rows))
     if dry_run:
         return 0
     if not yes and not _agrees(f"Delete {count(len(deletion.items), 'item')}? [y/N] "):

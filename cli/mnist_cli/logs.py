@@ -21,9 +21,9 @@ from mnist_client import Client
 @output_option("json")
 @pass_client
 def logs(client: Client, /, *, name: str, timestamps: bool, output: str | None, **which: Any) -> None:
-    """Print the output of all workers, merged by time."""
+    """Print the output of all workers, merged by time. Once the pods are gone, what they have stored."""
     for line in client.get(name).lines(**which):
         if output:
             click.echo(json.dumps(vars(line)))
         else:
-            say(f"{line.time} {line}" if timestamps else str(line))
+            say(f"{line.time} {line}" if timestamps and line.time else str(line))

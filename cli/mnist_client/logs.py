@@ -261,6 +261,5 @@ def _why_none(cluster: Connection, run: RunResource, workers: tuple[int, ...]) -
         why = status.message or "it is new"
         return f"no worker of {run.name} is running ({why}): pass -f to wait for one"
     if status.storage:
-        fetch = cluster.hint("fetch", run.name, "--all")
-        return f"the pods of {run.name} are gone: `{fetch}` gets the stored logs"
+        return f"{run.name} has no pods, and has stored no log: see `{cluster.hint('why', run.name)}`"
     return f"the pods of {run.name} are gone, and with no storage so are their logs"

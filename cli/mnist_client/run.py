@@ -84,20 +84,24 @@ class Run:
     def logs(self, *, worker: int | None = None, tail: int | None = None) -> str:
         """The workers' output so far. Once the pods are gone, what they have stored."""
         workers, run = () if worker is None else (worker,), self._refresh()
-        tail = -1 if tail is None else tail
         try:
-            lines = list(self.backend.lines(run, workers, tail, False))
+            lines = list(self._lines(run, workers, -1 if tail is None else tail, False, or_stored=True))
         except NoLogError:
             if workers and workers[0] >= run.spec.get("workers", 1):
                 raise
-            lines = list(self._stored_lines(worker, tail))
+            lines = []
         return "".join(f"{line}\n" for line in lines)
 
     def lines(
         self, *, workers: Sequence[int] = (), tail: int = -1, follow: bool = False
     ) -> Iterator[LogLine]:
-        """The pods' output, merged by time. With `follow` it goes on through restarts, until the run ends."""
-        return self.backend.lines(self._refresh(), tuple(workers), tail, follow)
+        """The pods' output, merged by time. With `follow` it goes on through restarts, until the run ends.
+
+        Once the pods are gone, the lines that each worker has stored, which have no time.
+        """
+        run = self._refresh()
+        is_at_rest = run.status.finished or run.status.phase == "Suspended"
+        return self._lines(run, tuple(workers), tail, follow, or_stored=is_at_rest)
 
     def fetch(
         self, to: PathArgument | None = None, *, overwrite: bool = False, everything: bool = False
@@ -130,12 +134,21 @@ class Run:
         """With `files`, also its folder in the storage, and the claim and code that only it uses."""
         self.backend.deletion([self._refresh()], files=files).delete()
 
-    def _stored_lines(self, worker: int | None, tail: int) -> Iterator[LogLine]:
-        run = self.last_seen
-        stored = self.backend.ask_storage(run, "logs") if run.status.start_time and run.folder else {}
-        for number, log in stored.items():
-            if worker in (None, int(number)):
-                yield from (LogLine("", 0, int(number), text) for text in last_lines(log.splitlines(), tail))
+    def _lines(
+        self, run: RunResource, workers: tuple[int, ...], tail: int, follow: bool, *, or_stored: bool
+    ) -> Iterator[LogLine]:
+        try:
+            yield from self.backend.lines(run, workers, tail, follow)
+        except NoLogError:
+            is_stored = or_stored and run.status.start_time and run.folder
+            stored = self.backend.ask_storage(run, "logs") if is_stored else {}
+            logs = {
+                int(number): log for number, log in stored.items() if not workers or int(number) in workers
+            }
+            if not logs:
+                raise
+            for worker, log in logs.items():
+                yield from (LogLine("", 0, worker, text) for text in last_lines(log.splitlines(), tail))
 
     def _edit(self, changes: Json) -> Self:
         self.last_seen = self.backend.edit(self._refresh(), changes)

@@ -18,8 +18,6 @@ install_release() { # HELM ARG...
   # The tag never changes, so the annotation is what replaces the pod when the image does.
   cluster_exec helm upgrade --install "$RELEASE" "$ROOT/charts/mnist-operator" --namespace "$NAMESPACE" \
     --force-conflicts --set "image.registry=$IMAGE_REGISTRY,image.tag=$IMAGE_TAG" \
-    --set defaults.storage.claimTemplate.size=1Gi \
-    ${CLAIM_ACCESS_MODE:+--set "defaults.storage.claimTemplate.accessModes={$CLAIM_ACCESS_MODE}"} \
     --set-string "podAnnotations.training\.mnist\.dev/image-id=$OPERATOR_IMAGE_ID" "$@" >/dev/null
   if ! cluster_exec kubectl rollout status --namespace "$NAMESPACE" "$deployment" --timeout 90s >/dev/null; then
     cluster_exec kubectl get pods --namespace "$NAMESPACE" >&2

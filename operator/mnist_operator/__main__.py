@@ -23,7 +23,9 @@ def main() -> None:
         sys.exit(f"mnist-operator: {error.name} is not installed: pip install 'mnist-operator[operator]'")
     try:
         settings = ChartSettings.from_environment()
-        settings = settings.replace(defaults=settings.defaults.replace(ends_hangs_early=True))
+        settings = settings.replace(
+            defaults=settings.defaults.replace(ends_hangs_early=True, serves_claims=True)
+        )
     except ValueError as error:
         sys.exit(f"mnist-operator: correct the MNIST_OPERATOR_* variables: {one_line(str(error))}")
     # The API server stores free-form fields 10,000 levels deep, and one such run would fail every listing.

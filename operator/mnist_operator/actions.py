@@ -32,6 +32,20 @@ class CreateClaim:
 
 
 @dataclass(frozen=True)
+class GrowClaim:
+    size: str
+    version: str
+    """The claim's, so that a larger request of the user's is never undone."""
+
+
+@dataclass(frozen=True)
+class CreateServer:
+    """For the claim, beside this attempt's Job."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
 class CreateSpares:
     attempt: int
     count: int
@@ -58,4 +72,14 @@ class DeleteJob:
     job: Job | Reservation
 
 
-Action = StartAttempt | ReportToQueue | CreateClaim | CreateSpares | HaltWorker | DeleteWorker | DeleteJob
+Action = (
+    StartAttempt
+    | ReportToQueue
+    | CreateClaim
+    | GrowClaim
+    | CreateServer
+    | CreateSpares
+    | HaltWorker
+    | DeleteWorker
+    | DeleteJob
+)

@@ -13,7 +13,7 @@ from mnist_operator.manifests.spares import spare_name
 from mnist_operator.observed import RESERVATION_LABEL, Job, NodeState, Observed, Reservation, Rival, WorkerPod
 from mnist_operator.policies.cause import lacks_quota
 from mnist_operator.settings import Defaults
-from mnist_operator.training import Training
+from mnist_operator.training import SERVER_SUFFIX, Training
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +99,7 @@ class Cache:
             return False
         try:
             run = uid if kind is ApiKind.TRAINING else metadata["labels"][UID_LABEL]
+            run, is_server = run.removesuffix(SERVER_SUFFIX), run.endswith(SERVER_SUFFIX)
             value = self._parse(kind, resource)
         except Exception as error:  # anyone can put our label on anything, and it must not stop the rest
             name = f"{metadata['namespace']}/{metadata['name']}"
@@ -108,7 +109,7 @@ class Cache:
             self._forget(uid)
         self._entries[uid] = _Cached(kind, metadata["namespace"], run, version, value)
         self._family[run].add(uid)
-        if isinstance(value, WorkerPod) and value.lacks_room and not value.spare:
+        if isinstance(value, WorkerPod) and value.lacks_room and not (value.spare or is_server):
             self._unschedulable[uid] = run
         else:
             self._unschedulable.pop(uid, None)
@@ -168,13 +169,15 @@ class Cache:
         jobs = [each for each in values if isinstance(each, Job) and each.owner_uid == training.uid]
         pods = [(each, training.job_name(each.attempt)) for each in values if isinstance(each, WorkerPod)]
         return Observed(
-            jobs=tuple(job for job in jobs if not job.spare),
+            jobs=tuple(job for job in jobs if not job.spare and job.name != training.server_name),
             workers=tuple(pod for pod, name in pods if pod.job_name == name),
             reservations=tuple(
                 each for each in values if isinstance(each, Reservation) and each.owner_uid == training.uid
             ),
             spare_jobs=tuple(job for job in jobs if job.spare),
             spares=tuple(pod for pod, name in pods if pod.job_name == spare_name(name)),
+            server_job=next((job for job in jobs if job.name == training.server_name), None),
+            servers=tuple(pod for pod, _ in pods if pod.job_name == training.server_name),
             nodes=self.nodes.by_name if self.nodes.readable else None,
         )
 

@@ -29,6 +29,7 @@ class ApiKind(Enum):
     POD = ("/api/v1", "pods")
     SERVICE = ("/api/v1", "services")
     CLAIM = ("/api/v1", "persistentvolumeclaims")
+    SECRET = ("/api/v1", "secrets")
     EVENT = ("/api/v1", "events")
     NETWORK_POLICY = ("/apis/networking.k8s.io/v1", "networkpolicies")
     NODE = ("/api/v1", "nodes")

@@ -1,7 +1,8 @@
 """Carries out a plan: the status, its Events, and the actions."""
 
 import logging
-from datetime import datetime
+import secrets
+from datetime import datetime, timedelta
 from http import HTTPStatus
 
 from mnist_api.model import Json
@@ -13,14 +14,17 @@ from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.events import Event, events
 from mnist_operator.manifests import children
 from mnist_operator.manifests.reservation import as_admitted, reservation
+from mnist_operator.manifests.server import server_job, with_servers_share
 from mnist_operator.manifests.spares import spare_job
 from mnist_operator.node_leases import NodeLeases
-from mnist_operator.observed import HALTED_ANNOTATION, WorkerPod
+from mnist_operator.observed import HALTED_ANNOTATION, Claim, WorkerPod
+from mnist_operator.policies.claims import without_class
 from mnist_operator.settings import ChartSettings
 from mnist_operator.training import Training
 
 logger = logging.getLogger(__name__)
 
+_GROWTH_RETRY = timedelta(minutes=2)
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
@@ -32,6 +36,13 @@ class Executor:
     def __init__(self, cluster: Cluster, cache: Cache, settings: ChartSettings, leases: NodeLeases) -> None:
         self._cluster, self._cache, self._settings, self._leases = cluster, cache, settings, leases
         self._has_podless_jobs = False
+        self._growth_refusals: dict[str, tuple[str, datetime]] = {}
+
+    def growth_refusal(self, run: str, now: datetime) -> str | None:
+        """Forgets old ones, so that a class or a quota which has changed is noticed."""
+        refusals = self._growth_refusals.items()
+        self._growth_refusals = {uid: each for uid, each in refusals if now < each[1] + _GROWTH_RETRY}
+        return self._growth_refusals.get(run, (None,))[0]
 
     async def write_status(self, training: Training, status: Status, now: datetime) -> bool:
         """False if the run has changed since it was read, and the plan is void."""
@@ -80,6 +91,13 @@ class Executor:
                     self._cache.put(ApiKind.JOB, written)
             case actions.CreateClaim():
                 await self._claim(training)
+            case actions.GrowClaim():
+                await self._grow(training, action, now)
+            case actions.CreateServer(attempt):
+                if job := await self._cluster.get(
+                    ApiKind.JOB, training.namespace, training.job_name(attempt)
+                ):
+                    await self._ensure_job(training, server_job(training, job))
             case actions.CreateSpares(attempt, count, away_from):
                 name = training.job_name(attempt)
                 if job := await self._cluster.get(ApiKind.JOB, training.namespace, name):
@@ -103,13 +121,44 @@ class Executor:
                 raise
             await self.act(training, actions.DeleteWorker(worker), now)  # logs and all
 
-    async def _claim(self, training: Training) -> None:
+    async def _claim(self, training: Training) -> Claim | None:
         # A claim that held checkpoints is never made anew, and a restored one need not look like ours.
         if (template := training.storage.claim_template) and not training.status.saved_step:
-            await self._ensure(training, ApiKind.CLAIM, children.claim(training, template))
+            return Claim.parse(
+                await self._ensure(training, ApiKind.CLAIM, children.claim(training, template))
+            )
+        return None
+
+    async def _grow(self, training: Training, growth: actions.GrowClaim, now: datetime) -> None:
+        request = {"resources": {"requests": {"storage": growth.size}}}
+        patch = {"metadata": {"resourceVersion": growth.version}, "spec": request}
+        try:
+            await self._cluster.patch(ApiKind.CLAIM, training.namespace, training.claim_name or "", patch)
+        except ApiError as error:
+            if not _is_refusal(error):
+                raise
+            self._growth_refusals[training.uid] = str(error).rpartition("is forbidden: ")[2], now
+
+    async def _open_way_to_server(self, training: Training) -> None:
+        # The operator may not read Secrets, so it neither keeps the token nor knows whether there is one.
+        secret = children.server_secret(training, secrets.token_hex(32))
+        try:
+            await self._cluster.create(ApiKind.SECRET, secret)
+        except ApiError as error:
+            if not _is_refusal(error):
+                raise
+            if not training.status.start_time:  # a full quota refuses even a name that is taken
+                fix = "ask the cluster's admin"
+                raise RefusedError(f"Secret {training.server_name} was refused ({error}): {fix}") from None
+        if self._settings.network_policy:
+            await self._ensure(training, ApiKind.NETWORK_POLICY, children.server_policy(training))
+        await self._ensure(training, ApiKind.SERVICE, children.server_service(training))
 
     async def _start(self, training: Training, start: actions.StartAttempt, now: datetime) -> None:
-        await self._claim(training)
+        if without_class(training, await self._claim(training)):  # the next pass says so
+            return
+        if training.is_served:
+            await self._open_way_to_server(training)
         if policy := self._settings.network_policy:
             await self._ensure(training, ApiKind.NETWORK_POLICY, children.network_policy(training, policy))
         await self._ensure(training, ApiKind.SERVICE, children.service(training))
@@ -129,7 +178,7 @@ class Executor:
                 return
             job = as_admitted(job, admitted)
         elif training.queue and await self._accepts_podless(wanted := reservation(training, job)):
-            job = wanted
+            job = with_servers_share(training, wanted) if training.is_served else wanted
         await self._ensure_job(training, job)
 
     async def _accepts_podless(self, job: Json) -> bool:
@@ -176,7 +225,9 @@ class Executor:
             )
         if present is None:
             raise ApiError(HTTPStatus.CONFLICT, f"{what} was being deleted")
-        labelled = present["metadata"].get("labels", {}).get(UID_LABEL) == training.uid
+        labelled = (
+            present["metadata"].get("labels", {}).get(UID_LABEL) == wanted["metadata"]["labels"][UID_LABEL]
+        )
         if not (labelled and _owners(wanted) <= _owners(present)):
             raise RefusedError(f"{what} exists and is not this run's: delete it")
         return present

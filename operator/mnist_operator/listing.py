@@ -9,7 +9,7 @@ from mnist_api.names import UID_LABEL
 from mnist_operator.cache import WATCHED, Cache
 from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.observed import Job, Reservation, Workload
-from mnist_operator.training import Training
+from mnist_operator.training import SERVER_SUFFIX, Training
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ async def list_run(cluster: Cluster, cache: Cache, training: Training) -> None:
     for kind in (ApiKind.POD, ApiKind.JOB):
         await _list(cluster, cache, kind, training.namespace, run=training.uid)
     seen = cache.observe(training)
-    for node in {worker.node for worker in seen.workers if not worker.done}:
+    for node in {worker.node for worker in (*seen.workers, *seen.servers) if not worker.done}:
         if node and seen.is_down(node) and (resource := await cluster.get(ApiKind.NODE, None, node)):
             cache.nodes.put(resource)
 
@@ -138,7 +138,8 @@ async def _list(
     cluster: Cluster, cache: Cache, kind: ApiKind, namespace: str | None, *, run: str | None
 ) -> bool:
     """Whether it brought news."""
-    query = {} if kind is ApiKind.TRAINING else {"labelSelector": f"{UID_LABEL}={run}" if run else UID_LABEL}
+    selector = f"{UID_LABEL} in ({run},{run}{SERVER_SUFFIX})" if run else UID_LABEL
+    query = {} if kind is ApiKind.TRAINING else {"labelSelector": selector}
     listed, version, news = set(), 0, False
     async for page in cluster.pages(kind, namespace, **query):
         version = int(page["metadata"]["resourceVersion"])

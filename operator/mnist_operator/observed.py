@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Self, TypeVar
 
 from mnist_api.model import Json, Record
-from mnist_api.names import ATTEMPT_LABEL, GROUP, INDEX_ANNOTATION, KIND, SPARE_LABEL
+from mnist_api.names import ATTEMPT_LABEL, GROUP, INDEX_ANNOTATION, KIND, SERVED_LABEL, SPARE_LABEL, UID_LABEL
 from mnist_api.pod import SELECTED_NODE_ANNOTATION, trainer_among
 from mnist_api.reasons import Reason
 from mnist_api.worker import Heartbeat, Report, one_line
@@ -401,6 +401,13 @@ class Claim:
     deleting: bool = False
     node: str | None = None
     """The node for which its volume was made."""
+    size: str = "0"
+    """What it has asked for."""
+    version: str = ""
+    has_class: bool = True
+    is_ours: bool = False
+    """The operator has made it, for this run or another."""
+    may_be_served: bool = False
 
     @classmethod
     def parse(cls, claim: Json) -> Self:
@@ -411,6 +418,11 @@ class Claim:
             access_modes=tuple(claim["spec"].get("accessModes") or ()),
             deleting="deletionTimestamp" in claim["metadata"],
             node=_at(claim, "metadata", "annotations").get(SELECTED_NODE_ANNOTATION),
+            size=claim["spec"]["resources"]["requests"]["storage"],
+            version=claim["metadata"]["resourceVersion"],
+            has_class="storageClassName" in claim["spec"],
+            is_ours=UID_LABEL in _at(claim, "metadata", "labels"),
+            may_be_served=_at(claim, "metadata", "labels").get(SERVED_LABEL) == "true",
         )
 
 
@@ -477,7 +489,12 @@ class Observed:
     reservations: tuple[Reservation, ...] = ()
     spare_jobs: tuple[Job, ...] = ()
     spares: tuple[WorkerPod, ...] = ()
+    server_job: Job | None = None
+    servers: tuple[WorkerPod, ...] = ()
+    """The pods that serve the claim or did so. See policies/server.py."""
     claim: Claim | None = None
+    growth_refusal: str | None = None
+    """Why the API server has lately refused to let the claim grow."""
     heartbeat: Heartbeat | None = None
     """From worker 0 of the current attempt."""
     unreachable: bool = False

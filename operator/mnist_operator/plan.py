@@ -17,12 +17,14 @@ from mnist_operator.policies import (
     claims,
     cleanup,
     diagnosis,
+    expansion,
     failure,
     findings,
     liveness,
     queue,
     restart,
     rounds,
+    server,
     size,
     startup,
     straggler,
@@ -54,9 +56,11 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
         status = explain(status, status.phase or "Pending", Reason.INVALID_SPEC, training.spec_error)
         decided = Plan(status, queue.let_go(observed))
     else:
-        status = status.replace(
-            defaults=status.defaults or training.defaults.to_json(), storage=training.location
-        )
+        status = _with_storage(training, status, observed)
+        status = status.replace(defaults=status.defaults or training.defaults.to_json())
+        if status.phase is None:  # its first Job may be there already
+            status = claims.with_serving(training, status, observed.claim)
+            training = replace(training, status=training.status.replace(storage=status.storage))
         if job := observed.job(status.attempt):
             decided = _during_attempt(training, status, job, observed, now)
         elif status.job_name and status.reason == Reason.DEACTIVATED:  # Kueue deletes such a Job in time
@@ -79,12 +83,24 @@ def plan(training: Training, observed: Observed, now: datetime) -> Plan:
     return replace(decided, status=status, wake_at=wake_at)
 
 
+def _with_storage(training: Training, status: Status, observed: Observed) -> Status:
+    storage = training.location
+    return status.replace(
+        storage=storage.replace(size=observed.claim.size) if storage and observed.claim else storage
+    )
+
+
 def _with_room(training: Training, decided: Plan, observed: Observed, now: datetime) -> Plan:
-    """Adds what holds room for the run or gives it back: spare pods, and its reservation in a queue."""
+    """Adds what holds room for the run or gives it back: spare pods, its reservation and its server."""
     move = straggler.wanted_move(training, decided.status, observed, now)
     wanted = move.spares if move else size.spares_to_grow(training, decided.status, observed)
     reservations = queue.keep_reservations(training, decided.status, observed, now)
-    return replace(decided, actions=[*decided.actions, *size.keep_spares(wanted, observed), *reservations])
+    spares, serving = (
+        size.keep_spares(wanted, observed),
+        server.keep_server(training, decided.status, observed, now),
+    )
+    actions = [*decided.actions, *spares, *reservations, *serving]
+    return replace(decided, actions=actions, poll=decided.poll or server.is_failed(observed))
 
 
 def _end_attempt(training: Training, status: Status, cause: Cause, now: datetime) -> Plan:
@@ -108,11 +124,12 @@ def _during_attempt(training: Training, status: Status, job: Job, observed: Obse
     if too_many:
         return _end_attempt(training, status, too_many, now)
     if cause := failure.first_failure(job, workers, all_ran=status.active_since is not None, now=now):
-        return _stop_survivors(training, status, cause, workers, now)
+        return _stop_survivors(training, status, server.excuse(training, cause, observed, now), workers, now)
     if ending := _planned_end(training, status, job, observed, now):
         return ending
     met = heartbeat is not None and heartbeat.stage not in ("Starting", "Rendezvous")
-    if status.phase == "Running" or met or sum(worker.ready for worker in workers) >= job.size:
+    met = met or sum(worker.ready for worker in workers) >= job.size
+    if status.phase == "Running" or (met and not server.is_away(training, observed, now)):
         return _while_training(training, status, job, observed, now)
     return _while_starting(training, status, job, observed, now)
 
@@ -156,18 +173,18 @@ def _while_training(training: Training, status: Status, job: Job, observed: Obse
         return _end_attempt(training, straggler.with_blame(status, move), move.cause, now)
     wakes = [restart.deadline(training, status), growth.due if growth and now < growth.due else None]
     status = _running(training, straggler.clear_nodes(status, now), job, observed, now)
-    actions = _clear_earlier_attempts(training, status, observed, now)
+    actions = _clear_earlier_attempts(training, status, observed, now) + expansion.grow(status, observed)
     return Plan(status, actions, wake_at=min(filter(None, wakes), default=None))
 
 
 def _while_starting(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> Plan:
     workers = observed.workers_of(job.attempt)
-    obstacle = diagnosis.diagnose(training, job, observed, now)
+    obstacle = server.in_the_way(training, diagnosis.diagnose(training, job, observed, now), observed, now)
     if shrinking := size.shrink(training, job, workers, obstacle):
         if now >= shrinking.due:
             return _resize(training, status, shrinking, now)
     elif cause := startup.give_up(training, job, observed, obstacle, now):
-        return _end_attempt(training, status, cause, now)
+        return _end_attempt(training, status, server.excuse(training, cause, observed, now), now)
     # A restart keeps showing its cause until training goes on or something else is in the way.
     held_up = obstacle.reason in (*BLOCKING, Reason.QUEUED) or any(each.initializing for each in workers)
     if status.phase != "Restarting" or held_up:
@@ -199,6 +216,8 @@ def _running(training: Training, status: Status, job: Job, observed: Observed, n
         notes.append(NO_STORAGE)
     elif status.checkpoint and status.checkpoint.error:
         notes.append(f"checkpoints are failing ({status.checkpoint.error})")
+    away = server.obstacle(training, observed, now)
+    notes += filter(None, [away.message if away else None, expansion.note(status, observed)])
     if training.spec.tracking and status.tracking and status.tracking.error:
         notes.append(f"tracking is behind, and will catch up ({status.tracking.error})")
     if (last := status.last_failure) and last.attempt == job.attempt:
@@ -253,7 +272,7 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
         return Plan(status, actions, wake_at=queue.next_look(held, now), poll=lingering)
     if (due := status.next_attempt_time) and now < due:
         return Plan(status, actions, wake_at=due, poll=lingering or status.reason == Reason.YIELDED)
-    return _start_attempt(training, status, observed, actions)
+    return _start_attempt(training, status, observed, actions, now)
 
 
 def _awaiting_attempt(training: Training, status: Status, observed: Observed) -> Status:
@@ -265,8 +284,13 @@ def _awaiting_attempt(training: Training, status: Status, observed: Observed) ->
     return status.replace(next_attempt_time=None) if edited or way_is_free else status
 
 
-def _start_attempt(training: Training, status: Status, observed: Observed, actions: list[Action]) -> Plan:
-    if obstacle := claims.claim_obstacle(replace(training, status=status), observed.claim):
+def _start_attempt(
+    training: Training, status: Status, observed: Observed, actions: list[Action], now: datetime
+) -> Plan:
+    status = claims.with_serving(training, status, observed.claim)
+    training = replace(training, status=status)
+    obstacle = claims.claim_obstacle(training, observed.claim)
+    if obstacle := obstacle or server.rules_out_attempt(training, observed, now):
         return Plan(_explained(status, "Pending", obstacle), actions, poll=True)
     if observed.refusal:
         status = explain(status, "Pending", Reason.CREATE_REFUSED, observed.refusal)

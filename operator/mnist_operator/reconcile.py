@@ -1,6 +1,6 @@
 """One pass over one run: observe, plan, write the status, act."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -14,7 +14,7 @@ from mnist_operator.listing import list_run, read_run, read_workload
 from mnist_operator.node_leases import NodeLeases
 from mnist_operator.observed import Claim, Note, Observed, WorkerPod
 from mnist_operator.plan import Plan, plan
-from mnist_operator.policies import claims, liveness, queue
+from mnist_operator.policies import claims, expansion, liveness, queue, server
 from mnist_operator.policies.diagnosis import WARNING_EVENTS, stuck_objects
 from mnist_operator.settings import ChartSettings
 from mnist_operator.status import ends_attempt
@@ -88,7 +88,7 @@ class Reconciler:
             return False
         try:
             for action in decided.actions:
-                await self._executor.act(training, action, self._clock())
+                await self._executor.act(replace(training, status=decided.status), action, self._clock())
         except (ApiError, RefusedError):  # the usual way meets it again, and says so in status
             return False
         return True
@@ -111,6 +111,8 @@ class Reconciler:
         if doubted := {each.node or "" for each in liveness.in_doubt(status, observed, self._clock())}:
             overdue, recheck_at = await self._leases.check(sorted(doubted), self._clock())
             observed = replace(observed, overdue=overdue, recheck_at=recheck_at)
+        if not status.finished and not training.spec.suspend:
+            observed = await self._with_storage_trouble(training, observed)
         at_rest = training.spec.suspend and not claims.awaits_code(training)
         if status.finished or status.phase == "Running" or at_rest:
             return observed
@@ -118,18 +120,30 @@ class Reconciler:
         if job := queue.held_back(training, status, observed, self._clock()):
             observed = replace(observed, workload=await read_workload(self._cluster, training.namespace, job))
         # Claims and Events are not watched, and only a run that has yet to start needs them.
-        claim = None
-        if training.claim_name and status.active_since is None:
-            found = await self._cluster.get(ApiKind.CLAIM, training.namespace, training.claim_name)
-            claim = Claim.parse(found) if found else None
-        warnings = {}
-        if job := observed.job(status.attempt):
-            for uid in stuck_objects(job, current, claim, self._clock()):
-                if warning := await self._newest_warning(training.namespace, uid):
-                    warnings[uid] = warning
+        claim = observed.claim or (None if status.active_since else await self._read_claim(training))
+        job = observed.job(status.attempt)
+        stuck = stuck_objects(job, current, claim, self._clock()) if job else []
+        warnings = observed.warnings | await self._warnings(training, set(stuck) - observed.warnings.keys())
         contends = status.reason == Reason.YIELDED or any(worker.node for worker in current)
         rivals = self._cache.rivals(training) if contends else ()
         return replace(observed, claim=claim, warnings=warnings, rivals=rivals)
+
+    async def _with_storage_trouble(self, training: Training, observed: Observed) -> Observed:
+        """In any phase, while the server is away or the claim too small."""
+        now = self._clock()
+        if not (server.is_away(training, observed, now) or expansion.shortage(training.status)):
+            return observed
+        refusal = self._executor.growth_refusal(training.uid, now)
+        observed = replace(observed, claim=await self._read_claim(training), growth_refusal=refusal)
+        return replace(observed, warnings=await self._warnings(training, server.stuck_objects(observed, now)))
+
+    async def _read_claim(self, training: Training) -> Claim | None:
+        name = training.claim_name
+        found = await self._cluster.get(ApiKind.CLAIM, training.namespace, name) if name else None
+        return Claim.parse(found) if found else None
+
+    async def _warnings(self, training: Training, uids: Iterable[str]) -> dict[str, Note]:
+        return {uid: note for uid in uids if (note := await self._newest_warning(training.namespace, uid))}
 
     def _with_heartbeats(self, run: str, workers: list[WorkerPod], observed: Observed) -> Observed:
         first = next((worker for worker in workers if worker.index == 0), None)

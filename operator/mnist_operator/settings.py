@@ -43,6 +43,8 @@ class Defaults(Record):
     """`image` is this release's own, and not one that the admin chose."""
     ends_hangs_early: bool | None = None
     """Without it, an absent recovery.stallTimeoutSeconds counts as set to 300."""
+    serves_claims: bool | None = None
+    """Its images can serve a claim, and use one that is served."""
 
     @classmethod
     def stored(cls, stored: Json) -> tuple[Self, set[str]]:

@@ -39,6 +39,8 @@ def with_worker_news(status: Status, news: WorkerNews | None) -> Status:
     if news.checkpoint and news.checkpoint != CheckpointState():
         newest = news.checkpoint if news.checkpoint.step is not None or checkpoint is None else checkpoint
         checkpoint = newest.replace(error=news.checkpoint.error and one_line(news.checkpoint.error, 400))
+    if checkpoint and news.checkpoint:
+        checkpoint = checkpoint.replace(needed_bytes=news.checkpoint.needed_bytes)
     return status.replace(
         progress=news.progress if news.progress and _is_news(news.progress, status) else status.progress,
         checkpoint=checkpoint,
@@ -177,4 +179,6 @@ def _checkpoint_health(status: Status) -> tuple[bool, str, str]:
         return False, "NoStorage", NO_STORAGE
     if status.checkpoint and status.checkpoint.error:
         return False, "SaveFailed", status.checkpoint.error
+    if status.checkpoint and (needed := status.checkpoint.needed_bytes) and not status.finished:
+        return False, "ClaimTooSmall", f"the checkpoints need a claim of {needed / 2**30:.3g}Gi"
     return True, "NoSaveFailed", ""

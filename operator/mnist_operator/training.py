@@ -16,6 +16,7 @@ from mnist_api.status import Status, StorageStatus
 from mnist_api.storage import Storage
 from mnist_operator.settings import Defaults
 
+SERVER_SUFFIX = "-storage"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 TIME_LIMIT_LABEL = "kueue.x-k8s.io/max-exec-time-seconds"
 MIN_SIZE_ANNOTATION = "kueue.x-k8s.io/job-min-parallelism"
@@ -231,10 +232,36 @@ class Training:
         return self.stem if self.storage.claim_template else self.storage.claim_name
 
     @property
+    def makes_served_claim(self) -> bool:
+        """Whoever states access modes wants the workers to mount the claim."""
+        template = self.storage.claim_template
+        return bool(template and not template.access_modes and self.defaults.serves_claims)
+
+    @property
+    def is_served(self) -> bool:
+        """Once it is, it stays so: a script's work/ is stored in another way then."""
+        return bool(self.status.storage and self.status.storage.served)
+
+    @property
+    def server_name(self) -> str:
+        """Of the server's Job, Service, NetworkPolicy and Secret."""
+        return f"{self.stem}{SERVER_SUFFIX}"
+
+    @property
+    def server_labels(self) -> dict[str, str]:
+        """The operator's watches see them, and no selector of the run's workers does."""
+        return {UID_LABEL: f"{self.uid}{SERVER_SUFFIX}", "app.kubernetes.io/managed-by": "mnist-operator"}
+
+    @property
     def location(self) -> StorageStatus | None:
         if self.storage.s3:
             return StorageStatus(folder=self.folder, url=f"{self.storage.s3.url.rstrip('/')}/{self.folder}")
-        return StorageStatus(folder=self.folder, claim_name=self.claim_name) if self.claim_name else None
+        if self.claim_name is None:
+            return None
+        known, template = self.status.storage, self.storage.claim_template
+        size = (known and known.size) or (template and template.size) or None
+        served = self.is_served or None
+        return StorageStatus(folder=self.folder, claim_name=self.claim_name, size=size, served=served)
 
     def continuation(self, field: str) -> str | None:
         """What a new run sets to go on from this one's files, given resumeFrom or recipe.initFrom."""

@@ -81,9 +81,10 @@ def test_claims_that_are_missing_unbound_or_not_shared(namespace):
     clears(missing)
 
 
-def test_workers_that_need_a_node_each_cannot_share_a_read_write_once_claim(namespace):
+def test_workers_that_need_a_node_each_cannot_mount_a_read_write_once_claim(namespace):
     needs_native()  # kind's nodes share every volume
-    run = namespace.run("spread", brief(workers=2, storage={"claimTemplate": {}}, podTemplate=APART))
+    mounted = {"claimTemplate": {"accessModes": ["ReadWriteOnce"]}}
+    run = namespace.run("spread", brief(workers=2, storage=mounted, podTemplate=APART))
     is_named(run, "ClaimNotShared", "keeps all workers on one node", "ReadWriteMany claim or S3")
 
 

@@ -34,6 +34,7 @@ add("count", type=int, nargs="?", default=100)
 add("--seed", type=int, default=0, help="of the first run; the others count on from it")
 add("--jobs", type=int, default=4, help="runs at a time")
 campaigns.add_parser("frameworks_on_nodes", help="two of those, through a drain and a power loss")
+campaigns.add_parser("disks", help="the default storage, through a drain and the loss of each node")
 campaigns.add_parser("hidden", help="mnist-train verify on each kind of hidden state")
 campaigns.add_parser("upgrade", help="runs of a release, while the chart is upgraded").add_argument("release")
 

@@ -1,15 +1,17 @@
 """What the rest of this package needs from a volume or a bucket."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import IO, Protocol, TypeVar
+from datetime import datetime
+from typing import IO, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from mnist_api.failure import TrainingError
 from mnist_api.reasons import Reason
 
 _T = TypeVar("_T")
 RETRY_SECONDS = 20
+_MOVE_SECONDS = 900  # Kubernetes waits six minutes before it takes a volume from a lost node
 Guard = Callable[[], None] | None
 
 
@@ -20,6 +22,17 @@ class StorageError(TrainingError):
         super().__init__(Reason.STORAGE_FAILED, message)
         self.args = (message, lasting)
         self.lasting = lasting
+
+
+class ServerAwayError(StorageError):
+    """The server of a claim is starting, or moving to another node."""
+
+
+class Space(NamedTuple):
+    """A volume's, in bytes."""
+
+    total: int
+    free: int
 
 
 def refused(message: str) -> TrainingError:
@@ -66,19 +79,39 @@ class Folder(Protocol):
         """Keeps other local runs out, where the storage can. A folder in use is InvalidConfig."""
 
 
+@runtime_checkable
+class RemoteFolder(Folder, Protocol):
+    """One that no process can open as files: in a bucket, or on a served claim."""
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes: ...
+
+    def sizes(self, beginning: str = "") -> Iterator[tuple[str, int]]:
+        """Each file whose name begins so."""
+
+    def files(self, beginning: str) -> Iterator[tuple[str, int, datetime]]:
+        """As `sizes`, with the time of each."""
+
+    def join(self, name: str, sources: list[str], *, guard: Guard, before_each: Callable[[], None]) -> None:
+        """Makes one file of stored ones."""
+
+
 def read(reader: Callable[[Folder], _T], folder: Folder) -> _T:
     """Calls `reader` on `folder`, and again while the storage fails in a way that may pass."""
     return retry(lambda: reader(folder))
 
 
 def retry(action: Callable[[], _T], seconds: float = RETRY_SECONDS) -> _T:
-    """Repeats `action` while it fails in a way that may pass, beginning no try after `seconds`."""
-    deadline, pause = time.monotonic() + seconds, 0.1
+    """Repeats `action` while it fails in a way that may pass, beginning no try after `seconds`.
+
+    Unless the caller has less time than usual, it also waits for a claim to move.
+    """
+    began, pause = time.monotonic(), 0.1
     while True:
         try:
             return action()
         except StorageError as error:
-            if error.lasting or time.monotonic() + pause > deadline:
+            is_moving = isinstance(error, ServerAwayError) and seconds >= RETRY_SECONDS
+            if error.lasting or time.monotonic() + pause > began + (_MOVE_SECONDS if is_moving else seconds):
                 raise
         time.sleep(pause)
-        pause = min(2 * pause, 4)
+        pause = min(2 * pause, 0.5 if is_moving else 4)

@@ -1,4 +1,4 @@
-"""Writes work/ to S3: every worker its pieces, and worker 0 the generations and the plain copies."""
+"""Writes work/ to S3 or a served claim: each worker its pieces, worker 0 the generations and plain copies."""
 
 import contextlib
 import functools
@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Self
 
 from mnist_api.names import GENERATIONS_FOLDER, WORK_FOLDER
-from mnist_store.folder import StorageError
-from mnist_store.s3 import S3Folder
+from mnist_store.folder import RemoteFolder, StorageError
+from mnist_store.served import ServedFolder
 from mnist_store.starts import Start, SupersededError, require_newest
 from mnist_store.work import STORED_NAME, TRANSFERS, StoredWork, digest_of
 from mnist_store.work_files import Entry, as_tree
@@ -31,7 +31,7 @@ def piece_bytes(size: int) -> int:
 class PieceWriter:
     """Uploads in the background what is not stored yet. All is stored once the `with` has ended."""
 
-    def __init__(self, run: S3Folder, start: Start, inherited: set[str]) -> None:
+    def __init__(self, run: RemoteFolder, start: Start, inherited: set[str]) -> None:
         """`inherited` are the pieces that the start began with. Earlier starts may still delete others."""
         self._run, self._start = run, start
         stored = (name.removeprefix(f"{GENERATIONS_FOLDER}/") for name in run.names(GENERATIONS_FOLDER))
@@ -67,7 +67,7 @@ class _LaterError(Exception):
 class GenerationWriter:
     """Only worker 0 has one. No worker may upload during `commit` or `finish`, which delete pieces."""
 
-    def __init__(self, run: S3Folder, start: Start, stored: StoredWork) -> None:
+    def __init__(self, run: RemoteFolder, start: Start, stored: StoredWork) -> None:
         self._run, self._start, self.stored = run, start, stored
         self._guard = functools.partial(require_newest, run, start)
         self._serial, self._outdated = 0, set(stored.outdated)
@@ -100,6 +100,9 @@ class GenerationWriter:
 
     def finish(self) -> None:
         """Once the run is over, a large file's plain copy serves in place of its pieces."""
+        if isinstance(self._run, ServedFolder):
+            self._run.flatten_work(self._start)
+            return
         self.copy_plainly(lambda: True)
         entries = {
             name: entry._replace(pieces=()) if entry.offset is None and name not in self._outdated else entry

@@ -1,10 +1,14 @@
 """From a path or an s3:// URL to a folder."""
 
+import os
 import re
 from pathlib import Path
 
 from mnist_api.failure import invalid_config
+from mnist_api.names import SERVER_TOKEN_VARIABLE, SERVER_VARIABLE
+from mnist_api.pod import STORAGE_MOUNT
 from mnist_store.folder import Folder
+from mnist_store.served import ServedFolder
 from mnist_store.volume import VolumeFolder
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
@@ -12,8 +16,16 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _S3_URL = re.compile(r"s3://([A-Za-z0-9._-]+)(?:/(.*))?")
 
 
+def is_served(location: str) -> bool:
+    """In the pod of a worker whose claim is served, the paths that it would be mounted at lead there."""
+    return SERVER_VARIABLE in os.environ and Path(location).is_relative_to(STORAGE_MOUNT)
+
+
 def open_folder(location: str) -> Folder:
     """Touches nothing: the folder need not exist."""
+    if is_served(location):
+        folder = "/".join(Path(location).relative_to(STORAGE_MOUNT).parts)
+        return ServedFolder(os.environ[SERVER_VARIABLE], os.environ.get(SERVER_TOKEN_VARIABLE, ""), folder)
     if not _URL.match(location):
         return VolumeFolder(Path(location).absolute())
     if not (url := _S3_URL.fullmatch(location)):

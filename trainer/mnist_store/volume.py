@@ -5,15 +5,18 @@ import errno
 import os
 import re
 import secrets
+import shutil
 import stat
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
 from mnist_api.failure import invalid_config
-from mnist_store.folder import Guard, StorageError
+from mnist_store.folder import Guard, Space, StorageError
 
 _ASIDE = re.compile(r"\..+\.[0-9a-f]{16}\.partial")
+_WRITEBACK_BYTES = 4 << 20
 _NO_ROOM = "free some space, or enlarge the volume"
 _NO_RIGHT = "use a folder that this user may read and write (on a claim, set the pod's fsGroup)"
 _NO_FOLDER = "choose a path that is a folder"
@@ -61,6 +64,26 @@ class VolumeFolder:
                 if not _ASIDE.fullmatch(file)
             )
 
+    def files(self, beginning: str) -> Iterator[tuple[str, int, datetime]]:
+        """Each file whose name begins so, with its size and time."""
+        parent, _, start = beginning.rpartition("/")
+        names = []
+        with self._explained("list", parent), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            for path in (self.path / parent).iterdir():
+                if path.name.startswith(start) and path.name != "lost+found":  # which only root may read
+                    name = path.relative_to(self.path).as_posix()
+                    names += self.names(name) if path.is_dir() else [name]
+        for name in sorted(names):
+            with self._explained("list", name), contextlib.suppress(FileNotFoundError):
+                found = (self.path / name).stat()
+                if not _ASIDE.fullmatch(name.rpartition("/")[2]):
+                    yield name, found.st_size, datetime.fromtimestamp(found.st_mtime, UTC)
+
+    def space(self) -> Space:
+        with self._explained("examine", ""):
+            usage = shutil.disk_usage(self.path)
+        return Space(usage.used + usage.free, usage.free)
+
     def write(self, name: str, content: bytes, *, guard: Guard = None) -> None:
         self.write_pieces(name, [content], guard=guard)
 
@@ -71,7 +94,7 @@ class VolumeFolder:
             _make_folder(path.parent)
             try:
                 with aside.open("xb") as stream:
-                    stream.writelines(pieces)
+                    _write_through(stream, pieces)
                     stream.flush()
                     os.fsync(stream.fileno())
                 # Only now: a successor that comes after the guard finds `aside`, and deletes it.
@@ -84,9 +107,10 @@ class VolumeFolder:
                 raise
             _sync_folder(path.parent)
 
-    def cancel_writes(self, subfolder: str = "") -> None:
+    def cancel_writes(self, subfolder: str = "", *, below: bool = False) -> None:
         with self._explained("clean", subfolder), contextlib.suppress(FileNotFoundError):
-            for path in (self.path / subfolder).iterdir():
+            folder = self.path / subfolder
+            for path in folder.rglob(".*.partial") if below else folder.iterdir():
                 if _ASIDE.fullmatch(path.name):
                     path.unlink(missing_ok=True)
 
@@ -125,10 +149,22 @@ class VolumeFolder:
     def _explained(self, verb: str, name: str) -> Iterator[None]:
         try:
             yield
+        except ConnectionError:  # of whoever sends or takes the content
+            raise
         except OSError as error:
             fix = _FIXES.get(error.errno or 0, "check the volume")
             message = f"cannot {verb} {self.path / name} ({error.strerror or error}): {fix}"
             raise StorageError(message, lasting=error.errno in _LASTING) from None
+
+
+def _write_through(stream: IO[bytes], pieces: Iterable[bytes]) -> None:
+    """Has the disk begin while more pieces come in, which leaves little for the sync."""
+    begun = 0
+    for piece in pieces:
+        if stream.tell() >= begun + _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(stream.fileno(), begun, 0, os.POSIX_FADV_DONTNEED)
+            begun = stream.tell()
+        stream.write(piece)
 
 
 def _make_folder(path: Path) -> None:

@@ -19,7 +19,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mnist_api.names import GENERATIONS_FOLDER, WORK_FOLDER
-from mnist_store.folder import Folder, StorageError, refused, retry
+from mnist_store.folder import Folder, RemoteFolder, StorageError, refused, retry
+from mnist_store.served import ServedFolder
 from mnist_store.starts import START_PATTERN, Start
 from mnist_store.volume import VolumeFolder
 from mnist_store.work_files import Entry, Found, as_tree, explained, make_entry, scan, set_mode_and_time
@@ -27,6 +28,8 @@ from mnist_store.work_files import Entry, Found, as_tree, explained, make_entry,
 STORED_NAME = re.compile(
     rf"{re.escape(GENERATIONS_FOLDER)}/{START_PATTERN}/(?:generation-(\d+)\.json\.gz|piece-([0-9a-f]+))"
 )
+SERVED_MARKER = f"{GENERATIONS_FOLDER}/served"
+"""On a volume, generations count only beside this. Others are of a bucket that someone has copied there."""
 TRANSFERS = 8
 """At a time. Each holds a piece in memory."""
 _FORMAT = 1
@@ -44,6 +47,8 @@ class StoredWork:
     """On S3, the names whose plain copy may not be what `entries` says."""
     paths: dict[str, str] = field(default_factory=dict)
     """On a volume, where each is."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """On a served claim, the names in the run's folder of those that an undo journal holds."""
 
     @classmethod
     def on_volume(cls, run: Folder, found: Mapping[str, Found]) -> "StoredWork":
@@ -65,7 +70,7 @@ class StoredWork:
             with explained("read", Path(path)), Path(path).open("rb") as file:
                 yield from iter(lambda: file.read(_READ_BYTES), b"")
         elif entry.size:
-            with self.run.stream(f"{WORK_FOLDER}/{name}") as found:
+            with self.run.stream(self.sources.get(name, f"{WORK_FOLDER}/{name}")) as found:
                 while found and (part := found[1].read(_READ_BYTES)):
                     size += len(part)
                     yield part
@@ -110,17 +115,17 @@ class StoredWork:
 
 def read_work(run: Folder) -> StoredWork:
     """The one way to what a run's work/ holds, on a volume or on S3, from any release."""
-    if isinstance(run, VolumeFolder):
-        return StoredWork.on_volume(run, scan(run.path / WORK_FOLDER))
+    if isinstance(run, VolumeFolder) and not (run.path / SERVED_MARKER).exists():
+        return read_generation(run, None)
     matches = filter(None, map(STORED_NAME.fullmatch, run.names(GENERATIONS_FOLDER)))
     generations = [(Start.of(each), int(each[4]), each[0]) for each in matches if each[4]]
     return read_generation(run, max(generations)[2] if generations else None)
 
 
 def read_generation(run: Folder, name: str | None) -> StoredWork:
-    """On S3. Without a name, the plain files."""
+    """Without a name, the plain files."""
     if name is None:
-        return StoredWork(run, as_tree(dict(_plain_files(run))))
+        return _plain_work(run)
     if (content := run.read(name)) is None:
         raise StorageError(f"{run.location}/{name} is gone: {_LIVE}")
     try:
@@ -160,10 +165,16 @@ def by_shared_piece(entries: Mapping[str, Entry]) -> list[list[str]]:
     return list(groups.values())
 
 
-def _plain_files(run: Folder) -> Iterator[tuple[str, Entry]]:
-    from mnist_store.s3 import S3Folder
-
-    assert isinstance(run, S3Folder)
-    for name, size, time in run.files(f"{WORK_FOLDER}/"):
-        entry = Entry("file", 0o644, int(time.timestamp() * 1e9), size)
-        yield name.removeprefix(f"{WORK_FOLDER}/"), entry
+def _plain_work(run: Folder) -> StoredWork:
+    if isinstance(run, VolumeFolder):
+        return StoredWork.on_volume(run, scan(run.path / WORK_FOLDER))
+    if isinstance(run, ServedFolder):
+        found = run.scan_work()
+        entries = {name: entry_of(row) for name, row in found["entries"].items()}
+        return StoredWork(run, as_tree(entries), sources=found["sources"])
+    assert isinstance(run, RemoteFolder)
+    entries = {
+        name.removeprefix(f"{WORK_FOLDER}/"): Entry("file", 0o644, int(time.timestamp() * 1e9), size)
+        for name, size, time in run.files(f"{WORK_FOLDER}/")
+    }
+    return StoredWork(run, as_tree(entries))

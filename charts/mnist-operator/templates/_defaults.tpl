@@ -4,6 +4,8 @@
 {{- $defaults := dict "image" (include "mnist-operator.image" (list . "trainer")) "imagePullPolicy" .Values.image.pullPolicy -}}
 {{- $_ := set $defaults "supervisorImage" (include "mnist-operator.image" (list . "supervisor")) -}}
 {{- $_ := set $defaults "imageHasSupervisor" (has (.Values.defaults.image | default "") (list "" $defaults.image)) -}}
+{{- /* Not in values.yaml, where Helm would merge it with another kind of storage. */ -}}
+{{- $_ := set $defaults "storage" (dict "claimTemplate" (dict "size" "10Gi")) -}}
 {{- range $key, $value := .Values.defaults -}}
 {{- if $value }}{{ $_ := set $defaults $key $value }}{{ end -}}
 {{- end -}}

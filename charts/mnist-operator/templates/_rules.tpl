@@ -1,4 +1,4 @@
-{{/* All that the operator may do. It has no access to Secrets, ConfigMaps, logs or exec. */}}
+{{/* All that the operator may do. It cannot read Secrets, ConfigMaps or logs, or exec. */}}
 {{- define "mnist-operator.rules" -}}
 - apiGroups: [training.mnist.dev]
   resources: [mnisttrainings]
@@ -26,6 +26,14 @@
 - apiGroups: [""]
   resources: [services, persistentvolumeclaims]
   verbs: [get, create]
+# To let a claim grow.
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [patch]
+# For the token with which a run's workers reach the server of its claim.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]
 {{- if .Values.networkPolicy.enabled }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]

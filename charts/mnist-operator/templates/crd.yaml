@@ -577,7 +577,7 @@ spec:
                     properties:
                       size:
                         default: 1Gi
-                        description: The size to request.
+                        description: The size to request. It grows if the checkpoints need more, where its class allows.
                         maxLength: 32
                         pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                         type: string
@@ -586,7 +586,7 @@ spec:
                         type: string
                         description: The storage class. The cluster's default if absent.
                       accessModes:
-                        description: ReadWriteOnce if empty, which keeps all workers on one node. Several nodes need ReadWriteMany.
+                        description: If empty, ReadWriteOnce, and served to workers on any nodes. If stated, the workers mount the claim, so ReadWriteOnce keeps them on one node.
                         items:
                           maxLength: 64
                           pattern: (?i)^(ReadWriteOnce|ReadWriteMany|ReadWriteOncePod)$
@@ -1001,6 +1001,9 @@ spec:
                   error:
                     type: string
                     description: Why the last save failed. Absent once one succeeds.
+                  neededBytes:
+                    type: integer
+                    description: What the claim must hold for the checkpoints that are to come. Absent while it is large enough.
                 type: object
                 description: The newest checkpoint.
               resume:
@@ -1344,6 +1347,12 @@ spec:
                   url:
                     type: string
                     description: The folder's s3:// URL.
+                  size:
+                    type: string
+                    description: What the claim has asked for, when the operator last looked.
+                  served:
+                    type: boolean
+                    description: Whether the workers reach the claim through a pod that serves it, and so may be on any nodes.
                 required:
                 - folder
                 type: object

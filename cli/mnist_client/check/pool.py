@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from mnist_api.errors import MnistError
 from mnist_api.model import Json
+from mnist_api.quantity import quantity
 from mnist_client.check.assessment import Finding
 from mnist_client.check.request import Check
 from mnist_client.kube.connection import ClusterError, Connection
-from mnist_client.kube.objects import KubeObject, Pod, quantity
+from mnist_client.kube.objects import KubeObject, Pod
 from mnist_client.messages import count, warn
 
 

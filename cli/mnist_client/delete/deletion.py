@@ -1,9 +1,10 @@
 """What is about to be deleted, so that it can be looked at first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mnist_api.errors import MnistError
+from mnist_client.kube.objects import KubeObject
 from mnist_client.kube.runs import RunResource, origins
 from mnist_client.messages import count, tell
 
@@ -15,12 +16,22 @@ class Item:
     name: str
     note: str = ""
     """What it holds, or where it is."""
+    size: str = ""
+    """A claim's."""
+    created: str = ""
+    """The time of a claim's or a ConfigMap's creation."""
+
+
+def claim_item(claim: KubeObject, note: str) -> Item:
+    return Item("claim", claim.name, note, claim.spec["resources"]["requests"]["storage"], claim.created)
 
 
 @dataclass(frozen=True)
 class Deletion:
     items: list[Item]
     _carry_out: Callable[[], None]
+    kept: Sequence[Item] = ()
+    """The claims of runs that have ended, which go only with those runs."""
 
     def delete(self) -> None:
         """Only what is among the `items`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mnist_api.errors import MnistError
 from mnist_api.names import UID_LABEL
-from mnist_client.delete.deletion import Deletion, Item, remaining_runs, tell_of_kept
+from mnist_client.delete.deletion import Deletion, Item, claim_item, remaining_runs, tell_of_kept
 from mnist_client.kube.connection import Connection
 from mnist_client.kube.objects import KubeObject, list_pods
 from mnist_client.kube.runs import (
@@ -33,11 +33,11 @@ class _StoredFiles:
 
     access: StorageAccess
     folders: list[str] = field(default_factory=list)
-    whole_claim: str | None = None
+    whole_claim: KubeObject | None = None
 
     def items(self) -> list[Item]:
         if self.whole_claim:
-            return [Item("claim", self.whole_claim, f"with the files of {count(len(self.folders), 'run')}")]
+            return [claim_item(self.whole_claim, f"with the files of {count(len(self.folders), 'run')}")]
         return [Item("folder", folder, self.access.where) for folder in self.folders]
 
 
@@ -88,8 +88,8 @@ def _look_at_claim(cluster: Connection, name: str, files: _StoredFiles, others: 
     claim = cluster.get("persistentvolumeclaim", name)
     is_empty = claim is None or claim.get("status", {}).get("phase") == "Pending"
     is_theirs = claim and UID_LABEL in KubeObject(claim).labels and not is_used(name, others)
-    if is_theirs and (is_empty or _holds_only(cluster, files)):
-        files.whole_claim = name
+    if claim and is_theirs and (is_empty or _holds_only(cluster, files)):
+        files.whole_claim = KubeObject(claim)
     if is_empty:
         files.folders = []
 

@@ -8,7 +8,7 @@ from mnist_api.errors import MnistError
 from mnist_api.export import UPLOAD_PATTERN
 from mnist_api.model import Json
 from mnist_api.names import NAME_LABEL, UID_LABEL
-from mnist_client.delete.deletion import Deletion, Item
+from mnist_client.delete.deletion import Deletion, Item, claim_item
 from mnist_client.delete.runs import OBJECT_KINDS, is_used
 from mnist_client.kube.connection import ClusterError, Connection
 from mnist_client.kube.objects import KubeObject, list_pods
@@ -21,7 +21,7 @@ from mnist_client.storage_pod.pod import ask_storage
 
 def find_unused(cluster: Connection, storage: Json | None) -> Deletion:
     """`storage` is one to look into, beside those of the runs and the chart's default."""
-    objects, runs = _objects(cluster)
+    objects, runs, kept = _objects(cluster)
     going = {each.name for each in objects if each.kind == "claim"}
     uploads: list[tuple[StorageAccess, list[Item]]] = []
     for access in _shared_storages(cluster, runs, storage):
@@ -32,7 +32,7 @@ def find_unused(cluster: Connection, storage: Json | None) -> Deletion:
             warn(f"the uploads in {access.claim or access.root} are left out: {error}")
 
     def carry_out() -> None:
-        still, now = _objects(cluster)  # a run may have come meanwhile
+        still, now, _ = _objects(cluster)  # a run may have come meanwhile
         for item in objects:
             if item in still:
                 cluster.delete(OBJECT_KINDS[item.kind], item.name)
@@ -41,12 +41,13 @@ def find_unused(cluster: Connection, storage: Json | None) -> Deletion:
             if paths := [item.name for item in listed if item.name in unused]:
                 ask_storage(cluster, replace(access, writable=True), "remove", *paths)
 
-    return Deletion([*objects, *(item for _, listed in uploads for item in listed)], carry_out)
+    return Deletion([*objects, *(item for _, listed in uploads for item in listed)], carry_out, kept)
 
 
-def _objects(cluster: Connection) -> tuple[list[Item], list[RunResource]]:
+def _objects(cluster: Connection) -> tuple[list[Item], list[RunResource], list[Item]]:
+    """The unused ones, all runs, and the claims that only runs which have ended use."""
     # Before the runs, so that none is missed that was created with one of these.
-    claims = map(KubeObject, cluster.items("persistentvolumeclaims", selector=UID_LABEL))
+    claims = list(map(KubeObject, cluster.items("persistentvolumeclaims", selector=UID_LABEL)))
     config_maps, runs = code_config_maps(cluster), list_runs(cluster)
     mounted = json.dumps([pod.spec for pod in list_pods(cluster) if not pod.ended and not pod.deleted])
     uids = {run.uid for run in runs}
@@ -55,14 +56,20 @@ def _objects(cluster: Connection) -> tuple[list[Item], list[RunResource]]:
         is_owned = found.labels.get(UID_LABEL) in uids or found.deleted
         return not (is_owned or is_used(found.name, runs) or json.dumps(found.name) in mounted)
 
-    items = [Item("claim", each.name, _about(each)) for each in claims if is_unused(each)]
-    items += [Item("configmap", each.name, "code") for each in config_maps if is_unused(each)]
-    return items, runs
+    items = [claim_item(each, _about(each)) for each in claims if is_unused(each)]
+    items += [
+        Item("configmap", each.name, "code", created=each.created) for each in config_maps if is_unused(each)
+    ]
+    kept = []
+    for claim in claims:
+        users = [run for run in runs if run.claim == claim.name]
+        if users and all(run.status.finished for run in users):
+            kept.append(claim_item(claim, " ".join(run.name for run in users)))
+    return items, runs, kept
 
 
 def _about(claim: KubeObject) -> str:
-    size, run = claim.spec["resources"]["requests"]["storage"], claim.labels.get(NAME_LABEL)
-    return f"{size}, with the model and files of the deleted run {run}, and of any that shared it"
+    return f"the model and files of the deleted run {claim.labels.get(NAME_LABEL)}, and of any that shared it"
 
 
 def _shared_storages(

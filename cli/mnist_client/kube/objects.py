@@ -1,7 +1,5 @@
 """Objects of the API server. They are not validated, so that a cluster may be newer than this client."""
 
-import math
-
 from mnist_api.model import Json
 from mnist_api.names import ATTEMPT_LABEL, INDEX_ANNOTATION, SUPERVISOR_MODULE
 from mnist_api.pod import trainer_among, without_preemption
@@ -74,11 +72,3 @@ class Pod(KubeObject):
 
 def list_pods(cluster: Connection, selector: str = "") -> list[Pod]:
     return [Pod(each) for each in cluster.items("pods", selector=selector)]
-
-
-def quantity(text: str) -> float:
-    """The number that Kubernetes writes as 8, 1k or 5Gi."""
-    number = text.rstrip("kKMGTPi")
-    unit = text.removeprefix(number).upper()
-    base = 1024 if unit.endswith("I") else 1000
-    return float(number) * math.pow(base, " KMGTP".index(unit[:1] or " "))

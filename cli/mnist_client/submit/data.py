@@ -10,10 +10,11 @@ from mnist_api.errors import MnistError
 from mnist_api.flags import data_source
 from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
+from mnist_api.quantity import quantity
 from mnist_api.recipe import DataName
 from mnist_api.urls import without_secrets
 from mnist_client.kube.connection import Connection
-from mnist_client.kube.objects import KubeObject, quantity
+from mnist_client.kube.objects import KubeObject
 from mnist_client.kube.runs import chart_defaults, deletes_claim, list_runs
 from mnist_client.messages import tell
 from mnist_client.submit.dataset import Dataset

@@ -148,7 +148,7 @@ def _keep_until_all_are_deleted(cluster: Connection, name: str, runs: list[RunRe
 
 def _warn_if_not_kept(storage: Json | None) -> None:
     if storage and "none" in storage:
-        fix = "pass --claim NAME, or --set storage.claimTemplate.size=1Gi"
+        fix = "pass --claim NAME, or --set storage.claimTemplate.size=10Gi"
         warn(f"the run has no storage, so its model will not be kept and a restart begins at step 0: {fix}")
     elif deletes_claim(storage or {}):
         warn("the run's claim is deleted with the run, and the model with it: fetch the model before that")

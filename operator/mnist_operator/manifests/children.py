@@ -4,7 +4,16 @@ from collections.abc import Collection
 
 from mnist_api.merge import merge
 from mnist_api.model import Json
-from mnist_api.names import ARGO_KEEP, ATTEMPT_LABEL, METRICS_PORT, RENDEZVOUS_PORT, UID_LABEL
+from mnist_api.names import (
+    ARGO_KEEP,
+    ATTEMPT_LABEL,
+    METRICS_PORT,
+    RENDEZVOUS_PORT,
+    SERVED_LABEL,
+    SERVER_PORT,
+    SERVER_TOKEN_VARIABLE,
+    UID_LABEL,
+)
 from mnist_api.storage import ClaimTemplate
 from mnist_operator.manifests.pod import pod_template
 from mnist_operator.manifests.scheduling import avoiding, outlasting_node_taints
@@ -85,7 +94,34 @@ def claim(training: Training, template: ClaimTemplate) -> Json:
     if template.storage_class_name is not None:
         spec["storageClassName"] = template.storage_class_name
     kept = {"ownerReferences": None, "annotations": ARGO_KEEP} if template.when_deleted == "Retain" else {}
-    return _child(training, "v1", "PersistentVolumeClaim", spec, **kept)
+    labels = training.labels | ({SERVED_LABEL: "true"} if training.makes_served_claim else {})
+    return _child(training, "v1", "PersistentVolumeClaim", spec, labels=labels, **kept)
+
+
+def server_service(training: Training) -> Json:
+    """With an address of its own, which no cache of DNS can outdate when the server moves."""
+    spec = {
+        "publishNotReadyAddresses": True,  # it serves on while it is evicted, or out of Kubernetes' sight
+        "selector": {UID_LABEL: training.server_labels[UID_LABEL]},
+        "ports": [{"name": "claim", "port": SERVER_PORT}],
+    }
+    return _child(training, "v1", "Service", spec, name=training.server_name, labels=training.server_labels)
+
+
+def server_policy(training: Training) -> Json:
+    workers = {"podSelector": {"matchLabels": {UID_LABEL: training.uid}}}
+    spec = {
+        "podSelector": {"matchLabels": {UID_LABEL: training.server_labels[UID_LABEL]}},
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [workers], "ports": [{"port": SERVER_PORT}]}],
+    }
+    identity = {"name": training.server_name, "labels": training.server_labels}
+    return _child(training, "networking.k8s.io/v1", "NetworkPolicy", spec, **identity)
+
+
+def server_secret(training: Training, token: str) -> Json:
+    secret = _child(training, "v1", "Secret", {}, name=training.server_name, labels=training.server_labels)
+    return merge(secret, {"spec": None, "immutable": True, "stringData": {SERVER_TOKEN_VARIABLE: token}})
 
 
 def gpu_template(training: Training) -> Json:

@@ -6,6 +6,7 @@ from mnist_api.model import Json
 from mnist_api.pod import STORAGE_MOUNT, field_variable, literal, s3_variables
 from mnist_api.tracking import tracking_variables
 from mnist_api.worker import Assignment
+from mnist_operator.manifests.server import worker_variables
 from mnist_operator.training import Training
 
 _RESOURCE_VARIABLES = {
@@ -53,6 +54,8 @@ def other_variables(training: Training) -> list[Json]:
     s3, tracking = training.storage.s3, training.spec.tracking
     if s3:
         variables += s3_variables(s3.to_json())
+    if training.is_served:
+        variables += worker_variables(training)
     return variables + tracking_variables(tracking.to_json() if tracking else None)
 
 

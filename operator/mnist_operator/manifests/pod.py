@@ -156,7 +156,7 @@ def _volumes(training: Training) -> Json:
         "/tmp": {"name": "tmp", "emptyDir": {}},
         "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},  # NCCL needs more than 64 MB
     }
-    if training.claim_name:
+    if training.claim_name and not training.is_served:
         volumes[STORAGE_MOUNT] = {"name": "runs", "persistentVolumeClaim": {"claimName": training.claim_name}}
     if (code := training.spec.code) and code.config_map_name:
         volumes[names.CODE_MOUNT] = {"name": "code", "configMap": {"name": code.config_map_name}}

@@ -1,6 +1,7 @@
 """What does the run's claim allow?"""
 
 from mnist_api.reasons import Reason
+from mnist_api.status import Status
 from mnist_operator.observed import Claim
 from mnist_operator.policies.cause import Cause
 from mnist_operator.training import Training
@@ -12,7 +13,28 @@ def claim_obstacle(training: Training, claim: Claim | None) -> Cause | None:
     """What rules out an attempt before it has any pods."""
     # A new claim in place of one that held checkpoints would begin the run again.
     to_create = claim is None and training.storage.claim_template and not training.status.saved_step
-    return (None if to_create else claim_missing(training, claim)) or _for_one_pod(training, claim)
+    missing = None if to_create else claim_missing(training, claim)
+    return missing or _for_one_pod(training, claim) or without_class(training, claim)
+
+
+def without_class(training: Training, claim: Claim | None) -> Cause | None:
+    """The API server gives a claim the default class, as soon as there is one."""
+    if claim is None or claim.has_class or claim.bound or not training.storage.claim_template:
+        return None
+    message = (
+        f"the cluster has no default storage class, so claim {training.claim_name} gets no volume: make one "
+        "of `kubectl get storageclass` the default, or apply a new run whose spec.storage has "
+        "claimTemplate.storageClassName, claimName, s3, or none to keep nothing"
+    )
+    return Cause(Reason.CLAIM_UNBOUND, message)
+
+
+def with_serving(training: Training, status: Status, claim: Claim | None) -> Status:
+    """Decides how an attempt that has no pods yet reaches the claim. One worker simply mounts it."""
+    allowed = claim.may_be_served if claim else training.makes_served_claim
+    if status.storage and allowed and training.defaults.serves_claims and needs_one_node(training, claim):
+        return status.replace(storage=status.storage.replace(served=True))
+    return status
 
 
 def awaits_code(training: Training) -> bool:
@@ -39,14 +61,15 @@ def claim_missing(training: Training, claim: Claim | None) -> Cause | None:
 
 
 def _for_one_pod(training: Training, claim: Claim | None) -> Cause | None:
-    if training.spec.workers == 1 or set(_access_modes(training, claim)) != {"ReadWriteOncePod"}:
+    if not needs_one_node(training, claim) or set(_access_modes(training, claim)) != {"ReadWriteOncePod"}:
         return None
     fact = f"claim {training.claim_name} is ReadWriteOncePod, so only one worker can mount it"
     return Cause(Reason.CLAIM_NOT_SHARED, f"{fact}: {SHARE}, or one worker")
 
 
 def serves_one_node(training: Training, claim: Claim | None) -> bool:
-    return training.claim_name is not None and "ReadWriteMany" not in _access_modes(training, claim)
+    is_mounted = training.claim_name is not None and not training.is_served
+    return is_mounted and "ReadWriteMany" not in _access_modes(training, claim)
 
 
 def needs_one_node(training: Training, claim: Claim | None) -> bool:

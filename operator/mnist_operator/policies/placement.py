@@ -42,17 +42,23 @@ def obstacle(training: Training, workers: list[WorkerPod], observed: Observed, n
             count = without_preemption(worker.unschedulable).rstrip(". ")
             return _unschedulable(training, worker, count, observed, peers_placed=bool(nodes))
 
-    if unplaced and claim and not claim.bound and now >= claim.created + CLAIM_PATIENCE:
-        warning = observed.warnings.get(claim.uid)
-        detail = f" ({warning.message})" if warning else ""
-        fix = "check its storage class and access modes, or provide a volume"
-        return Cause(Reason.CLAIM_UNBOUND, f"claim {name} has no volume{detail}: {fix}")
+    if unplaced and not training.is_served and (no_volume := unbound(training, observed, now)):
+        return no_volume
     for worker in unplaced:  # a claim of the user's own podTemplate
         waited = now >= worker.created + 2 * CLAIM_PATIENCE
         if waited and "PersistentVolumeClaims" in (worker.unschedulable or ""):
             message = f"a claim of worker {worker.index} has no volume: see `kubectl get pvc`"
             return Cause(Reason.CLAIM_UNBOUND, message, worker.index)
     return None
+
+
+def unbound(training: Training, observed: Observed, now: datetime) -> Cause | None:
+    if (claim := observed.claim) is None or claim.bound or now < claim.created + CLAIM_PATIENCE:
+        return None
+    warning = observed.warnings.get(claim.uid)
+    detail = f" ({warning.message})" if warning else ""
+    fix = "check its storage class and access modes, or provide a volume"
+    return Cause(Reason.CLAIM_UNBOUND, f"claim {training.claim_name} has no volume{detail}: {fix}")
 
 
 def _unschedulable(

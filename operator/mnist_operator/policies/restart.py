@@ -117,6 +117,7 @@ def fail(
     if saved and cause.reason not in _NOT_RESUMABLE and (how := training.continuation("resumeFrom")):
         ending += f"; to continue, {how}"
     status = _finish(with_failure(status, cause, now), ended, now)
+    ending += _how_to_free(training, status)
     return explain(status, "Failed", cause.reason, cause.message + ending)
 
 
@@ -131,10 +132,19 @@ def complete(training: Training, status: Status, result: Result, *, ended: datet
         kept = f"{'its files were' if script else 'the model was'} not kept: set spec.storage"
     else:
         place = location.url or f"{location.folder} of claim {location.claim_name}"
-        kept = f"{'its files are' if script else 'the model is'} in {place}"
+        kept = f"{'its files are' if script else 'the model is'} in {place}{_how_to_free(training, status)}"
     outcome = "the script ended" if result.accuracy is None else f"accuracy {result.accuracy:.2%}"
     steps = f" after {result.steps} steps" if result.steps else ""
     return explain(_finish(status, ended, now), "Succeeded", Reason.COMPLETED, f"{outcome}{steps}; {kept}")
+
+
+def _how_to_free(training: Training, status: Status) -> str:
+    """For a claim that was made for this run, and that nothing would ever remove by itself."""
+    template, storage = training.storage.claim_template, status.storage
+    if not template or template.when_deleted != "Retain" or not storage:
+        return ""
+    command = f"kubectl mnist delete {training.name} --files"
+    return f"; its claim of {storage.size} stays, also without the run, until `{command}`"
 
 
 def _finish(status: Status, ended: datetime, now: datetime) -> Status:

@@ -129,11 +129,15 @@ def test_logs_are_merged_by_time_and_cannot_steer_the_terminal(plugin, cluster):
     assert json.loads(plugin("logs", "demo", "--worker=1", "-ojson").out)["text"] == "two"
 
 
-def test_logs_of_pods_that_are_gone_point_to_the_stored_ones(plugin, cluster):
-    cluster.answers = {"get mnist": run(phase="Failed", storage={"folder": "f"}), "get pods": {"items": []}}
-    assert (
-        "kubectl mnist fetch demo --all --namespace=team" in plugin("logs", "demo", "-n", "team", code=1).err
-    )
+def test_logs_of_pods_that_are_gone_are_the_stored_ones(plugin, cluster, monkeypatch):
+    ended = run(phase="Failed", storage={"folder": "f"}, startTime="2030-01-01T00:00:00Z")
+    cluster.answers = {"get mnist": ended, "get pods": {"items": []}}
+    stored = {"0": "one\ntwo\n", "1": "three\n"}
+    monkeypatch.setattr("mnist_client.backends.cluster.ClusterBackend.ask_storage", lambda *_: stored)
+    assert plugin("logs", "demo", "--tail=1", "--timestamps").out == "[worker 0] two\n[worker 1] three\n"
+    assert plugin("logs", "demo", "--worker=1", "-f").out == "[worker 1] three\n"
+    stored.clear()
+    assert "has stored no log" in plugin("logs", "demo", code=1).err
 
 
 def test_compare_shows_only_what_differs_and_the_results(plugin, cluster):

@@ -15,6 +15,7 @@ from mnist_store import BackgroundSaver, Checkpoint, Folder, HistoryRow, RunStor
 from mnist_store.diagnosis import write_diagnosis
 from mnist_store.folder import RETRY_SECONDS, retry
 from mnist_store.parts import FILES
+from mnist_store.room import RoomMeter
 from mnist_store.run import read_notes
 from mnist_store.segments import Flusher
 from mnist_supervisor.config import WorkerConfig
@@ -36,6 +37,7 @@ class Publisher:
         self.check = ResumeCheck(config.resume)
         self._notes: Flusher | None = None
         self._diagnoses: Flusher | None = None
+        self._room: RoomMeter | None = None
         self.diagnose: Callable[[], Diagnosis] | None = None
         self._stored_notes: bytes | None = None
         self.newest_step = 0
@@ -53,6 +55,8 @@ class Publisher:
 
     @property
     def state(self) -> SaverState | None:
+        if self._saver and self._room and (needed := self._room.needed_bytes):
+            return self._saver.state.replace(needed_bytes=needed)
         return self._saver.state if self._saver else None
 
     @property
@@ -85,6 +89,8 @@ class Publisher:
         self._saver = BackgroundSaver(store, keep, resumed=None if earlier else saved)
         self._notes = Flusher("notes for checking a resume", self._store_notes, _NOTES_SECONDS)
         self._diagnoses = Flusher("diagnosis", self._store_diagnosis, DIAGNOSIS_SECONDS)
+        if self._config.mode == "pod":
+            self._room = RoomMeter(store.folder, keep, self._saver)
         if saved is None:
             return
         verdict = None if earlier else saved.header.get("resume")
@@ -153,5 +159,7 @@ class Publisher:
     def close(self, seconds: float) -> None:
         for flusher in filter(None, (self._notes, self._diagnoses)):
             flusher.close(seconds)
+        if self._room:
+            self._room.close()
         if self.store:
             self.store.close(seconds)

@@ -18,8 +18,7 @@ from mnist_api.names import WORK_FOLDER, WORK_MARKER
 from mnist_api.reasons import Reason
 from mnist_runtime.files import open_hook
 from mnist_runtime.files.journal import Journal
-from mnist_store import Folder
-from mnist_store.folder import read, retry
+from mnist_store.folder import RemoteFolder, read, retry
 from mnist_store.run import has_work_of_a_run
 from mnist_store.starts import Start
 from mnist_store.volume import VolumeFolder
@@ -28,10 +27,10 @@ from mnist_store.work_files import explained, parents_of, scan
 from mnist_supervisor.config import WorkerConfig
 from mnist_supervisor.events import wait_until
 from mnist_supervisor.folder.work_peers import WorkPeers
-from mnist_supervisor.folder.work_undo import close_journal, journal_of, journals_beside, without_unfinished
+from mnist_supervisor.folder.work_undo import close_journal, journal_of, journals_beside, whole_work
 from mnist_supervisor.project import code
 
-if TYPE_CHECKING:  # they import boto3
+if TYPE_CHECKING:
     from mnist_supervisor.folder.work_copy import Held, Writers
     from mnist_supervisor.folder.work_sync import Follower, Leader
 
@@ -126,12 +125,11 @@ class WorkFolder:
 
     def _open_copy(self, start: Start, stored: StoredWork) -> None:
         from mnist_store.generations import GenerationWriter, PieceWriter, pieces_in
-        from mnist_store.s3 import S3Folder
         from mnist_supervisor.folder.work_copy import WorkCopy
         from mnist_supervisor.folder.work_sync import Follower, Leader
 
         run, copy = self._run, WorkCopy(self.path, self._held)
-        assert isinstance(run, S3Folder)
+        assert isinstance(run, RemoteFolder)
         assert self.journal
         copy.restore(stored, lambda: self._add_code(stored))
         make_pieces = functools.partial(PieceWriter, run, start, pieces_in(stored.entries))
@@ -160,7 +158,7 @@ class WorkFolder:
         own = self._unpack(self.path) if self._is_shared else self._code
         if not (source := self._config.spec.resume_from):
             return
-        earlier = read(_whole_work, storage.open_folder(storage.resolve(self._config.storage_root, source)))
+        earlier = read(whole_work, storage.open_folder(storage.resolve(self._config.storage_root, source)))
         own_folders, names = {parent for name in own for parent in parents_of(name)}, []
         for name, entry in earlier.entries.items():
             if name in own or (name in own_folders and entry.kind != "folder"):
@@ -252,13 +250,3 @@ class WorkFolder:
             return True
         wait_until(lambda: follower.is_over, 1)
         return follower.is_over and (self._leader is None or self._leader.last.done())
-
-
-def _whole_work(run: Folder) -> StoredWork:
-    """Without the saves that were cut off as its last pods ended."""
-    if not isinstance(run, VolumeFolder):
-        return read_work(run)
-    found = scan(run.path / WORK_FOLDER)
-    for journal in journals_beside(run.path / WORK_FOLDER):
-        without_unfinished(found, journal, journal.last_whole_group())
-    return StoredWork.on_volume(run, found)

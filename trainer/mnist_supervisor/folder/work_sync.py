@@ -30,9 +30,8 @@ from mnist_api.reasons import Reason
 from mnist_api.worker import one_line
 from mnist_runtime.files.journal import Journal, is_log
 from mnist_store import StorageError
-from mnist_store.folder import RETRY_SECONDS, retry
+from mnist_store.folder import RETRY_SECONDS, Folder, retry
 from mnist_store.generations import Changes, GenerationWriter, PieceWriter
-from mnist_store.s3 import S3Folder
 from mnist_store.work import entry_of, read_piece
 from mnist_supervisor.events import wait_until
 from mnist_supervisor.folder.work_copy import InFluxError, WorkCopy, Writers, warn_of
@@ -116,7 +115,7 @@ class Follower:
 class Leader:
     """Worker 0's thread that gives the orders."""
 
-    def __init__(self, peers: WorkPeers, run: S3Folder, writer: GenerationWriter, seconds: float) -> None:
+    def __init__(self, peers: WorkPeers, run: Folder, writer: GenerationWriter, seconds: float) -> None:
         """It stores every `seconds`, unless that is 0."""
         self._peers, self._run, self._writer, self._seconds = peers, run, writer, seconds or math.inf
         self._wake = threading.Event()

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from mnist_api.names import JOURNALS_FOLDER, WORK_FOLDER
 from mnist_runtime.files.journal import Journal
-from mnist_store.work_files import Found, explained, find, parents_of
+from mnist_store.folder import Folder
+from mnist_store.volume import VolumeFolder
+from mnist_store.work import SERVED_MARKER, StoredWork, read_work
+from mnist_store.work_files import Found, explained, find, parents_of, scan
 
 log = logging.getLogger(__name__)
 _TAKEN = ".taken"
@@ -56,3 +59,13 @@ def without_unfinished(found: dict[str, Found], journal: Journal, group: int) ->
         for name in new_folders - in_use:
             del found[name]
     return found
+
+
+def whole_work(run: Folder) -> StoredWork:
+    """A run's work/, without the saves that were cut off as its last pods ended."""
+    if not isinstance(run, VolumeFolder) or (run.path / SERVED_MARKER).exists():
+        return read_work(run)
+    found = scan(run.path / WORK_FOLDER)
+    for journal in journals_beside(run.path / WORK_FOLDER):
+        without_unfinished(found, journal, journal.last_whole_group())
+    return StoredWork.on_volume(run, found)

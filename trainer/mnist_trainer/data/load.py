@@ -9,6 +9,7 @@ from pathlib import Path
 from mnist_api.recipe import Data
 from mnist_api.urls import without_secrets
 from mnist_store import resolve
+from mnist_store.location import is_served
 from mnist_trainer.data.dataset import DataSet, Needs, Parts, describe_shape, invalid_data
 from mnist_trainer.data.download import download
 from mnist_trainer.data.idx import FILES
@@ -52,9 +53,9 @@ def describe(data: DataSet) -> str:
 
 
 def find_location(path: str, bases: Sequence[str], field: str = "recipe.data.path") -> str:
-    """An absolute path that exists, or an s3:// URL."""
+    """An absolute path that exists or is on a served claim, or an s3:// URL."""
     given = Path(path).expanduser() if path.startswith("~/") else Path(path)
-    if path.startswith("s3://"):
+    if path.startswith("s3://") or is_served(path):
         return path
     if "://" in path:
         fix = "set recipe.data.url and sha256 instead" if "data" in field else "download it first"
@@ -64,7 +65,7 @@ def find_location(path: str, bases: Sequence[str], field: str = "recipe.data.pat
             f"{field} {path} is relative, but the run has no storage: set storage.claimName, "
             "or give the absolute path of a volume in podTemplate"
         )
-    if not given.is_absolute() and bases[0].startswith("s3://"):
+    if not given.is_absolute() and (bases[0].startswith("s3://") or is_served(bases[0])):
         return resolve(bases[0], path)
     places = dict.fromkeys([given] if given.is_absolute() else (Path(base, given) for base in bases))
     if found := next((place for place in places if place.exists()), None):

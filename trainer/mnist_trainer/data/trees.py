@@ -1,4 +1,4 @@
-"""The files below a folder or an s3:// prefix, listed in one order and opened alike."""
+"""The files below a folder, an s3:// prefix or a served claim, listed in one order and opened alike."""
 
 import io
 import logging
@@ -8,16 +8,13 @@ import tempfile
 import weakref
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Self, cast
+from typing import Any, BinaryIO, Self, cast
 
 from mnist_store import open_folder
-from mnist_store.folder import retry
+from mnist_store.folder import RemoteFolder, retry
 from mnist_trainer.data.dataset import Limit
 from mnist_trainer.data.labels import natural_order, summarise
 from mnist_trainer.data.progress import with_progress
-
-if TYPE_CHECKING:
-    from mnist_store.s3 import S3Folder
 
 log = logging.getLogger(__name__)
 Sizes = dict[str, int]
@@ -72,7 +69,7 @@ class BucketTree:
     remote = True
 
     def __init__(self, url: str) -> None:
-        self._folder = cast("S3Folder", open_folder(url))
+        self._folder = cast(RemoteFolder, open_folder(url))
         self.location = self._folder.location
 
     def sizes(self) -> Sizes:
@@ -105,7 +102,7 @@ Tree = LocalTree | BucketTree
 
 
 class _Ranges(io.RawIOBase):
-    def __init__(self, folder: "S3Folder", name: str, size: int) -> None:
+    def __init__(self, folder: RemoteFolder, name: str, size: int) -> None:
         self._folder, self._name, self._size, self._position = folder, name, size, 0
 
     def readable(self) -> bool:

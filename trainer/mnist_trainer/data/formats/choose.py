@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mnist_api.failure import TrainingError
 from mnist_api.recipe import Data
+from mnist_store.location import is_served
 from mnist_trainer.data.dataset import Limit, Parts, invalid_data
 from mnist_trainer.data.encoding import unclear_names
 from mnist_trainer.data.formats import archive, idx_files, label_tables, npz, table, table_files
@@ -36,7 +37,7 @@ _KNOWN = "pictures in a folder for each class or with a table of labels, Parquet
 
 
 def read_location(location: str, options: Data, scratch: Path | None) -> Parts | Listing:
-    if "://" in location:
+    if "://" in location or is_served(location):
         return _read_bucket(BucketTree(location), options, scratch)
     if (path := Path(location)).is_dir():
         return _read_tree(tree := LocalTree(path), tree.sizes(), options, scratch)

@@ -1,0 +1,231 @@
+"""The pod that serves a claim, and a claim that is too small."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from mnist_api.names import SERVED_LABEL, SERVER_TOKEN_VARIABLE, UID_LABEL
+from mnist_api.worker import CheckpointState, Heartbeat
+from mnist_operator.actions import CreateServer, DeleteJob, DeleteWorker, GrowClaim, StartAttempt
+from mnist_operator.cluster import ApiKind
+from mnist_operator.manifests import children
+from mnist_operator.manifests.reservation import as_admitted, reservation
+from mnist_operator.manifests.server import server_job, with_servers_share
+from mnist_operator.observed import NodeState, Note
+from mnist_operator.training import QUEUE_LABEL
+from tests.unit.operator.builders import (
+    DEFAULTS,
+    RUNNING,
+    UID,
+    claim,
+    decide,
+    exited,
+    finished,
+    job,
+    pending,
+    placed,
+    running,
+    training,
+)
+from tests.unit.operator.world import Operator, World
+
+CHART = DEFAULTS.replace(serves_claims=True, supervisor_image="supervisor:1")
+OWN = {"storage": {"claimTemplate": {"size": "10Gi"}}}
+SERVED = {"storage": {"folder": "f", "served": True}}
+WORKERS = running(0), running(1)
+SERVER = replace(running(0, node="node-s"), name="server", uid="server")
+NODES = {"node-a": NodeState(ready=True), "node-s": NodeState(ready=False)}
+
+
+def served(status=RUNNING, spec=None, **metadata):
+    return training(OWN | (spec or {}), status | SERVED, CHART, **metadata)
+
+
+def job_of_server(run, **fields):
+    return replace(job(run, size=1, **fields), name=run.server_name, uid="server-job")
+
+
+def decide_served(run, *workers, pods=(SERVER,), **observed):
+    return decide(run, *workers, **{"server_job": job_of_server(run), "servers": pods} | observed)
+
+
+def start(world):
+    async def work():
+        operator = Operator(world, CHART)
+        for _ in range(2):
+            await operator.work()
+
+    asyncio.run(work())
+
+
+@pytest.mark.parametrize(
+    ("spec", "found", "defaults", "is_served", "one_node"),
+    [
+        (OWN, None, CHART, True, False),
+        (OWN | {"workers": 1}, None, CHART, False, False),
+        (OWN, None, DEFAULTS, False, True),  # a run of an earlier release
+        ({"storage": {"claimTemplate": {"accessModes": ["ReadWriteOnce"]}}}, None, CHART, False, True),
+        ({"storage": {"claimName": "old"}}, claim("ReadWriteOnce"), CHART, False, True),
+        (
+            {"storage": {"claimName": "a"}},
+            replace(claim("ReadWriteOnce"), may_be_served=True),
+            CHART,
+            True,
+            False,
+        ),
+        (
+            {"storage": {"claimName": "b"}},
+            replace(claim("ReadWriteMany"), may_be_served=True),
+            CHART,
+            False,
+            False,
+        ),
+    ],
+)
+def test_claim_is_served_only_where_that_frees_the_workers(spec, found, defaults, is_served, one_node):
+    plan = decide(training(spec, defaults=defaults), jobs=[], claim=found)
+    assert (bool(plan.status.storage.served), plan.actions) == (is_served, [StartAttempt(0, one_node)])
+
+
+def test_served_run_that_shrinks_to_one_worker_stays_served():
+    plan = decide(served({"phase": "Restarting", "attempt": 1}, {"workers": 1}), jobs=[])
+    assert plan.status.storage.served
+
+
+def test_new_run_gets_its_server_and_only_the_server_mounts_the_claim():
+    world, run = World(OWN | {"gpusPerWorker": 2}), served()
+    create = world.create
+
+    async def with_default_class(kind, item):
+        if kind is ApiKind.CLAIM:
+            item["spec"]["storageClassName"] = "standard"
+        return (
+            world.store(kind, item)
+            if item["metadata"].get("name") == run.server_name
+            else await create(kind, item)
+        )
+
+    world.create = with_default_class
+    start(world)
+    jobs = world.objects[ApiKind.JOB]
+    workers, server = (jobs[name]["spec"]["template"] for name in (run.job_name(0), run.server_name))
+    assert ["persistentVolumeClaim" in str(each) for each in (workers, server)] == [False, True]
+    assert "nvidia.com/gpu" not in str(server["spec"]["containers"])
+    assert server["metadata"]["labels"][UID_LABEL] != UID
+    assert world.objects[ApiKind.CLAIM][run.stem]["metadata"]["labels"][SERVED_LABEL] == "true"
+    token = world.objects[ApiKind.SECRET][run.server_name]["stringData"][SERVER_TOKEN_VARIABLE]
+    assert (len(token), token in str([jobs, world.run])) == (64, False)
+
+
+def test_without_a_default_class_the_run_names_the_choices_and_holds_no_node():
+    world = World(OWN)
+    start(world)
+    status = world.run["status"]
+    assert (status["reason"], world.objects[ApiKind.JOB]) == ("ClaimUnbound", {})
+    assert all(word in status["message"] for word in ("no default storage class", "s3", "none", "claimName"))
+
+
+def test_server_counts_in_the_reservation_and_goes_where_the_queue_has_found_room():
+    spec = {"workers": 4, "resources": {"requests": {"cpu": "2"}}}
+    run = served(spec=spec, labels={QUEUE_LABEL: "gpus"})
+    asked = with_servers_share(run, reservation(run, children.job(run, 0, one_node=False)))
+    pod = asked["spec"]["template"]["spec"]
+    assert [each["resources"]["requests"] for each in pod["containers"]] == [{"cpu": "2"}, {"cpu": "25m"}]
+    pod["nodeSelector"], asked["metadata"]["uid"] = {"flavor": "a"}, "reservation"
+    server = server_job(run, as_admitted(children.job(run, 0, one_node=False, reserved=True), asked))
+    assert (server["metadata"]["ownerReferences"][0]["uid"], server["spec"]["suspend"]) == (
+        "reservation",
+        False,
+    )
+    pod = server["spec"]["template"]["spec"]
+    assert (pod["nodeSelector"], pod["containers"][0]["resources"]["requests"]) == (
+        {"flavor": "a"},
+        {"cpu": "100m"},
+    )
+
+    alone = server_job(run, children.job(run, 0, one_node=False))  # on a cluster without reservations
+    assert (alone["metadata"]["labels"][QUEUE_LABEL], alone["spec"]["suspend"]) == ("gpus", True)
+
+
+@pytest.mark.parametrize(
+    ("status", "spec", "workers", "goes"),
+    [
+        (RUNNING, {}, WORKERS, False),
+        ({"phase": "Restarting", "attempt": 1}, {}, (), False),
+        (RUNNING, {}, (finished(0), running(1)), False),
+        (RUNNING, {}, (finished(0), finished(1)), True),
+        (RUNNING, {"suspend": True}, WORKERS, False),
+        ({"phase": "Suspended", "attempt": 1}, {"suspend": True}, (), True),
+    ],
+)
+def test_server_outlasts_attempts_and_goes_after_the_last_worker(status, spec, workers, goes):
+    run = served(status, spec)
+    plan = decide_served(run, *workers, jobs=None if workers else [])
+    assert (DeleteJob(job_of_server(run)) in plan.actions) == goes
+
+
+def test_server_that_has_failed_is_replaced_while_training_goes_on():
+    run = served()
+    failed = job_of_server(run, failure=Note(reason="BackoffLimitExceeded"))
+    assert decide_served(run, *WORKERS, server_job=failed, pods=()).actions == [DeleteJob(failed)]
+    plan = decide_served(run, *WORKERS, server_job=None, pods=())
+    assert (plan.actions, plan.status.reason, plan.status.attempt) == ([CreateServer(0)], "Training", 0)
+    assert "starting the server of claim" in plan.status.message
+
+
+@pytest.mark.parametrize(("error", "actions"), [(None, []), ("no answer", [DeleteWorker(SERVER, grace=0)])])
+def test_server_on_a_node_that_is_not_ready_is_moved_only_if_saves_fail(error, actions):
+    beat = Heartbeat(stage="Training", checkpoint=CheckpointState(step=5, error=error))
+    plan = decide_served(served(), *WORKERS, nodes=NODES, heartbeat=beat)
+    assert (plan.actions, plan.status.phase) == (actions, "Running")
+
+
+def test_workers_that_give_up_on_a_moving_claim_use_no_restart():
+    moving = {
+        "pods": (placed(0),),
+        "warnings": {"uid-0-0": Note(reason="Failed", message="Multi-Attach error")},
+    }
+    run = served(spec={"recovery": {"maxRestarts": 0}})
+    ended = exited(0, "StorageFailed", "no answer"), exited(1, "PeerLost")
+    status = decide_served(run, *ended, **moving).status
+    assert (status.attempt, status.restarts, "out-of-service" in status.message) == (1, 0, True)
+    assert decide_served(run, *ended).status.phase == "Failed"
+
+
+def test_no_attempt_starts_while_the_claim_is_tied_to_a_dead_node():
+    stuck = pending(0, unschedulable="0/2 nodes are available: 1 node(s) had volume node affinity conflict.")
+    tied = replace(claim("ReadWriteOnce"), node="node-s")
+    plan = decide_served(
+        served({"phase": "Restarting", "attempt": 1}), jobs=[], pods=(stuck,), claim=tied, nodes=NODES
+    )
+    assert (plan.actions, "is tied to node node-s" in plan.status.message) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("gib", "found", "refusal", "size", "words"),
+    [
+        (12, {}, None, "18Gi", "grows to 18Gi"),
+        (12, {"size": "18Gi"}, None, None, "has asked for 18Gi"),
+        (12, {}, "its class must support resize", None, "cannot grow (its class must support resize)"),
+        (12, {"is_ours": False}, None, None, "give the run 18Gi"),
+        (900, {}, None, None, "at most 1024Gi"),
+    ],
+)
+def test_claim_that_is_too_small_grows_once_or_the_run_says_why_not(gib, found, refusal, size, words):
+    beat = Heartbeat(stage="Training", checkpoint=CheckpointState(needed_bytes=gib * 2**30))
+    small = replace(claim("ReadWriteOnce"), **{"size": "10Gi", "is_ours": True, "version": "7"} | found)
+    plan = decide_served(served(), *WORKERS, heartbeat=beat, claim=small, growth_refusal=refusal)
+    assert (plan.actions, words in plan.status.message) == ([GrowClaim(size, "7")] if size else [], True)
+    [health] = (each for each in plan.status.conditions if each.type == "CheckpointHealthy")
+    assert (health.status, health.reason) == ("False", "ClaimTooSmall")
+
+    grown = served(RUNNING | {"checkpoint": plan.status.checkpoint.to_json()})
+    plan = decide_served(grown, *WORKERS, heartbeat=beat.replace(checkpoint=CheckpointState()), claim=small)
+    assert (plan.actions, "too small" in plan.status.message) == ([], False)
+
+
+def test_finished_run_says_what_it_keeps_and_how_to_free_it():
+    message = decide_served(served(), finished(0), finished(1)).status.message
+    assert "its claim of 10Gi stays" in message
+    assert "`kubectl mnist delete example --files`" in message
