@@ -26,8 +26,9 @@ def patch(run, spec):
 def preempt(run):
     """Suspends the Job and restores its template. The quota is free once it has no active pods."""
     template = {"metadata": {"labels": {"kueue.x-k8s.io/podset": None}}, "spec": {"nodeSelector": None}}
-    patch(run, {"suspend": True, "template": template})
-    until(lambda: not in_queue(run)[0]["status"]["active"], "release of the quota")
+    patch(run, {"suspend": True})
+    patch(run, {"template": template})
+    until(lambda: not in_queue(run)[0]["status"].get("active"), "release of the quota")
     assert {pod["status"]["phase"] for pod in run.pods()} == {"Failed"}
 
 
