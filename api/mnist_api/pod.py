@@ -66,3 +66,16 @@ def by_node_name(operator: str, nodes: Iterable[str]) -> Json:
 def without_preemption(message: str) -> str:
     """The scheduler's count of the nodes that it turned down, without what it tried afterwards."""
     return re.split(r" (?:no new claims|preemption:)", message)[0]
+
+
+def placing_labels(stated: Json) -> set[str]:
+    """Those by which the pods of this spec keep apart, and so would keep another pod off their nodes."""
+    terms = list(stated.get("topologySpreadConstraints", []))
+    for kind in ("podAffinity", "podAntiAffinity"):
+        for rules in stated.get("affinity", {}).get(kind, {}).values():
+            terms += [rule.get("podAffinityTerm", rule) for rule in rules]
+    keys: set[str] = set()
+    for selector in (term.get("labelSelector", {}) for term in terms):
+        keys.update(selector.get("matchLabels", {}))
+        keys.update(each["key"] for each in selector.get("matchExpressions", []))
+    return keys

@@ -15,7 +15,7 @@ def checkpoint_health(status):
 
 
 def saves_fail(status):
-    return checkpoint_health(status)["status"] == "False"
+    return checkpoint_health(status)["reason"] == "SaveFailed"
 
 
 @pytest.fixture

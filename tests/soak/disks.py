@@ -35,9 +35,7 @@ def _slow_down(run, cores=0.15):
 def _saves_again(run):
     """Waits for a checkpoint that was begun from now on."""
     now = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(time.time() + 1))
-    run.wait(
-        lambda each: each["reason"] == "Training" and each.get("checkpoint", {}).get("time", "") > now
-    )
+    run.wait(lambda each: each["reason"] == "Training" and each.get("checkpoint", {}).get("time", "") > now)
     _slow_down(run)
 
 

@@ -1,6 +1,5 @@
 """Turns the generations of work/ on a served claim into the plain folder that a mounted claim has."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -33,7 +32,6 @@ def flatten_work(run: VolumeFolder) -> None:
                     run.write_pieces(f"{WORK_FOLDER}/{name}", stored.content(name))
             for name, entry in reversed(stored.entries.items()):
                 set_mode_and_time(root, name, entry)
-            os.sync()
         for name in run.names(GENERATIONS_FOLDER):  # the newest last, and all before their pieces
             if name.endswith(".json.gz"):
                 run.delete(name)

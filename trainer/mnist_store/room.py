@@ -6,7 +6,7 @@ import os
 import threading
 import time
 
-from mnist_api.names import CHECKPOINTS_FOLDER, WORK_FOLDER
+from mnist_api.names import CHECKPOINTS_FOLDER, GENERATIONS_FOLDER, WORK_FOLDER
 from mnist_store.folder import Folder, StorageError
 from mnist_store.saver import BackgroundSaver, SaverState
 from mnist_store.served import ServedFolder
@@ -54,5 +54,7 @@ class RoomMeter:
         """The checkpoints up to `keep`, one more before the oldest goes, the model, and work/ anew."""
         stored = {name: size for name, size, _ in folder.files(f"{CHECKPOINTS_FOLDER}/")}
         count = max(1, sum(name.endswith(".ckpt") for name in stored))
-        work = sum(size for _, size, _ in folder.files(f"{WORK_FOLDER}/"))
+        work = max(
+            sum(size for _, size, _ in folder.files(f"{each}/")) for each in (WORK_FOLDER, GENERATIONS_FOLDER)
+        )
         return sum(stored.values()) // count * (max(0, self._keep - count) + 2) + work

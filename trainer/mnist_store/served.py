@@ -15,7 +15,7 @@ from mnist_api.model import Json
 from mnist_api.pod import STORAGE_MOUNT
 from mnist_store.folder import Guard, ServerAwayError, Space, StorageError
 from mnist_store.starts import Start, SupersededError
-from mnist_store.wire import VERSION, Wire, proof
+from mnist_store.wire import VERSION, Wire, WireError, proof
 
 _CONNECT_SECONDS = 2
 _ANSWER_SECONDS = 600  # for a server that lives, and syncs or joins a large file
@@ -54,13 +54,13 @@ class _Server:
     def _connect(self) -> Wire:
         """To the pod that last answered, if it still does: a deleted run saves after its Service is gone."""
         if pod := self._pod:
-            with contextlib.suppress(OSError, StorageError):
+            with contextlib.suppress(OSError, WireError, StorageError):
                 return self._greet(pod)
             self._pod = None
         try:
             return self._greet(self._service)
         except OSError as error:
-            raise ConnectionError(error.strerror or str(error)) from None
+            raise WireError(error.strerror or str(error)) from None
 
     def _greet(self, address: tuple[str, int]) -> Wire:
         with contextlib.ExitStack() as on_failure:
@@ -202,7 +202,7 @@ class ServedFolder:
             with _server(self._address, self._token, os.getpid()).connection() as wire:
                 wire.say(verb=verb, folder=self._folder, name=name, arguments=arguments)
                 yield wire
-        except ConnectionError as error:
+        except WireError as error:
             raise ServerAwayError(
                 f"the server of the run's claim does not answer ({error}): see the run's status"
             ) from None

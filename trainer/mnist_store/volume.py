@@ -149,8 +149,6 @@ class VolumeFolder:
     def _explained(self, verb: str, name: str) -> Iterator[None]:
         try:
             yield
-        except ConnectionError:  # of whoever sends or takes the content
-            raise
         except OSError as error:
             fix = _FIXES.get(error.errno or 0, "check the volume")
             message = f"cannot {verb} {self.path / name} ({error.strerror or error}): {fix}"

@@ -22,9 +22,11 @@ def proof(token: str, challenge: str) -> str:
     return hmac.new(token.encode(), challenge.encode(), "sha256").hexdigest()
 
 
-class Wire:
-    """Every failure is a ConnectionError, which no disk raises."""
+class WireError(Exception):
+    """The connection has failed. It is no OSError, which would be taken for a fault of the disk."""
 
+
+class Wire:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -39,11 +41,11 @@ class Wire:
 
     def hear(self, most: int = _LARGEST_FRAME) -> Json:
         if (size := self._length()) > most:
-            raise ConnectionError("the message is too long")
+            raise WireError("the message is too long")
         try:
             return dict(json.loads(self.receive(size)))
         except (ValueError, TypeError):
-            raise ConnectionError("the message cannot be read") from None
+            raise WireError("the message cannot be read") from None
 
     def send_content(self, pieces: Iterable[bytes]) -> None:
         """An empty frame ends it, so that content which is cut off never counts as whole."""
@@ -70,7 +72,7 @@ class Wire:
             while view:  # not sendall, whose timeout is for the whole
                 view = view[self.socket.send(view) :]
         except OSError as error:
-            raise ConnectionError(error.strerror or str(error)) from None
+            raise WireError(error.strerror or str(error)) from None
 
     def receive(self, size: int) -> bytes:
         self.fill(memoryview(content := bytearray(size)))
@@ -80,10 +82,10 @@ class Wire:
         try:
             while buffer:
                 if not (count := self.socket.recv_into(buffer)):
-                    raise ConnectionError("the connection was closed")
+                    raise WireError("the connection was closed")
                 buffer = buffer[count:]
         except OSError as error:
-            raise ConnectionError(error.strerror or str(error)) from None
+            raise WireError(error.strerror or str(error)) from None
 
     def _length(self) -> int:
         return int.from_bytes(self.receive(4))

@@ -25,7 +25,7 @@ from mnist_store.folder import Guard, StorageError
 from mnist_store.plain_work import flatten_work, mark_as_served
 from mnist_store.starts import Start, SupersededError, require_newest
 from mnist_store.volume import VolumeFolder
-from mnist_store.wire import BLOCK_BYTES, VERSION, Wire, proof
+from mnist_store.wire import BLOCK_BYTES, VERSION, Wire, WireError, proof
 from mnist_store.work_files import parents_of
 from mnist_supervisor.events import wait_until
 from mnist_supervisor.folder.work_undo import close_journal, journals_beside, whole_work
@@ -59,7 +59,7 @@ class _Conversation(socketserver.BaseRequestHandler):
                 self.server.workers.add(wire)
                 while True:
                     self._answer(**wire.hear())
-        except ConnectionError:
+        except WireError:
             pass
         finally:
             self.server.workers.discard(wire)
@@ -115,7 +115,7 @@ class _Conversation(socketserver.BaseRequestHandler):
             with contextlib.suppress(OSError):
                 if not size or self._wire.socket.sendfile(found[1], start, size) == size:
                     return None
-        raise ConnectionError("the file was not sent whole")
+        raise WireError("the file was not sent whole")
 
     def _list(self, folder: VolumeFolder, subfolder: str) -> Json:
         with self.server.reshaping:  # a new start must not go on from a generation that is being removed

@@ -11,6 +11,7 @@ from mnist_api.pod import (
     POD_SECURITY,
     STORAGE_MOUNT,
     by_node_name,
+    placing_labels,
     s3_variables,
     trainer_among,
 )
@@ -64,7 +65,7 @@ def pod_manifest(name: str, access: StorageAccess, holder: Pod | None, *, avoid:
         "volumes": volumes,
         **_placement(access, stated, holder, avoid),
     }
-    metadata = _metadata(name, template.get("metadata") or {}, _placing_labels(stated))
+    metadata = _metadata(name, template.get("metadata") or {}, placing_labels(stated))
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
@@ -101,19 +102,6 @@ def _volumes(access: StorageAccess, stated: Json, trainer: Json) -> tuple[list[J
         volumes += files.values()
         mounts += [each for each in trainer.get("volumeMounts") or [] if each["name"] in files]
     return volumes, mounts
-
-
-def _placing_labels(stated: Json) -> set[str]:
-    """Those by which workers keep apart, which would also keep this pod from the claim's node."""
-    terms = list(stated.get("topologySpreadConstraints", []))
-    for kind in ("podAffinity", "podAntiAffinity"):
-        for rules in stated.get("affinity", {}).get(kind, {}).values():
-            terms += [rule.get("podAffinityTerm", rule) for rule in rules]
-    keys: set[str] = set()
-    for selector in (term.get("labelSelector", {}) for term in terms):
-        keys.update(selector.get("matchLabels", {}))
-        keys.update(each["key"] for each in selector.get("matchExpressions", []))
-    return keys
 
 
 def _metadata(name: str, stated: Json, placing: set[str]) -> Json:

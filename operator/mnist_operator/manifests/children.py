@@ -109,13 +109,19 @@ def server_service(training: Training) -> Json:
 
 
 def server_policy(training: Training) -> Json:
-    workers = {"podSelector": {"matchLabels": {UID_LABEL: training.uid}}}
+    """Workers with hostNetwork have their nodes' addresses, so then only the token keeps others out."""
+    stated = (training.spec.pod_template or {}).get("spec")
+    on_hosts = isinstance(stated, dict) and stated.get("hostNetwork")
+    sources = {} if on_hosts else {"from": [{"podSelector": {"matchLabels": {UID_LABEL: training.uid}}}]}
     spec = {
         "podSelector": {"matchLabels": {UID_LABEL: training.server_labels[UID_LABEL]}},
         "policyTypes": ["Ingress"],
-        "ingress": [{"from": [workers], "ports": [{"port": SERVER_PORT}]}],
+        "ingress": [sources | {"ports": [{"port": SERVER_PORT}]}],
     }
-    identity = {"name": training.server_name, "labels": training.server_labels}
+    identity = {
+        "name": training.server_name + ("-open" if on_hosts else ""),
+        "labels": training.server_labels,
+    }
     return _child(training, "networking.k8s.io/v1", "NetworkPolicy", spec, **identity)
 
 

@@ -10,6 +10,7 @@ from mnist_api.pod import (
     STORAGE_MOUNT,
     field_variable,
     literal,
+    placing_labels,
     secret_variable,
     trainer_among,
 )
@@ -53,7 +54,8 @@ def server_job(training: Training, workers_job: Json) -> Json:
         "ownerReferences": theirs["ownerReferences"],
     }
     marks = {
-        "labels": labels
+        "labels": _users_labels(training, workers_job["spec"]["template"])
+        | labels
         | {
             _CLAIM_LABEL: names.name_label(training.claim_name or ""),
             "app.kubernetes.io/component": "claim-server",
@@ -86,6 +88,13 @@ def with_servers_share(training: Training, reservation: Json) -> Json:
         "securityContext": CONTAINER_SECURITY,
     }
     return merge(reservation, {"spec": {"template": {"spec": {"containers": [share]}}}})
+
+
+def _users_labels(training: Training, template: Json) -> dict[str, str]:
+    """Those of podTemplate, which the cluster's rules or its bills may go by."""
+    stated = ((training.spec.pod_template or {}).get("metadata") or {}).get("labels") or {}
+    labels, placing = template["metadata"]["labels"], placing_labels(template["spec"])
+    return {key: labels[key] for key in stated if key in labels and key not in placing and "kueue" not in key}
 
 
 def _pod(training: Training, workers: Json, *, counted: bool) -> Json:

@@ -229,3 +229,15 @@ def test_finished_run_says_what_it_keeps_and_how_to_free_it():
     message = decide_served(served(), finished(0), finished(1)).status.message
     assert "its claim of 10Gi stays" in message
     assert "`kubectl mnist delete example --files`" in message
+
+
+def test_server_has_the_users_labels_but_none_that_keep_pods_apart_and_admits_workers_on_hosts():
+    apart = [{"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"role": "trainer"}}}]
+    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": apart}}
+    labels = {"team": "vision", "role": "trainer"}
+    template = {"metadata": {"labels": labels}, "spec": {"affinity": affinity, "hostNetwork": True}}
+    run = served(spec={"podTemplate": template})
+    pod = server_job(run, children.job(run, 0, one_node=False))["spec"]["template"]
+    assert (pod["metadata"]["labels"].keys() & labels, "hostNetwork" in pod["spec"]) == ({"team"}, False)
+    rules = [children.server_policy(each)["spec"]["ingress"][0] for each in (served(), run)]
+    assert ["from" in rule for rule in rules] == [True, False]
