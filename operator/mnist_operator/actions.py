@@ -19,7 +19,7 @@ class StartAttempt:
 
 @dataclass(frozen=True)
 class ReportToQueue:
-    """Writes the counts of pods that the Job controller would."""
+    """Writes the status that the Job controller would."""
 
     reservation: Reservation
     active: int

@@ -84,11 +84,8 @@ class Executor:
         match action:
             case actions.StartAttempt():
                 await self._start(training, action, now)
-            case actions.ReportToQueue(held, active, ready):
-                counts = {"status": {"active": active, "ready": ready}}
-                path = f"{held.name}/status"
-                if written := await self._cluster.patch(ApiKind.JOB, training.namespace, path, counts):
-                    self._cache.put(ApiKind.JOB, written)
+            case actions.ReportToQueue():
+                await self._report(training, action)
             case actions.CreateClaim():
                 await self._claim(training)
             case actions.GrowClaim():
@@ -108,6 +105,13 @@ class Executor:
                 await self._cluster.delete(ApiKind.POD, training.namespace, pod.name, pod.uid, grace=grace)
             case actions.DeleteJob(job):
                 await self._cluster.delete(ApiKind.JOB, training.namespace, job.name, job.uid)
+
+    async def _report(self, training: Training, report: actions.ReportToQueue) -> None:
+        suspended = {"type": "Suspended", "status": str(not report.reservation.admitted)}
+        patch = {"status": {"active": report.active, "ready": report.ready, "conditions": [suspended]}}
+        path = f"{report.reservation.name}/status"
+        if written := await self._cluster.patch(ApiKind.JOB, training.namespace, path, patch):
+            self._cache.put(ApiKind.JOB, written)
 
     async def _halt(self, training: Training, worker: WorkerPod, now: datetime) -> None:
         # The kubelet ends a pod that is past its deadline as gently as a deleted one.

@@ -364,6 +364,8 @@ class Reservation:
     active: int = 0
     ready: int = 0
     """The pods that it reports to the queue."""
+    is_marked: bool = True
+    """Its Suspended condition is up to date. Early releases of Kubernetes 1.36 allow no admission before."""
     defaults: str | None = None
     deleting: bool = False
 
@@ -381,6 +383,7 @@ class Reservation:
             admitted=not job["spec"].get("suspend"),
             active=status.get("active", 0),
             ready=status.get("ready", 0),
+            is_marked=bool(_true(_conditions(job), "Suspended")) == bool(job["spec"].get("suspend")),
             defaults=metadata["annotations"].get(DEFAULTS_ANNOTATION),
             deleting="deletionTimestamp" in metadata,
         )

@@ -38,6 +38,8 @@ def admit(run, attempt, **fields):
     [job] = in_queue(run)
     assert (job["metadata"]["labels"][QUEUE_LABEL], job["spec"]["suspend"]) == ("gpus", True)
     assert not run.pods(attempt)
+    marked = "wait", "--for=condition=Suspended", f"job/{job['metadata']['name']}"
+    run.namespace.kubectl(*marked)
     template = {
         "metadata": {"labels": {"kueue.x-k8s.io/podset": "main"}},
         "spec": {"nodeSelector": {"kubernetes.io/hostname": NODES[0]}},

@@ -56,7 +56,7 @@ def keep_reservations(training: Training, status: Status, observed: Observed, no
         ready = active if each.admitted and status.phase == "Running" else 0
         if each is not held and not in_use:
             actions.append(DeleteJob(each))
-        elif (active, ready) != (each.active, each.ready):
+        elif (active, ready) != (each.active, each.ready) or not each.is_marked:
             actions.append(ReportToQueue(each, active, ready))
     return actions
 
