@@ -98,6 +98,7 @@ def ip(pod, *args):
 def drop_packets(pod, peer):
     """Silently, as a failed switch would: frames go to a hardware address that nobody has."""
     nobody = "02:00:00:00:00:99"
+    ip(pod, "route", "replace", peer["status"]["podIP"], "dev", "eth0")  # also if it is on another node
     ip(
         pod,
         "neighbour",
