@@ -98,12 +98,15 @@ def _users_labels(training: Training, template: Json) -> dict[str, str]:
 
 
 def _pod(training: Training, workers: Json, *, counted: bool) -> Json:
-    # Runs that share the claim have their servers on one node.
+    # Runs that share the claim need their servers on one node. If that were required, one that replaces
+    # an evicted server would wait for minutes: the scheduler does not try again when the old pod goes.
     claim = {"matchLabels": {_CLAIM_LABEL: names.name_label(training.claim_name or "")}}
-    together = [{"labelSelector": claim, "topologyKey": "kubernetes.io/hostname"}]
+    together = {"labelSelector": claim, "topologyKey": "kubernetes.io/hostname"}
     affinity = {
         "nodeAffinity": workers.get("affinity", {}).get("nodeAffinity"),
-        "podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": together},
+        "podAffinity": {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": together}]
+        },
     }
     return {
         **{key: workers[key] for key in _AS_THE_WORKERS if key in workers},

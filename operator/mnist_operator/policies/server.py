@@ -116,8 +116,6 @@ def _of_unplaced(
     count = without_preemption(pod.unschedulable or "").rstrip(". ")
     if not count or "PersistentVolumeClaims" in count:
         return placement.unbound(training, observed, now)
-    if any(each.deleted_by and not each.ended for each in observed.servers):  # it waits for that one
-        return None
     home = observed.claim.node if observed.claim else None
     if home and VOLUME_ELSEWHERE.search(count) and observed.is_down(home):
         fix = f"bring the node back; so that a run can leave a dead node, {claims.SHARE}"
