@@ -36,13 +36,23 @@ class _Loss(NamedTuple):
 def rows() -> Iterator[Row]:
     namespace = Namespace(f"bench-{secrets.token_hex(3)}")
     try:
-        repeats = [
-            [_power_loss(namespace.run(f"run-{number}-{worker}", _SPEC), worker) for worker in (0, 1)]
-            for number in range(REPEATS)
-        ]
-        restarts = _without_api_server(namespace.run("steady", _SPEC))
+        yield from _power_losses(namespace)
+        yield Row(
+            what="Restarts after a minute without the API server",
+            value=_without_api_server(namespace.run("steady", _SPEC)),
+            unit="",
+            at_most=0,
+            detail="a worker was also cut off, from the last 10 s until the status said so",
+        )
     finally:
         namespace.close()
+
+
+def _power_losses(namespace: Namespace) -> Iterator[Row]:
+    repeats = [
+        [_power_loss(namespace.run(f"run-{number}-{worker}", _SPEC), worker) for worker in (0, 1)]
+        for number in range(REPEATS)
+    ]
     for worker, (stepped, named, given_up, had_leader) in enumerate(np.transpose(repeats, (1, 2, 0))):
         yield Row.of_repeats(
             stepped,
@@ -52,13 +62,6 @@ def rows() -> Iterator[Row]:
             detail=f"status names the node after {np.median(named):.0f} s, and gives it up after "
             f"{np.median(given_up):.0f} s; the leading operator was on it in {had_leader.sum():.0f} of them",
         )
-    yield Row.of_repeats(
-        [restarts],
-        what="Restarts after a minute without the API server",
-        unit="",
-        at_most=0,
-        detail="the workers were also cut off from each other for its last 10 s",
-    )
 
 
 def _power_loss(run: Run, worker: int) -> _Loss:
