@@ -23,23 +23,16 @@ _RELEASE = (
 
 
 def keep_server(training: Training, status: Status, observed: Observed, now: datetime) -> list[Action]:
-    # Only once its pod is gone does Kubernetes begin to take the volume from a lost node.
+    # Only once its pod is gone does Kubernetes begin to take the volume from a lost node. If the node has
+    # only lost the control plane, the workers meanwhile go on using the old pod, by its own address.
     actions: list[Action] = [
-        DeleteWorker(pod, grace=0) for pod in observed.servers if _is_lost(pod, status, observed, now)
+        DeleteWorker(pod, grace=0) for pod in observed.servers if liveness.on_down_node(pod, observed, now)
     ]
     if (job := observed.server_job) is None:
         current = None if status.finished else observed.job(status.attempt)
         is_missed = training.is_served and current and not current.queued and current.shape == training.shape
         return [*actions, CreateServer(status.attempt)] if is_missed else actions
     return [*actions, DeleteJob(job)] if _has_to_go(training, status, job, observed, now) else actions
-
-
-def _is_lost(pod: WorkerPod, status: Status, observed: Observed, now: datetime) -> bool:
-    """A node that has only lost the control plane serves on, which a move would interrupt for minutes."""
-    serves = status.reason == Reason.TRAINING and not (status.checkpoint and status.checkpoint.error)
-    return liveness.on_down_node(pod, observed, now) and not (
-        serves and pod.started_at and not pod.deleted_by
-    )
 
 
 def _has_to_go(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> bool:

@@ -174,11 +174,9 @@ def test_server_that_has_failed_is_replaced_while_training_goes_on():
     assert "starting the server of claim" in plan.status.message
 
 
-@pytest.mark.parametrize(("error", "actions"), [(None, []), ("no answer", [DeleteWorker(SERVER, grace=0)])])
-def test_server_on_a_node_that_is_not_ready_is_moved_only_if_saves_fail(error, actions):
-    beat = Heartbeat(stage="Training", checkpoint=CheckpointState(step=5, error=error))
-    plan = decide_served(served(), *WORKERS, nodes=NODES, heartbeat=beat)
-    assert (plan.actions, plan.status.phase) == (actions, "Running")
+def test_server_on_a_node_that_is_not_ready_is_moved_even_if_no_save_has_failed():
+    plan = decide_served(served(), *WORKERS, nodes=NODES, heartbeat=Heartbeat(stage="Preparing"))
+    assert (plan.actions, plan.status.phase) == ([DeleteWorker(SERVER, grace=0)], "Running")
 
 
 def test_workers_that_give_up_on_a_moving_claim_use_no_restart():
