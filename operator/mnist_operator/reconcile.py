@@ -160,7 +160,8 @@ class Reconciler:
 
     async def _newest_warning(self, namespace: str, uid: str) -> Note | None:
         pages = self._cluster.pages(ApiKind.EVENT, namespace, fieldSelector=f"involvedObject.uid={uid}")
-        events = [event async for page in pages for event in page["items"]]
+        # The scheduler may write its Event after the failure to attach a volume that followed.
+        events = [each async for page in pages for each in page["items"] if each.get("reason") != "Scheduled"]
         newest = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default=None)
         return Note.of(newest) if newest and newest.get("reason") in WARNING_EVENTS else None
 
