@@ -43,14 +43,19 @@ class _Run:
         every = map(json.loads, re.findall(r'\{"event.*\}', self._log.read_text()))
         return [each for each in every if each["event"] == name]
 
-    def await_event(self, name: str, count: int) -> dict:
+    def await_more(self, name: str, count: int) -> None:
+        self.await_event(name, count, since=time.time())
+
+    def await_event(self, name: str, count: int, since: float = 0) -> dict:
         """Until both ranks have told of it so many times. Returns the later one's."""
-        while len(found := self.events(name)) < 2 * count:
-            if all(each.poll() is not None for each in self._processes) and found == self.events(name):
+        while True:
+            has_ended = all(each.poll() is not None for each in self._processes)
+            if len(found := [each for each in self.events(name) if each["time"] > since]) >= 2 * count:
+                return found[2 * count - 1] if count else {}
+            if has_ended:
                 raise RuntimeError(f"it ended before {name!r}:\n{self._log.read_text()[-3000:]}")
             self.peak_bytes = max(self.peak_bytes, sum(map(_own_memory, self._family())))
             time.sleep(0.1)
-        return found[2 * count - 1]
 
     def slower_rank(self, name: str) -> list[float]:
         seconds = [each["seconds"] for each in self.events(name)]
@@ -97,22 +102,15 @@ def _ours(folder: Path, flags: list[str]) -> contextlib.closing[_Run]:
     """With a checkpoint after every step."""
     own = ["--gpus-per-worker=0", "--workers=2", "--output=run", f"--max-restarts={_RESTARTS}"]
     own += ["--checkpoint-every-steps=1", "--checkpoint-every-seconds=0"]
-    command = [sys.executable, "-m", "mnist_trainer", *own, "--", *_SCRIPT, "--saver=steps", "--saves=100"]
+    command = [sys.executable, "-m", "mnist_trainer", *own, "--", *_SCRIPT, "--saver=steps"]
     return contextlib.closing(_Run(folder, ([*command, *flags], {})))
 
 
 def _restart_seconds(run: _Run, since: float, start: int) -> tuple[float, float]:
     """Until the first step of the `start`-th start begins, and until it ends. Without building the model."""
     built = run.await_event("built", start)
-    earlier = [len([each for each in run.events(name) if each["time"] < built["time"]]) for name in _STEP]
-    moments = []
-    for name, count in zip(_STEP, earlier, strict=True):
-        run.await_event(name, (count + 3) // 2)
-        moments.append(run.events(name)[count + 1]["time"] - since - built["seconds"])
-    return moments[0], moments[1]
-
-
-_STEP = "step begins", "step ends"
+    began, ended = (run.await_event(name, 1, built["time"] - built["seconds"]) for name in ("step begins", "step ends"))
+    return began["time"] - since - built["seconds"], ended["time"] - since - built["seconds"]
 
 
 def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
@@ -129,8 +127,8 @@ def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
         ours.await_event("saved", _SAVES)
         saves, peak_bytes = ours.slower_rank("saved"), ours.peak_bytes
         for start in range(2, 2 + _RESTARTS):
-            ours.await_event("step ends", len(ours.events("step ends")) // 2 + (1 if start == 2 else 3))
-            ours.await_event("step begins", len(ours.events("step ends")) // 2 + 1)
+            ours.await_more("saved", 0 if start == 2 else 2)
+            ours.await_more("step begins", 1)
             killed = time.time()
             os.kill(ours.events("built")[-1]["pid"], signal.SIGKILL)
             warm.append(_restart_seconds(ours, killed, start))
@@ -168,7 +166,7 @@ def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
 def _frozen(flags: list[str], folder: Path) -> Iterator[Row]:
     with _ours(folder, [*flags, "--frozen=0.9"]) as ours:
         while len(saved := sorted(folder.glob("run/checkpoints/*/*.ckpt"))) < 2:
-            ours.await_event("step ends", len(ours.events("step ends")) // 2 + 1)
+            ours.await_more("step ends", 1)
         files = [[each.stat() for each in path.parent.glob(f"{path.stem}.*")] for path in saved[:2]]
     first, later = ({each.st_ino: each.st_size for each in own} for own in files)
     written = sum(size for inode, size in later.items() if inode not in first)

@@ -23,14 +23,17 @@ OPERATOR_PERMISSIONS = {
     ("training.mnist.dev", "mnisttrainings/status"): {"update"},
     ("training.mnist.dev", "mnisttrainings/finalizers"): {"update"},
     ("batch", "jobs"): {"get", "list", "watch", "create", "delete"},
+    ("batch", "jobs/status"): {"patch"},
+    ("resource.k8s.io", "resourceclaimtemplates"): {"get", "create"},
     ("", "pods"): {"list", "watch", "patch", "delete"},
     ("", "services"): {"get", "create"},
-    ("", "persistentvolumeclaims"): {"get", "create"},
+    ("", "persistentvolumeclaims"): {"get", "create", "patch"},
+    ("", "secrets"): {"create"},
     ("networking.k8s.io", "networkpolicies"): {"get", "create"},
     ("", "events"): {"list", "create"},
     ("kueue.x-k8s.io", "workloads"): {"list"},
 }
-NODE_PERMISSIONS = {("", "nodes"): {"get", "list", "watch"}}
+NODE_PERMISSIONS = {("", "nodes"): {"get", "list", "watch"}, ("coordination.k8s.io", "leases"): {"get"}}
 LEASE_PERMISSIONS = {("coordination.k8s.io", "leases"): {"get", "create", "update"}}
 
 
@@ -204,6 +207,11 @@ def test_network_policy_admits_the_operator_and_monitoring(monkeypatch: pytest.M
     assert operator_settings({"networkPolicy": {"enabled": False}}, monkeypatch).network_policy is None
 
 
+def test_with_no_values_each_run_gets_a_claim_of_the_default_class(monkeypatch):
+    template = operator_settings({}, monkeypatch).defaults.storage.claim_template
+    assert (template.size, template.storage_class_name, template.when_deleted) == ("10Gi", None, "Retain")
+
+
 @pytest.mark.parametrize(
     "storage",
     [
@@ -224,6 +232,7 @@ def test_operator_reads_the_defaults_as_they_were_set(storage: Json, monkeypatch
         "podSecurityContext": POD_SECURITY | {"runAsUser": 1000710000, "runAsGroup": 0},
         "gpu": {
             "resourceName": "nvidia.com/mig-1g.10gb",
+            "deviceClass": "mig.nvidia.com",
             "nodeSelector": {"pool": "gpu"},
             "tolerations": [{"key": "pool", "operator": "Exists"}],
             "runtimeClassName": "nvidia",

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import nn
 
 _LAYER_BYTES = 4 * 2048 * 2048
-_PAUSE_SECONDS = 3  # after each save, as they are far apart in a real run
+_PAUSE_SECONDS = 1  # after each save is stored, as they are far apart in a real run
 
 
 def tell(event, **figures):
@@ -52,13 +52,16 @@ def train(model, optimizer):
     tell("step ends")
 
 
-def with_steps(model, optimizer, flags):
+def with_steps(model, optimizer, _):
     import mnist_runtime as run
+    from mnist_runtime import session
 
     began = None
-    for _ in run.steps(range(1000), max_steps=flags.saves + 3):
+    for _ in run.steps(range(1000), state={"began": None}):
         if began:
             tell("saved", seconds=time.perf_counter() - began)
+            while session.attached.shared.saves_ended < session.attached.shared.saves_begun:
+                time.sleep(0.05)
             time.sleep(_PAUSE_SECONDS)
         train(model, optimizer)
         began = time.perf_counter()
@@ -78,6 +81,7 @@ def with_async_save(model, optimizer, flags):
         saving = async_save(state(), checkpoint_id=f"{flags.folder}/async", async_stager=stager)
         tell("saved", seconds=time.perf_counter() - began)
         saving.result()
+        time.sleep(_PAUSE_SECONDS)
     tell("saves are over")
     stager.close()
     moments = (each for own in optimizer.state.values() for each in own.values())
@@ -107,7 +111,7 @@ def main():
     parser.add_argument("--gigabytes", type=float, required=True, help="of each rank's state")
     parser.add_argument("--frozen", type=float, default=0, help="a share of that")
     parser.add_argument("--fsdp", action="store_true")
-    parser.add_argument("--saves", type=int, required=True)
+    parser.add_argument("--saves", type=int)
     parser.add_argument("--folder")
     flags = parser.parse_args()
     dist.init_process_group("gloo")

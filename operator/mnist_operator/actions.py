@@ -2,20 +2,47 @@
 
 from dataclasses import dataclass
 
-from mnist_operator.observed import Job, WorkerPod
+from mnist_operator.observed import Job, Reservation, WorkerPod
 
 
 @dataclass(frozen=True)
 class StartAttempt:
-    """Creates the attempt's Job, after whatever else it needs and lacks."""
+    """Creates the attempt's Job, after whatever else it needs and lacks.
+
+    For a run that names a queue and has no `reservation`, it creates one in place of that Job.
+    """
 
     attempt: int
     one_node: bool
+    reservation: Reservation | None = None
+
+
+@dataclass(frozen=True)
+class ReportToQueue:
+    """Writes the status that the Job controller would."""
+
+    reservation: Reservation
+    active: int
+    ready: int
 
 
 @dataclass(frozen=True)
 class CreateClaim:
     """Ahead of the first attempt, which would otherwise do it."""
+
+
+@dataclass(frozen=True)
+class GrowClaim:
+    size: str
+    version: str
+    """The claim's, so that a larger request of the user's is never undone."""
+
+
+@dataclass(frozen=True)
+class CreateServer:
+    """For the claim, beside this attempt's Job."""
+
+    attempt: int
 
 
 @dataclass(frozen=True)
@@ -42,7 +69,17 @@ class DeleteWorker:
 
 @dataclass(frozen=True)
 class DeleteJob:
-    job: Job
+    job: Job | Reservation
 
 
-Action = StartAttempt | CreateClaim | CreateSpares | HaltWorker | DeleteWorker | DeleteJob
+Action = (
+    StartAttempt
+    | ReportToQueue
+    | CreateClaim
+    | GrowClaim
+    | CreateServer
+    | CreateSpares
+    | HaltWorker
+    | DeleteWorker
+    | DeleteJob
+)

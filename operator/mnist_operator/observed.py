@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Self, TypeVar
 
 from mnist_api.model import Json, Record
-from mnist_api.names import ATTEMPT_LABEL, GROUP, INDEX_ANNOTATION, SPARE_LABEL
+from mnist_api.names import ATTEMPT_LABEL, GROUP, INDEX_ANNOTATION, KIND, SERVED_LABEL, SPARE_LABEL, UID_LABEL
 from mnist_api.pod import SELECTED_NODE_ANNOTATION, trainer_among
 from mnist_api.reasons import Reason
 from mnist_api.worker import Heartbeat, Report, one_line
@@ -17,6 +17,9 @@ SHAPE_ANNOTATION = f"{GROUP}/shape"
 DEFAULTS_ANNOTATION = f"{GROUP}/defaults"
 AWAY_FROM_ANNOTATION = f"{GROUP}/away-from"
 HALTED_ANNOTATION = f"{GROUP}/halted-at"
+REQUEST_ANNOTATION = f"{GROUP}/queue-request"
+RESERVATION_LABEL = f"{GROUP}/reservation"
+NO_DEVICES = "cannot allocate all claims"
 # How long after its grace period a working kubelet may take to say that a pod has ended.
 _KUBELET_LAG = timedelta(seconds=10)
 _LONGEST_GRACE = 10**9  # a date cannot hold every int64
@@ -63,6 +66,14 @@ def _at(resource: Json, *path: str) -> Json:
 def _controller(resource: Json) -> Json:
     owners = resource["metadata"].get("ownerReferences") or []
     return next((owner for owner in owners if owner.get("controller")), {})
+
+
+def _run_uid(job: Json) -> str:
+    """The run is the Job's controller, or under a reservation its other owner."""
+    if _controller(job) and _controller(job).get("kind") != "Job":
+        return str(_controller(job).get("uid", ""))
+    owners = job["metadata"].get("ownerReferences") or []
+    return next((owner["uid"] for owner in owners if owner.get("kind") == KIND), "")
 
 
 def _conditions(resource: Json) -> dict[str, Json]:
@@ -171,7 +182,8 @@ class WorkerPod:
     @property
     def lacks_room(self) -> bool:
         """It waits for resources that other pods may be holding, not for a label or a volume."""
-        return "Insufficient" in (self.unschedulable or "") and not self.deleted_by
+        count = self.unschedulable or ""
+        return ("Insufficient" in count or NO_DEVICES in count) and not self.deleted_by
 
     @property
     def done(self) -> bool:
@@ -319,7 +331,7 @@ class Job:
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
-            owner_uid=_controller(job).get("uid", ""),
+            owner_uid=_run_uid(job),
             attempt=int(metadata["labels"][ATTEMPT_LABEL]),
             size=job["spec"]["completions"],
             shape=metadata["annotations"][SHAPE_ANNOTATION],
@@ -333,6 +345,47 @@ class Job:
             failure=Note.of(_true(conditions, "FailureTarget") or _true(conditions, "Failed")),
             spare=SPARE_LABEL in metadata["labels"],
             away_from=tuple(metadata["annotations"].get(AWAY_FROM_ANNOTATION, "").split()),
+        )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Reservation:
+    """The Job without pods that stands for a run in its queue. See policies/queue.py."""
+
+    name: str
+    uid: str
+    owner_uid: str
+    shape: str
+    request: str
+    created: datetime
+    size: int
+    """The workers that it asks for, or that the queue has admitted."""
+    admitted: bool = False
+    active: int = 0
+    ready: int = 0
+    """The pods that it reports to the queue."""
+    is_marked: bool = True
+    """Its Suspended condition is up to date. Early releases of Kubernetes 1.36 allow no admission before."""
+    defaults: str | None = None
+    deleting: bool = False
+
+    @classmethod
+    def parse(cls, job: Json) -> Self:
+        metadata, status = job["metadata"], _at(job, "status")
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            owner_uid=_run_uid(job),
+            shape=metadata["annotations"][SHAPE_ANNOTATION],
+            request=metadata["annotations"][REQUEST_ANNOTATION],
+            created=_created(job),
+            size=job["spec"]["parallelism"],
+            admitted=not job["spec"].get("suspend"),
+            active=status.get("active", 0),
+            ready=status.get("ready", 0),
+            is_marked=bool(_true(_conditions(job), "Suspended")) == bool(job["spec"].get("suspend")),
+            defaults=metadata["annotations"].get(DEFAULTS_ANNOTATION),
+            deleting="deletionTimestamp" in metadata,
         )
 
 
@@ -351,6 +404,13 @@ class Claim:
     deleting: bool = False
     node: str | None = None
     """The node for which its volume was made."""
+    size: str = "0"
+    """What it has asked for."""
+    version: str = ""
+    has_class: bool = True
+    is_ours: bool = False
+    """The operator has made it, for this run or another."""
+    may_be_served: bool = False
 
     @classmethod
     def parse(cls, claim: Json) -> Self:
@@ -361,6 +421,11 @@ class Claim:
             access_modes=tuple(claim["spec"].get("accessModes") or ()),
             deleting="deletionTimestamp" in claim["metadata"],
             node=_at(claim, "metadata", "annotations").get(SELECTED_NODE_ANNOTATION),
+            size=claim["spec"]["resources"]["requests"]["storage"],
+            version=claim["metadata"]["resourceVersion"],
+            has_class="storageClassName" in claim["spec"],
+            is_ours=UID_LABEL in _at(claim, "metadata", "labels"),
+            may_be_served=_at(claim, "metadata", "labels").get(SERVED_LABEL) == "true",
         )
 
 
@@ -391,10 +456,20 @@ class Workload:
     name: str
     active: bool
     evicted: Note | None = None
+    obstacle: str | None = None
+    """Why it has no quota, or which admission check it waits for."""
 
     @classmethod
     def parse(cls, workload: Json) -> Self:
+        quota = _conditions(workload).get("QuotaReserved", {})
+        obstacles = [quota.get("message")] if quota.get("status") == "False" else []
+        obstacles += [
+            f"admission check {check['name']}: {check.get('message') or check['state']}"
+            for check in _at(workload, "status").get("admissionChecks") or []
+            if check["state"] != "Ready"
+        ]
         return cls(
+            obstacle=one_line(next(filter(None, obstacles), ""), 600) or None,
             name=workload["metadata"]["name"],
             active=workload["spec"].get("active") is not False,
             evicted=Note.of(_true(_conditions(workload), "Evicted")),
@@ -414,9 +489,15 @@ class Rival:
 class Observed:
     jobs: tuple[Job, ...] = ()
     workers: tuple[WorkerPod, ...] = ()
+    reservations: tuple[Reservation, ...] = ()
     spare_jobs: tuple[Job, ...] = ()
     spares: tuple[WorkerPod, ...] = ()
+    server_job: Job | None = None
+    servers: tuple[WorkerPod, ...] = ()
+    """The pods that serve the claim or did so. See policies/server.py."""
     claim: Claim | None = None
+    growth_refusal: str | None = None
+    """Why the API server has lately refused to let the claim grow."""
     heartbeat: Heartbeat | None = None
     """From worker 0 of the current attempt."""
     unreachable: bool = False
@@ -428,6 +509,10 @@ class Observed:
     """Some worker of this attempt has answered the operator."""
     nodes: Mapping[str, NodeState] | None = None
     """All of the cluster's, if the operator may read them."""
+    overdue: frozenset[str] = frozenset()
+    """Of the nodes that are in doubt, those that have missed the renewal of their Lease."""
+    recheck_at: datetime | None = None
+    """When that may next change."""
     workload: Workload | None = None
     """That of a Job which the queue holds back."""
     warnings: dict[str, Note] = field(default_factory=dict)

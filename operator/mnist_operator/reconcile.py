@@ -1,6 +1,6 @@
 """One pass over one run: observe, plan, write the status, act."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -11,9 +11,10 @@ from mnist_operator.cluster import ApiError, ApiKind, Cluster
 from mnist_operator.executor import Executor, RefusedError
 from mnist_operator.heartbeats import Heartbeats
 from mnist_operator.listing import list_run, read_run, read_workload
+from mnist_operator.node_leases import NodeLeases
 from mnist_operator.observed import Claim, Note, Observed, WorkerPod
 from mnist_operator.plan import Plan, plan
-from mnist_operator.policies import claims, liveness, queue
+from mnist_operator.policies import claims, expansion, liveness, queue, server
 from mnist_operator.policies.diagnosis import WARNING_EVENTS, stuck_objects
 from mnist_operator.settings import ChartSettings
 from mnist_operator.status import ends_attempt
@@ -34,7 +35,8 @@ class Reconciler:
         clock: Callable[[], datetime] = lambda: datetime.now(UTC),
     ) -> None:
         self._cluster, self._cache, self._heartbeats, self._clock = cluster, cache, heartbeats, clock
-        self._executor = Executor(cluster, cache, settings)
+        self._leases = NodeLeases(cluster)
+        self._executor = Executor(cluster, cache, settings, self._leases)
         self._refusals: dict[str, tuple[str, datetime]] = {}
         self._polling: set[str] = set()
         self._begun: set[str] = set()
@@ -86,7 +88,7 @@ class Reconciler:
             return False
         try:
             for action in decided.actions:
-                await self._executor.act(training, action, self._clock())
+                await self._executor.act(replace(training, status=decided.status), action, self._clock())
         except (ApiError, RefusedError):  # the usual way meets it again, and says so in status
             return False
         return True
@@ -96,7 +98,7 @@ class Reconciler:
             return None
         refusal, _ = self._refusals.get(run, (None, None))
         observed = replace(self._cache.observe(training), refusal=refusal)
-        if first := observed.job(0):
+        if first := observed.job(0) or next(iter(observed.reservations), None):
             training = training.as_started(first.defaults)
         observed = await self._with_unwatched(training, observed)
         return training, plan(training, observed, self._clock())
@@ -106,25 +108,42 @@ class Reconciler:
         status = training.status
         current = [] if status.finished else observed.workers_of(status.attempt)
         observed = self._with_heartbeats(training.uid, current, observed)
+        if doubted := {each.node or "" for each in liveness.in_doubt(status, observed, self._clock())}:
+            overdue, recheck_at = await self._leases.check(sorted(doubted), self._clock())
+            observed = replace(observed, overdue=overdue, recheck_at=recheck_at)
+        if not status.finished and not training.spec.suspend:
+            observed = await self._with_storage_trouble(training, observed)
         at_rest = training.spec.suspend and not claims.awaits_code(training)
         if status.finished or status.phase == "Running" or at_rest:
             return observed
 
-        if job := queue.held_back(status, observed, self._clock()):
+        if job := queue.held_back(training, status, observed, self._clock()):
             observed = replace(observed, workload=await read_workload(self._cluster, training.namespace, job))
         # Claims and Events are not watched, and only a run that has yet to start needs them.
-        claim = None
-        if training.claim_name and status.active_since is None:
-            found = await self._cluster.get(ApiKind.CLAIM, training.namespace, training.claim_name)
-            claim = Claim.parse(found) if found else None
-        warnings = {}
-        if job := observed.job(status.attempt):
-            for uid in stuck_objects(job, current, claim, self._clock()):
-                if warning := await self._newest_warning(training.namespace, uid):
-                    warnings[uid] = warning
+        claim = observed.claim or (None if status.active_since else await self._read_claim(training))
+        job = observed.job(status.attempt)
+        stuck = stuck_objects(job, current, claim, self._clock()) if job else []
+        warnings = observed.warnings | await self._warnings(training, set(stuck) - observed.warnings.keys())
         contends = status.reason == Reason.YIELDED or any(worker.node for worker in current)
         rivals = self._cache.rivals(training) if contends else ()
         return replace(observed, claim=claim, warnings=warnings, rivals=rivals)
+
+    async def _with_storage_trouble(self, training: Training, observed: Observed) -> Observed:
+        """In any phase, while the server is away or the claim too small."""
+        now = self._clock()
+        if not (server.is_away(training, observed, now) or expansion.shortage(training.status)):
+            return observed
+        refusal = self._executor.growth_refusal(training.uid, now)
+        observed = replace(observed, claim=await self._read_claim(training), growth_refusal=refusal)
+        return replace(observed, warnings=await self._warnings(training, server.stuck_objects(observed, now)))
+
+    async def _read_claim(self, training: Training) -> Claim | None:
+        name = training.claim_name
+        found = await self._cluster.get(ApiKind.CLAIM, training.namespace, name) if name else None
+        return Claim.parse(found) if found else None
+
+    async def _warnings(self, training: Training, uids: Iterable[str]) -> dict[str, Note]:
+        return {uid: note for uid in uids if (note := await self._newest_warning(training.namespace, uid))}
 
     def _with_heartbeats(self, run: str, workers: list[WorkerPod], observed: Observed) -> Observed:
         first = next((worker for worker in workers if worker.index == 0), None)
@@ -141,7 +160,8 @@ class Reconciler:
 
     async def _newest_warning(self, namespace: str, uid: str) -> Note | None:
         pages = self._cluster.pages(ApiKind.EVENT, namespace, fieldSelector=f"involvedObject.uid={uid}")
-        events = [event async for page in pages for event in page["items"]]
+        # The scheduler may write its Event after the failure to attach a volume that followed.
+        events = [each async for page in pages for each in page["items"] if each.get("reason") != "Scheduled"]
         newest = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default=None)
         return Note.of(newest) if newest and newest.get("reason") in WARNING_EVENTS else None
 

@@ -16,6 +16,7 @@ class GpuDefaults(Record):
     """The GPU pool. CPU runs take none of this, so they stay off it."""
 
     resource_name: str = GPU_RESOURCE
+    device_class: str | None = None
     node_selector: dict[str, str] = Field(default_factory=dict)
     tolerations: list[Toleration] = Field(default_factory=list)
     runtime_class_name: str | None = None
@@ -42,6 +43,8 @@ class Defaults(Record):
     """`image` is this release's own, and not one that the admin chose."""
     ends_hangs_early: bool | None = None
     """Without it, an absent recovery.stallTimeoutSeconds counts as set to 300."""
+    serves_claims: bool | None = None
+    """Its images can serve a claim, and use one that is served."""
 
     @classmethod
     def stored(cls, stored: Json) -> tuple[Self, set[str]]:

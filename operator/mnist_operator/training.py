@@ -16,8 +16,17 @@ from mnist_api.status import Status, StorageStatus
 from mnist_api.storage import Storage
 from mnist_operator.settings import Defaults
 
+SERVER_SUFFIX = "-storage"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 TIME_LIMIT_LABEL = "kueue.x-k8s.io/max-exec-time-seconds"
+MIN_SIZE_ANNOTATION = "kueue.x-k8s.io/job-min-parallelism"
+_QUEUE_ANNOTATIONS = ("kueue.x-k8s.io/", "provreq.kueue.x-k8s.io/")
+# With these Kueue would resize a Job whose workers have been told their number.
+_SIZE_ANNOTATIONS = (
+    MIN_SIZE_ANNOTATION,
+    "kueue.x-k8s.io/job-completions-equal-parallelism",
+    "kueue.x-k8s.io/elastic-job",
+)
 _QUEUE_LABELS = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class")
 # What only the operator acts on. Any other edit needs new pods.
 _OPERATOR_FIELDS = {
@@ -52,6 +61,7 @@ class Training:
     defaults: Defaults
     queue_time_limit: str | None = None
     """Apart from `queue_labels`, as an edit of it needs no new pods."""
+    queue_annotations: dict[str, str] = field(default_factory=dict)
     own_labels: dict[str, str] = field(default_factory=dict)
     """All that the resource has."""
 
@@ -75,6 +85,11 @@ class Training:
             deleting="deletionTimestamp" in metadata,
             queue_labels={key: labels[key] for key in _QUEUE_LABELS if key in labels},
             queue_time_limit=labels.get(TIME_LIMIT_LABEL),
+            queue_annotations={
+                key: value
+                for key, value in (metadata.get("annotations") or {}).items()
+                if key.startswith(_QUEUE_ANNOTATIONS) and key not in _SIZE_ANNOTATIONS
+            },
             own_labels=labels,
             spec=spec,
             spec_error=spec_error,
@@ -149,14 +164,28 @@ class Training:
 
     @property
     def least_size(self) -> int:
-        """A queue admits a Job whole."""
-        least = None if QUEUE_LABEL in self.queue_labels else self.spec.min_workers
-        return min(least or self.spec.workers, self.spec.workers)
+        return min(self.spec.min_workers or self.spec.workers, self.spec.workers)
 
     @property
     def size(self) -> int:
         """The workers of the current attempt, or between two those of the next."""
         return min(max(self.status.size or self.spec.workers, self.least_size), self.spec.workers)
+
+    @property
+    def queue(self) -> str | None:
+        return self.queue_labels.get(QUEUE_LABEL)
+
+    @property
+    def queue_request(self) -> str:
+        """A digest of what the run asks of its queue beyond its shape."""
+        request = [self.queue_annotations, self.queue_time_limit, self.least_size]
+        return _digest(json.dumps(request, sort_keys=True), 16)
+
+    @property
+    def reservation_name(self) -> str:
+        """Never that of an earlier one, whose Workload Kueue would take for this one's."""
+        version = f"{self.generation} {self.status.attempt} {self.shape} {self.queue_request}"
+        return f"{self.stem}-q{_digest(version, 6)}"
 
     @property
     def seconds_left_in_queue(self) -> int | str | None:
@@ -171,6 +200,18 @@ class Training:
         if not self.spec.gpus_per_worker:
             return None
         return self.spec.gpu_resource_name or self.defaults.gpu.resource_name
+
+    @property
+    def gpu_device_class(self) -> str | None:
+        """For Dynamic Resource Allocation. With one, `gpu_resource` only names a taint."""
+        if not self.spec.gpus_per_worker or self.spec.gpu_resource_name:
+            return None
+        return self.spec.gpu_device_class or self.defaults.gpu.device_class or None
+
+    @property
+    def gpu_template_name(self) -> str:
+        """A ResourceClaimTemplate cannot be edited, so each request has its own."""
+        return f"{self.stem}-gpus-{_digest(f'{self.gpu_device_class} {self.spec.gpus_per_worker}', 6)}"
 
     @property
     def node_selector(self) -> dict[str, str]:
@@ -191,10 +232,36 @@ class Training:
         return self.stem if self.storage.claim_template else self.storage.claim_name
 
     @property
+    def makes_served_claim(self) -> bool:
+        """Whoever states access modes wants the workers to mount the claim."""
+        template = self.storage.claim_template
+        return bool(template and not template.access_modes and self.defaults.serves_claims)
+
+    @property
+    def is_served(self) -> bool:
+        """Once it is, it stays so: a script's work/ is stored in another way then."""
+        return bool(self.status.storage and self.status.storage.served)
+
+    @property
+    def server_name(self) -> str:
+        """Of the server's Job, Service, NetworkPolicy and Secret."""
+        return f"{self.stem}{SERVER_SUFFIX}"
+
+    @property
+    def server_labels(self) -> dict[str, str]:
+        """The operator's watches see them, and no selector of the run's workers does."""
+        return {UID_LABEL: f"{self.uid}{SERVER_SUFFIX}", "app.kubernetes.io/managed-by": "mnist-operator"}
+
+    @property
     def location(self) -> StorageStatus | None:
         if self.storage.s3:
             return StorageStatus(folder=self.folder, url=f"{self.storage.s3.url.rstrip('/')}/{self.folder}")
-        return StorageStatus(folder=self.folder, claim_name=self.claim_name) if self.claim_name else None
+        if self.claim_name is None:
+            return None
+        known, template = self.status.storage, self.storage.claim_template
+        size = (known and known.size) or (template and template.size) or None
+        served = self.is_served or None
+        return StorageStatus(folder=self.folder, claim_name=self.claim_name, size=size, served=served)
 
     def continuation(self, field: str) -> str | None:
         """What a new run sets to go on from this one's files, given resumeFrom or recipe.initFrom."""

@@ -42,6 +42,7 @@ add("names", nargs="*", help="of the scripts, in place of all")
 add("--faults", type=int, default=3, help="kills for each script")
 campaigns.add_parser("frameworks_on_nodes", help="two of those, through a drain and a power loss")
 campaigns.add_parser("shards_on_nodes", help="FSDP2 through the power loss of each of three nodes")
+campaigns.add_parser("disks", help="the default storage, through a drain and the loss of each node")
 campaigns.add_parser("hidden", help="mnist-train verify on each kind of hidden state")
 campaigns.add_parser("upgrade", help="runs of a release, while the chart is upgraded").add_argument("release")
 

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from typing import IO
 
 from mnist_api.export import CHECKSUM_HEADER, UPLOADS_FOLDER
-from mnist_store.folder import Folder, StorageError, retry
+from mnist_store.folder import Folder, RemoteFolder, StorageError, retry
 from mnist_store.location import open_folder
 from mnist_store.ordered_map import ordered_map
 from mnist_store.volume import VolumeFolder
@@ -102,15 +102,7 @@ def _candidates(folder: Folder, wanted: Wanted) -> Callable[[str], list[str]]:
 
 def _stored_files(folder: Folder) -> Iterator[tuple[float, str, int]]:
     """The time, the name and the size of each file of every upload."""
-    if isinstance(folder, VolumeFolder):
-        for name in folder.names(UPLOADS_FOLDER):
-            with contextlib.suppress(OSError):
-                found = (folder.path / name).stat()
-                yield found.st_mtime, name, found.st_size
-        return
-    from mnist_store.s3 import S3Folder  # boto3 is slow to import
-
-    assert isinstance(folder, S3Folder)
+    assert isinstance(folder, VolumeFolder | RemoteFolder)
     yield from ((time.timestamp(), name, size) for name, size, time in folder.files(f"{UPLOADS_FOLDER}/"))
 
 

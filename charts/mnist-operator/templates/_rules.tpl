@@ -1,4 +1,4 @@
-{{/* All that the operator may do. It has no access to Secrets, ConfigMaps, logs or exec. */}}
+{{/* All that the operator may do. It cannot read Secrets, ConfigMaps or logs, or exec. */}}
 {{- define "mnist-operator.rules" -}}
 - apiGroups: [training.mnist.dev]
   resources: [mnisttrainings]
@@ -13,12 +13,27 @@
 - apiGroups: [batch]
   resources: [jobs]
   verbs: [get, list, watch, create, delete]
+# The Job that stands for a run in its queue has no pods, so the operator reports the workers on it.
+- apiGroups: [batch]
+  resources: [jobs/status]
+  verbs: [patch]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaimtemplates]
+  verbs: [get, create]
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch, delete]
 - apiGroups: [""]
   resources: [services, persistentvolumeclaims]
   verbs: [get, create]
+# To let a claim grow.
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [patch]
+# For the token with which a run's workers reach the server of its claim.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]
 {{- if .Values.networkPolicy.enabled }}
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
@@ -27,7 +42,7 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [list, create]
-# To tell a Job that Kueue has preempted from one that it has deactivated.
+# To say why Kueue holds a run back, and to tell a preemption from a deactivation.
 - apiGroups: [kueue.x-k8s.io]
   resources: [workloads]
   verbs: [list]
@@ -40,4 +55,8 @@
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list, watch]
+# A node's Lease shows that it is lost long before its status does.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get]
 {{- end }}

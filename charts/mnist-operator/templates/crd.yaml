@@ -453,7 +453,7 @@ spec:
                 maximum: 1024
                 minimum: 1
                 type: integer
-                description: Train on as few as this while there is no room for all, and grow back when there is. If absent, and under a queue, the run waits for all.
+                description: Train on as few as this while there is no room for all, and grow back when there is. A queue decides the size when it admits the run. If absent, the run waits for all.
               gpusPerWorker:
                 default: 0
                 description: GPUs for each pod, with one process on each. 0 trains on the CPU.
@@ -465,6 +465,11 @@ spec:
                 minLength: 1
                 type: string
                 description: The extended resource that stands for a GPU. If absent, the chart's default, else nvidia.com/gpu.
+              gpuDeviceClass:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+                description: Ask for the GPUs through Dynamic Resource Allocation, from this DeviceClass, such as gpu.nvidia.com. If this and gpuResourceName are absent, the chart's default.
               processesPerWorker:
                 maximum: 256
                 minimum: 1
@@ -572,7 +577,7 @@ spec:
                     properties:
                       size:
                         default: 1Gi
-                        description: The size to request.
+                        description: The size to request. It grows if the checkpoints need more, where its class allows.
                         maxLength: 32
                         pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                         type: string
@@ -581,7 +586,7 @@ spec:
                         type: string
                         description: The storage class. The cluster's default if absent.
                       accessModes:
-                        description: ReadWriteOnce if empty, which keeps all workers on one node. Several nodes need ReadWriteMany.
+                        description: If empty, ReadWriteOnce, and served to workers on any nodes. If stated, the workers mount the claim, so ReadWriteOnce keeps them on one node.
                         items:
                           maxLength: 64
                           pattern: (?i)^(ReadWriteOnce|ReadWriteMany|ReadWriteOncePod)$
@@ -736,6 +741,8 @@ spec:
               rule: "!has(self.script) || self.engine.lowerAscii() == 'ddp'"
             - message: 'minWorkers is larger than workers: lower it, or remove it'
               rule: '!has(self.minWorkers) || self.minWorkers <= self.workers'
+            - message: 'GPUs come from gpuDeviceClass or from gpuResourceName, not both: remove one'
+              rule: '!has(self.gpuDeviceClass) || !has(self.gpuResourceName)'
             - message: 'script cannot change: apply the run under a new metadata.name, or delete this run first'
               rule: 'has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)'
             - message: 'storage cannot change: apply the run under a new metadata.name, or delete this run first'
@@ -994,6 +1001,9 @@ spec:
                   error:
                     type: string
                     description: Why the last save failed. Absent once one succeeds.
+                  neededBytes:
+                    type: integer
+                    description: What the claim must hold for the checkpoints that are to come. Absent while it is large enough.
                 type: object
                 description: The newest checkpoint.
               resume:
@@ -1337,6 +1347,12 @@ spec:
                   url:
                     type: string
                     description: The folder's s3:// URL.
+                  size:
+                    type: string
+                    description: What the claim has asked for, when the operator last looked.
+                  served:
+                    type: boolean
+                    description: Whether the workers reach the claim through a pod that serves it, and so may be on any nodes.
                 required:
                 - folder
                 type: object

@@ -10,7 +10,7 @@ from mnist_api.errors import MnistError
 from mnist_api.flags import data_source
 from mnist_api.manifest import parse_spec
 from mnist_api.model import Json
-from mnist_api.quantities import quantity
+from mnist_api.quantity import quantity
 from mnist_api.recipe import DataName
 from mnist_api.urls import without_secrets
 from mnist_client.kube.connection import Connection

@@ -6,9 +6,10 @@ from mnist_api import names
 from mnist_api.masking import SECRET_PREFIX
 from mnist_api.model import Json
 from mnist_api.pod import STORAGE_MOUNT, field_variable, literal, s3_variables
-from mnist_api.quantities import quantity
+from mnist_api.quantity import quantity
 from mnist_api.tracking import tracking_variables
 from mnist_api.worker import Assignment
+from mnist_operator.manifests.server import worker_variables
 from mnist_operator.training import Training
 
 _RESOURCE_VARIABLES = {
@@ -56,6 +57,8 @@ def other_variables(training: Training) -> list[Json]:
     s3, tracking = training.storage.s3, training.spec.tracking
     if s3:
         variables += s3_variables(s3.to_json())
+    if training.is_served:
+        variables += worker_variables(training)
     return variables + tracking_variables(tracking.to_json() if tracking else None)
 
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from mnist_api.pod import DOWN_TAINTS, VOLUME_ELSEWHERE, without_preemption
 from mnist_api.reasons import Reason
 from mnist_api.worker import one_line
-from mnist_operator.observed import Observed, WorkerPod
+from mnist_operator.observed import NO_DEVICES, Observed, WorkerPod
 from mnist_operator.policies.cause import Cause, listed
 from mnist_operator.policies.claims import SHARE, claim_missing, needs_one_node, serves_one_node
 from mnist_operator.training import Training
@@ -14,7 +14,10 @@ from mnist_operator.training import Training
 CLAIM_PATIENCE = timedelta(seconds=8)
 
 _FIXES = {
-    r"Insufficient \S+/": "wait for other runs, lower workers or gpusPerWorker, or add GPU nodes",
+    r"device class \S+ does not exist": "set gpuDeviceClass to one that `kubectl get deviceclasses` lists",
+    rf"Insufficient \S+/|{NO_DEVICES}": (
+        "wait for other runs, lower workers or gpusPerWorker, or add GPU nodes"
+    ),
     r"Insufficient [^/\s]+(\s|$)": "lower spec.resources, or add nodes",
     r"node affinity/selector": "correct spec.nodeSelector, or label the nodes",
     r"were unschedulable": "uncordon a node",
@@ -39,17 +42,23 @@ def obstacle(training: Training, workers: list[WorkerPod], observed: Observed, n
             count = without_preemption(worker.unschedulable).rstrip(". ")
             return _unschedulable(training, worker, count, observed, peers_placed=bool(nodes))
 
-    if unplaced and claim and not claim.bound and now >= claim.created + CLAIM_PATIENCE:
-        warning = observed.warnings.get(claim.uid)
-        detail = f" ({warning.message})" if warning else ""
-        fix = "check its storage class and access modes, or provide a volume"
-        return Cause(Reason.CLAIM_UNBOUND, f"claim {name} has no volume{detail}: {fix}")
+    if unplaced and not training.is_served and (no_volume := unbound(training, observed, now)):
+        return no_volume
     for worker in unplaced:  # a claim of the user's own podTemplate
         waited = now >= worker.created + 2 * CLAIM_PATIENCE
         if waited and "PersistentVolumeClaims" in (worker.unschedulable or ""):
             message = f"a claim of worker {worker.index} has no volume: see `kubectl get pvc`"
             return Cause(Reason.CLAIM_UNBOUND, message, worker.index)
     return None
+
+
+def unbound(training: Training, observed: Observed, now: datetime) -> Cause | None:
+    if (claim := observed.claim) is None or claim.bound or now < claim.created + CLAIM_PATIENCE:
+        return None
+    warning = observed.warnings.get(claim.uid)
+    detail = f" ({warning.message})" if warning else ""
+    fix = "check its storage class and access modes, or provide a volume"
+    return Cause(Reason.CLAIM_UNBOUND, f"claim {training.claim_name} has no volume{detail}: {fix}")
 
 
 def _unschedulable(
