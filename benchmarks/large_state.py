@@ -109,7 +109,9 @@ def _ours(folder: Path, flags: list[str]) -> contextlib.closing[_Run]:
 def _restart_seconds(run: _Run, since: float, start: int) -> tuple[float, float]:
     """Until the first step of the `start`-th start begins, and until it ends. Without building the model."""
     built = run.await_event("built", start)
-    began, ended = (run.await_event(name, 1, built["time"] - built["seconds"]) for name in ("step begins", "step ends"))
+    began, ended = (
+        run.await_event(name, 1, built["time"] - built["seconds"]) for name in ("step begins", "step ends")
+    )
     return began["time"] - since - built["seconds"], ended["time"] - since - built["seconds"]
 
 

@@ -48,6 +48,35 @@ def test_restart_takes_the_shares_from_the_workers_and_stores_them_afterwards(tr
     (trainers.pod_folder / "work/hurry").touch()
     assert workers[0].completes().resume.verdict in ("Exact", "Unchecked")
     assert weights(*workers) == undisturbed(trainers, spec)
+    assert [row.step for row in read_history(open_folder(str(trainers.pod_folder)))] == list(range(1, 31))
+
+
+TWO_LOOPS = """
+import os, pathlib, time, torch, mnist_runtime as run
+start, folder = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), pathlib.Path(os.environ["MNIST_OUTPUT_DIR"])
+first = {"sum": 0}
+for step, number in run.steps(range(4), state={"first": first}):
+    first["sum"] += number
+second, taken = {"sum": 0}, iter(range(1, 100))
+for step, number in run.steps(range(9), state={"second": second, "start": None, "taken": None}):
+    second["sum"] += number
+    count = next(taken)
+    time.sleep(1.1 if start == 0 else 0)
+    if (start, count) == (0, 4):
+        os.abort()
+    if (start, count) == (1, 2):  # once the snapshot is stored, and the first loop's checkpoint pruned
+        while list(folder.parent.glob("checkpoints/*-000000-*")):
+            time.sleep(0.05)
+        os.abort()
+print("sums", first["sum"], second["sum"])
+"""
+
+
+def test_snapshot_that_is_resumed_twice_finds_its_ended_loop(trainers):
+    spec = script("-c", TWO_LOOPS, checkpoint=RARE_SAVES | {"keep": 1})
+    run = trainers.local(spec, "--max-restarts=2", "--output=out")
+    result = run.completes()
+    assert (result.restarts, result.resumed_from_step > 4, "sums 6 36" in run.log) == (2, True, True)
 
 
 @pytest.mark.parametrize(("lost", "storage"), [(0, "s3"), (2, "volume")], indirect=["storage"])

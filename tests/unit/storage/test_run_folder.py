@@ -1,6 +1,7 @@
 """What holds on every storage. tests/local/test_storage_s3.py runs these classes against S3 too."""
 
 import hashlib
+import io
 from collections.abc import Callable
 
 import pytest
@@ -21,6 +22,7 @@ from mnist_store import (
     read_model,
     read_result,
 )
+from mnist_store.parts import PartWriter, read_pieces
 from mnist_store.starts import require_newest
 from tests.unit.storage.samples import checkpoint_names, newest, result, row, save, stored_steps
 
@@ -74,6 +76,18 @@ class TestCheckpoints:
         assert 10 in stored_steps(folder)
         save(store, 16)
         assert stored_steps(folder) == [15, 16]
+
+    def test_known_piece_is_not_sent_again_and_outlives_its_first_checkpoint(self, folder, monkeypatch):
+        writer, sent, write = PartWriter(folder), [], folder.write
+        monkeypatch.setattr(folder, "write", lambda name, piece: (sent.append(name[0]), write(name, piece)))
+        frozen = bytes(range(256)) * 2048
+        for stem in "abc":
+            content = frozen + stem.encode()
+            _, digests = writer.write(f"{stem}/step", "file", io.BytesIO(content), [len(frozen), 1])
+            for name in folder.names("a") + (folder.names("b") if stem == "c" else []):
+                folder.delete(name)
+            assert stem == "a" or b"".join(read_pieces(folder, f"{stem}/step", "file", digests)) == content
+        assert sent == list("aabbc")  # the second found the first one's gone
 
     def test_newer_format_is_refused_and_left_untouched(self, folder: Folder) -> None:
         save(RunStore.begin(folder, 0), 10, 20)
