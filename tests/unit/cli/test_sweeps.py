@@ -250,7 +250,11 @@ def test_deletion_spares_a_namesake_and_a_claim_that_another_run_mounts(cluster)
     other = member(1, {}) | {
         "spec": {"podTemplate": {"volumes": [{"persistentVolumeClaim": {"claimName": "its"}}]}}
     }
-    claim = {"metadata": {"labels": {UID_LABEL: "u"}}, "status": {"phase": "Pending"}}
+    claim = {
+        "metadata": {"labels": {UID_LABEL: "u"}},
+        "status": {"phase": "Pending"},
+        "spec": {"resources": {"requests": {"storage": "1Gi"}}},
+    }
     listing = "get mnisttrainings.training.mnist.dev --output=json"
     cluster.answers = {
         f"{listing} --ignore": own,
