@@ -1,6 +1,7 @@
 """What a power loss and an absent API server cost on three nodes, with Kubernetes' own times."""
 
 import secrets
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -90,5 +91,7 @@ def _without_api_server(run: Run) -> int:
     time.sleep(25)  # until the operator trusts the Leases again
     step = run.status["progress"]["step"]
     status = run.wait(lambda status: status["reason"] == "Training" and status["progress"]["step"] > step)
+    if failure := status.get("lastFailure"):
+        print(failure["message"], file=sys.stderr)
     remove(run)
     return int(sum(status["restartsByCause"].values()))

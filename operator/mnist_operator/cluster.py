@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable
@@ -20,6 +21,7 @@ from mnist_api.worker import one_line
 
 _TIMEOUT = 15
 _PAGE = 500
+RECONNECTING = timedelta(seconds=20)  # a kubelet's call may hang for 10 s, and it then waits up to 10 more
 _LONGEST_GAP = 5  # the election calls every 2 s
 
 
@@ -60,15 +62,24 @@ class Contact:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._date = clock, ""
         self._since = self._last = clock()
+        self._is_away, self._returned = False, -math.inf
 
     def answered(self, date: str) -> None:
         """`date` is the answer's Date header."""
         if self._clock() > self._last + _LONGEST_GAP:
-            self.broke()
+            self._since = self._clock()
+        if self._is_away:
+            self._is_away, self._returned = False, self._clock()
         self._last, self._date = self._clock(), date
 
     def broke(self) -> None:
         self._since = self._last = self._clock()
+        self._is_away = True
+
+    @property
+    def was_just_away(self) -> bool:
+        """The kubelets may have yet to reach it again."""
+        return self._is_away or self._clock() < self._returned + RECONNECTING.total_seconds()
 
     @property
     def unbroken_for(self) -> timedelta:

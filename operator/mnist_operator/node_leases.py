@@ -9,12 +9,11 @@ from datetime import datetime, timedelta
 from http import HTTPStatus
 
 from mnist_api.model import Json
-from mnist_operator.cluster import ApiError, ApiKind, Cluster
+from mnist_operator.cluster import RECONNECTING, ApiError, ApiKind, Cluster
 
 _NAMESPACE = "kube-node-lease"
 _RENEWALS_PER_LEASE = 4
 _LATE = timedelta(seconds=3)  # for the kubelet's jitter, its call, and stamps that count whole seconds
-_RECONNECTING = timedelta(seconds=20)  # a kubelet's call may hang for 10 s, and it then waits up to 10 more
 _RECHECK = timedelta(seconds=2)
 _REMEMBERED = timedelta(seconds=60)
 
@@ -75,7 +74,7 @@ class NodeLeases:
             age = _age(lease, contact.server_time)
             due = now - age + timedelta(seconds=seconds / _RENEWALS_PER_LEASE) + _LATE
         # No node can renew while the API server is away.
-        return _Reading(now, version, max(due, now - contact.unbroken_for + _RECONNECTING))
+        return _Reading(now, version, max(due, now - contact.unbroken_for + RECONNECTING))
 
 
 def _age(lease: Json, server_time: datetime | None) -> timedelta:

@@ -511,8 +511,10 @@ class Observed:
     """All of the cluster's, if the operator may read them."""
     overdue: frozenset[str] = frozenset()
     """Of the nodes that are in doubt, those that have missed the renewal of their Lease."""
+    api_was_away: bool = False
+    """A moment ago. Kubernetes may then call every node not ready, as none could report."""
     recheck_at: datetime | None = None
-    """When that may next change."""
+    """When either may next change."""
     workload: Workload | None = None
     """That of a Job which the queue holds back."""
     warnings: dict[str, Note] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from mnist_api.reasons import Reason
 from mnist_operator.actions import StartAttempt
@@ -111,6 +111,12 @@ class Reconciler:
         if doubted := {each.node or "" for each in liveness.in_doubt(status, observed, self._clock())}:
             overdue, recheck_at = await self._leases.check(sorted(doubted), self._clock())
             observed = replace(observed, overdue=overdue, recheck_at=recheck_at)
+        pods = (*observed.workers, *observed.servers)
+        if self._cluster.contact.was_just_away and any(
+            liveness.on_down_node(each, observed, self._clock()) for each in pods
+        ):
+            recheck_at = self._clock() + timedelta(seconds=_POLL_SECONDS)
+            observed = replace(observed, api_was_away=True, recheck_at=recheck_at)
         if not status.finished and not training.spec.suspend:
             observed = await self._with_storage_trouble(training, observed)
         at_rest = training.spec.suspend and not claims.awaits_code(training)

@@ -22,7 +22,7 @@ _OUTLOOK = "the run restarts if the node does not report to Kubernetes either"
 
 
 def on_down_node(worker: WorkerPod, observed: Observed, now: datetime) -> bool:
-    if worker.node is None or worker.done:
+    if worker.node is None or worker.done or observed.api_was_away:
         return False
     if observed.nodes is None:  # what the pod alone shows
         return worker.marked_down or worker.unacknowledged_for(_UNACKNOWLEDGED_FOR_GOOD, now)

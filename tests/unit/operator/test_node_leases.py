@@ -5,13 +5,14 @@ import asyncio
 import pytest
 
 from mnist_operator.actions import DeleteWorker, StartAttempt
-from mnist_operator.cluster import ApiError, Contact
+from mnist_operator.cluster import ApiError, ApiKind, Contact
 from mnist_operator.manifests import children
 from mnist_operator.node_leases import NodeLeases
 from mnist_operator.observed import Observed
 from mnist_operator.policies import liveness
 from tests.unit.operator.builders import RUNNING, at, decide, exited, job, placed, running, training
 from tests.unit.operator.test_lost_nodes import FIRST, SECOND, down, hears, seen
+from tests.unit.operator.world import Operator, World
 
 SILENT = RUNNING | {"reason": "WorkerSilent"}
 
@@ -125,3 +126,30 @@ def test_next_attempt_starts_at_once_and_keeps_off_the_node():
     for node, attempt in (("b", 1), ("c", 2)):
         worker = placed(0, attempt=1, node=node, acknowledged=False)
         assert decide(run, worker, nodes=down(), overdue=frozenset("bc")).status.attempt == attempt
+
+
+@pytest.mark.parametrize("reports_again", [True, False])
+def test_node_that_is_not_ready_just_after_the_api_server_was_away_gets_time_to_report(reports_again):
+    world = World({"workers": 1})
+    operator = Operator(world)
+
+    def reason():
+        for kind in operator.heard:
+            operator.hear(kind, 99)
+        asyncio.run(operator.work())
+        return world.run["status"].get("reason")
+
+    reason()
+    while chore := next(world.chores(), None):
+        chore()
+    assert reason() == "Training"
+    world.contact.broke()
+    world.pass_time(60)
+    world.contact.answered("")
+    [node] = world.objects[ApiKind.NODE]
+    world.set_node(node, ready=False)
+    world.pass_time(19)
+    assert reason() == "Training"
+    world.set_node(node, ready=reports_again)
+    world.pass_time(1)
+    assert reason() == ("Training" if reports_again else "NodeLost")

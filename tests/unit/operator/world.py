@@ -10,7 +10,7 @@ from mnist_api.names import ASSIGNMENT_VARIABLE, ATTEMPT_LABEL, INDEX_ANNOTATION
 from mnist_api.rounds import FailedRound, Rounds
 from mnist_api.worker import Assignment, Heartbeat, Report
 from mnist_operator.cache import WATCHED, Cache
-from mnist_operator.cluster import ApiKind
+from mnist_operator.cluster import ApiKind, Contact
 from mnist_operator.heartbeats import Listener
 from mnist_operator.listing import Resync
 from mnist_operator.reconcile import Reconciler
@@ -51,6 +51,7 @@ class World:
         self.rounds = defaultdict(Rounds)  # by attempt
         self.restarts_left = {}
         self.drops_managed_by = False  # as before Kubernetes 1.32
+        self.contact = Contact(lambda: self.now.timestamp())
         self.before_call = lambda: None
         self.after_change = lambda: None
         self.store(ApiKind.TRAINING, resource(spec))
