@@ -67,7 +67,7 @@ class Contact:
     def answered(self, date: str) -> None:
         """`date` is the answer's Date header."""
         if self._clock() > self._last + _LONGEST_GAP:
-            self._since = self._clock()
+            self._since = self._returned = self._clock()  # it may have answered only with errors
         if self._is_away:
             self._is_away, self._returned = False, self._clock()
         self._last, self._date = self._clock(), date

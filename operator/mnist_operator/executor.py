@@ -151,7 +151,8 @@ class Executor:
         except ApiError as error:
             if not _is_refusal(error):
                 raise
-            if not training.status.start_time:  # a full quota refuses even a name that is taken
+            # A full quota refuses even a name that is taken. The Service is made only after the Secret.
+            if not await self._cluster.get(ApiKind.SERVICE, training.namespace, training.server_name):
                 fix = "ask the cluster's admin"
                 raise RefusedError(f"Secret {training.server_name} was refused ({error}): {fix}") from None
         if self._settings.network_policy:

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 from mnist_api.reasons import BLOCKING, UNCHARGED, Reason
 from mnist_api.status import Phase, Status
-from mnist_operator.actions import Action, CreateClaim, DeleteJob, StartAttempt
+from mnist_operator.actions import Action, CreateClaim, CreateServer, CreateSpares, DeleteJob, StartAttempt
 from mnist_operator.observed import LINGER, Job, Observed, WorkerPod
 from mnist_operator.policies import (
     blame,
@@ -100,6 +100,9 @@ def _with_room(training: Training, decided: Plan, observed: Observed, now: datet
         server.keep_server(training, decided.status, observed, now),
     )
     actions = [*decided.actions, *spares, *reservations, *serving]
+    actions += cleanup.release_volume(training, decided.status, observed, now)
+    # A refusal ends the pass, and must not keep the run from giving back what it holds.
+    actions.sort(key=lambda each: isinstance(each, CreateClaim | CreateServer | CreateSpares | StartAttempt))
     return replace(decided, actions=actions, poll=decided.poll or server.is_failed(observed))
 
 

@@ -13,6 +13,7 @@ from mnist_store.served import ServedFolder
 from mnist_store.volume import VolumeFolder
 
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT)))
+_MOST_AHEAD = 3  # the run may end long before it has `keep` checkpoints, and a claim never shrinks
 _LOOK_SECONDS = 1.0
 _MOST_OF_THE_TIME = 0.01  # work/ may hold a million files
 
@@ -57,4 +58,4 @@ class RoomMeter:
         work = max(
             sum(size for _, size, _ in folder.files(f"{each}/")) for each in (WORK_FOLDER, GENERATIONS_FOLDER)
         )
-        return sum(stored.values()) // count * (max(0, self._keep - count) + 2) + work
+        return sum(stored.values()) // count * (min(max(0, self._keep - count), _MOST_AHEAD) + 2) + work

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from mnist_api.reasons import Reason
+from mnist_api.status import Status
 from mnist_operator.actions import Action, DeleteJob, DeleteWorker, HaltWorker
 from mnist_operator.observed import LINGER, Job, Observed, WorkerPod
+from mnist_operator.policies import claims, liveness
 from mnist_operator.training import Training
 
 
@@ -20,6 +22,17 @@ def stop(workers: Iterable[WorkerPod], now: datetime) -> list[Action]:
         elif worker.halted_at is None and worker.exit is None:
             actions.append(HaltWorker(worker))
     return actions
+
+
+def release_volume(training: Training, status: Status, observed: Observed, now: datetime) -> list[Action]:
+    """Only once its pod is gone does Kubernetes begin to take a volume from a lost node."""
+    can_move = claims.serves_one_node(training, observed.claim) and observed.claim and not observed.claim.node
+    earlier = (each for each in observed.workers if each.attempt < status.attempt and not each.ended)
+    return [
+        DeleteWorker(each, grace=0)
+        for each in earlier
+        if can_move and liveness.on_down_node(each, observed, now)
+    ]
 
 
 def _end_sidecars(worker: WorkerPod, now: datetime, *, logs_stored: bool) -> Action | None:

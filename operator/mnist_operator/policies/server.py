@@ -17,8 +17,8 @@ from mnist_operator.training import Training
 
 _FOR_WANT_OF_STORAGE = (Reason.STORAGE_FAILED, Reason.STALLED, Reason.RENDEZVOUS_TIMEOUT)
 _RELEASE = (
-    "Kubernetes detaches it from a lost node after six minutes, or at once if that node is deleted or "
-    "tainted node.kubernetes.io/out-of-service"
+    "if another run uses the claim there, wait for its end; from a lost node Kubernetes detaches it after "
+    "six minutes, or at once if that node is deleted or tainted node.kubernetes.io/out-of-service"
 )
 
 

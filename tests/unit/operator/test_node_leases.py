@@ -153,3 +153,11 @@ def test_node_that_is_not_ready_just_after_the_api_server_was_away_gets_time_to_
     world.set_node(node, ready=reports_again)
     world.pass_time(1)
     assert reason() == ("Training" if reports_again else "NodeLost")
+
+
+def test_server_that_gave_only_errors_for_a_while_was_away():
+    second = 0
+    contact = Contact(lambda: second)
+    for second, was_away in ((2, False), (62, True)):  # noqa: B007
+        contact.answered("")
+        assert contact.was_just_away == was_away

@@ -145,8 +145,8 @@ def test_edited_annotation_replaces_only_a_reservation_that_waits():
     run = queued(annotations={f"{KUEUE}/admission-gated-by": "example.com/gate"})
     held = waiting(run)
     assert decide(queued(), jobs=[], reservations=(held,)).actions == [
+        DeleteJob(held),  # first, as a refusal of the next would end the pass
         StartAttempt(0, False),
-        DeleteJob(held),
     ]
     held = admitted(run, ready=0)
     assert decide(queued(), jobs=[], reservations=(held,)).actions == [StartAttempt(0, False, held)]
