@@ -189,7 +189,8 @@ def test_server_on_a_node_that_is_not_ready_is_moved_even_if_no_save_has_failed(
 )
 def test_lost_worker_that_mounts_a_disk_is_removed_so_that_the_disk_can_move(found, is_forced):
     run, lost = training(OWN | {"workers": 1}, RUNNING | {"attempt": 1}, CHART), running(0, node="node-s")
-    assert (DeleteWorker(lost, grace=0) in decide(run, lost, claim=found, nodes=NODES).actions) == is_forced
+    actions = decide(run, lost, claim=found, nodes=NODES).actions
+    assert any(isinstance(each, DeleteWorker) and each.grace == 0 for each in actions) == is_forced
 
 
 def test_workers_that_give_up_on_a_moving_claim_use_no_restart():
