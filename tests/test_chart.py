@@ -33,7 +33,8 @@ OPERATOR_PERMISSIONS = {
     ("", "events"): {"list", "create"},
     ("kueue.x-k8s.io", "workloads"): {"list"},
 }
-NODE_PERMISSIONS = {("", "nodes"): {"get", "list", "watch"}, ("coordination.k8s.io", "leases"): {"get"}}
+NODE_PERMISSIONS = {("", "nodes"): {"get", "list", "watch"}}
+NODE_LEASE_PERMISSIONS = {("coordination.k8s.io", "leases"): {"get"}}
 LEASE_PERMISSIONS = {("coordination.k8s.io", "leases"): {"get", "create", "update"}}
 
 
@@ -149,7 +150,8 @@ def test_upgrades_reach_the_crd_and_uninstall_keeps_it() -> None:
 
 def test_operator_has_exactly_the_permissions_it_needs() -> None:
     roles = bound_roles(render())
-    assert set(roles) == {None, "mnist-system"}
+    assert set(roles) == {None, "mnist-system", "kube-node-lease"}
+    assert permissions([roles["kube-node-lease"]]) == NODE_LEASE_PERMISSIONS
     assert permissions([roles["mnist-system"]]) == LEASE_PERMISSIONS
     assert permissions([roles[None]]) == OPERATOR_PERMISSIONS | NODE_PERMISSIONS
 
@@ -157,6 +159,7 @@ def test_operator_has_exactly_the_permissions_it_needs() -> None:
 def test_confined_operator_may_be_let_read_nodes() -> None:
     roles = bound_roles(render({"watchNamespaces": ["a"], "rbac": {"readNodes": True}}))
     assert permissions([roles[None]]) == NODE_PERMISSIONS
+    assert permissions([roles["kube-node-lease"]]) == NODE_LEASE_PERMISSIONS
 
 
 def test_confined_operator_has_rights_only_in_its_namespaces(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -84,7 +84,7 @@ def test_one_node_has_the_native_nodes_kubernetes_and_leaves_the_users_kubeconfi
     assert seen.startswith("kind\n")
     assert "current-context: kind-mnist-operator" in seen
     machine.cluster("install")
-    assert "accessModes={ReadWriteOnce} " in machine.calls("helm upgrade")[0]
+    assert "storage" not in machine.calls("helm upgrade")[0]  # the chart's default fits kind's class
 
     machine.cluster("down")
     assert (machine.nodes(), (machine.cache / "node").exists()) == ([], False)

@@ -39,6 +39,7 @@ def test_restart_takes_the_shares_from_the_workers_and_stores_them_afterwards(tr
     spec = script("large.py", "mask", workers=3, checkpoint=RARE_SAVES)
     workers = trainers.pods(spec, restarts=1, PACE=1)
     step = reaches_a_safe_snapshot(workers[0])
+    workers[0].passes_step(workers[0].heartbeat().progress.step + 2)  # the mask has made it drop the first
     workers[1].ranks()[0].kill()
     workers[0].says("restarting in place")
     (trainers.pod_folder / "work/tell").touch()
@@ -90,7 +91,9 @@ def test_sharded_snapshot_outlives_a_worker(trainers, storage, lost):
 
     first, *_ = trainers.pods(spec, root=root, attempt=1, LOADER_WORKERS=0)
     result = first.completes()
-    assert (result.resumed_from_step >= step, result.resume.verdict) == (True, "Exact")
+    assert result.resumed_from_step >= step
+    # Worker 0 may store a snapshot that no step has followed. Worker 1 gets each with its notes.
+    assert result.resume.verdict in (("Exact", "Unchecked") if lost else ("Exact",))
     assert [row.step for row in read_history(folder)] == list(range(1, result.steps + 1))
 
 

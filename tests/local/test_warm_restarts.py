@@ -293,11 +293,16 @@ def test_spare_gives_way_when_memory_is_short(trainers):
 def test_script_with_torch_resumes_exactly_after_a_warm_restart(trainers):
     source = Path(__file__).parents[2] / "benchmarks/baselines/long_script.py"
     spec = script(
-        str(source), "--steps", workers=2, recovery={"maxRestarts": 1}, checkpoint={"everySteps": 10}
+        str(source),
+        "--steps",
+        workers=2,
+        recovery={"maxRestarts": 1},
+        checkpoint={"everySteps": 40, "everySeconds": 0},
     )
     trainer = trainers.local(spec, "--output", "out", **{SWITCH_VARIABLE: 1})
     trainer.has_spares_ready(2)
     spares = trainer.spares()
+    trainer.reaches(lambda beat: beat.progress.step > 40 and 3 < beat.progress.step % 40 < 20, "noted steps")
     trainer.ranks()[1].kill()
     beat = trainer.reaches(lambda beat: beat.resume and beat.resume.verdict != "Unchecked", "a verdict")
     assert beat.resume.verdict == "Exact"

@@ -55,8 +55,4 @@
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list, watch]
-# A node's Lease shows that it is lost long before its status does.
-- apiGroups: [coordination.k8s.io]
-  resources: [leases]
-  verbs: [get]
 {{- end }}
