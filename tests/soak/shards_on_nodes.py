@@ -13,8 +13,8 @@ from tests.cluster.recipes import APART, SHARED
 from tests.cluster.user import User
 from tests.soak.campaign import CODE
 
-_STEPS, _PACE, _WIDTH = 700, 0.2, 1000
-_SNAPSHOTS = 4  # that are seen before each loss
+_STEPS, _PACE, _WIDTH = 1200, 0.2, 500
+_SNAPSHOTS = 3  # that are seen before each loss
 
 
 def _submit(user, name, pace):

@@ -6,6 +6,7 @@ clocks and signals say.
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -16,6 +17,7 @@ _SECONDS_BETWEEN = 0.25
 MOST_STEPS = 32  # bounds the wait for a stop if steps suddenly get slow
 _SNAPSHOT_SHARE = 0.01  # of the training time
 _SECONDS_BETWEEN_SNAPSHOTS = 1
+_MOST_GROWTH = 2  # of what a snapshot is taken to cost, from one to the next
 
 
 class Agreement(NamedTuple):
@@ -42,7 +44,7 @@ class StepSync:
         self._length = self._proposal = 1
         self._first_step, self._most_steps = 0, most_steps
         self._began = self._last_save = self._paid_until = time.monotonic()
-        self._next_snapshot, self._snapshots = 0.0, 0
+        self._next_snapshot, self._snapshots, self._usual_seconds = 0.0, 0, math.inf
 
     def align(self) -> None:
         """Makes all ranks plan alike again, after some have missed an agreement."""
@@ -83,9 +85,11 @@ class StepSync:
         now = time.monotonic()
         self._shared.save_seconds += now - began
         self._next_snapshot = now + _SECONDS_BETWEEN_SNAPSHOTS
-        if not snapshot:
+        if snapshot:  # one slow moment of the machine must not put snapshots off for minutes
+            self._usual_seconds = min(now - began, _MOST_GROWTH * self._usual_seconds)
+        else:
             self._last_save = now
-        self.charge(now - began if snapshot else 0)
+        self.charge(self._usual_seconds if snapshot else 0)
 
     def charge(self, seconds: float) -> None:
         """Counts time that went into snapshots, or into the notes that follow them.
