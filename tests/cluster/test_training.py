@@ -20,7 +20,8 @@ def test_example_trains_keeps_its_model_and_leaves_only_its_claim(namespace):
     assert result["accuracy"] >= 0.99
     assert (result["worldSize"], result["engine"], status["restarts"]) == (2, "ddp", 0)
     phases = [phase for phase, _ in groupby(each["phase"] for _, each in run.history)]
-    assert phases == ["Pending", "Starting", "Running", "Succeeded"]
+    # The first Job comes before the first status, which may thus find the workers placed already.
+    assert phases in (["Pending", "Starting", "Running", "Succeeded"], ["Starting", "Running", "Succeeded"])
     header, row = (line.split() for line in namespace.kubectl("get", "mnist").stdout.splitlines())
     assert header == [
         "NAME",
