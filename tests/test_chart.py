@@ -26,7 +26,7 @@ OPERATOR_PERMISSIONS = {
     ("batch", "jobs/status"): {"patch"},
     ("resource.k8s.io", "resourceclaimtemplates"): {"get", "create"},
     ("", "pods"): {"list", "watch", "patch", "delete"},
-    ("", "services"): {"get", "create"},
+    ("", "services"): {"get", "create", "delete"},
     ("", "persistentvolumeclaims"): {"get", "create", "patch"},
     ("", "secrets"): {"create"},
     ("networking.k8s.io", "networkpolicies"): {"get", "create"},

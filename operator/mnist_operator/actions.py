@@ -46,6 +46,11 @@ class CreateServer:
 
 
 @dataclass(frozen=True)
+class DeleteServerService:
+    """And with it the server's Secret and NetworkPolicy, which it owns."""
+
+
+@dataclass(frozen=True)
 class CreateSpares:
     attempt: int
     count: int
@@ -78,6 +83,7 @@ Action = (
     | CreateClaim
     | GrowClaim
     | CreateServer
+    | DeleteServerService
     | CreateSpares
     | HaltWorker
     | DeleteWorker

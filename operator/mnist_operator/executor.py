@@ -95,6 +95,8 @@ class Executor:
                     ApiKind.JOB, training.namespace, training.job_name(attempt)
                 ):
                     await self._ensure_job(training, server_job(training, job))
+            case actions.DeleteServerService():
+                await self._delete_server_service(training)
             case actions.CreateSpares(attempt, count, away_from):
                 name = training.job_name(attempt)
                 if job := await self._cluster.get(ApiKind.JOB, training.namespace, name):
@@ -144,20 +146,30 @@ class Executor:
             self._growth_refusals[training.uid] = str(error).rpartition("is forbidden: ")[2], now
 
     async def _open_way_to_server(self, training: Training) -> None:
+        """The Service owns the rest, so the operator needs no right to delete Secrets or policies."""
+        is_new = not await self._cluster.get(ApiKind.SERVICE, training.namespace, training.server_name)
+        if is_new and (job := self._cache.observe(training).server_job):  # its token went with the Service
+            await self._cluster.delete(ApiKind.JOB, training.namespace, job.name, job.uid)
+        service = await self._ensure(training, ApiKind.SERVICE, children.server_service(training))
         # The operator may not read Secrets, so it neither keeps the token nor knows whether there is one.
-        secret = children.server_secret(training, secrets.token_hex(32))
+        secret = children.server_secret(training, service, secrets.token_hex(32))
         try:
             await self._cluster.create(ApiKind.SECRET, secret)
         except ApiError as error:
             if not _is_refusal(error):
                 raise
-            # A full quota refuses even a name that is taken. The Service is made only after the Secret.
-            if not await self._cluster.get(ApiKind.SERVICE, training.namespace, training.server_name):
+            # A full quota refuses even a name that is taken. A Service stays only if its Secret was made.
+            if is_new:
+                await self._delete_server_service(training)
                 fix = "ask the cluster's admin"
                 raise RefusedError(f"Secret {training.server_name} was refused ({error}): {fix}") from None
         if self._settings.network_policy:
-            await self._ensure(training, ApiKind.NETWORK_POLICY, children.server_policy(training))
-        await self._ensure(training, ApiKind.SERVICE, children.server_service(training))
+            await self._ensure(training, ApiKind.NETWORK_POLICY, children.server_policy(training, service))
+
+    async def _delete_server_service(self, training: Training) -> None:
+        where = ApiKind.SERVICE, training.namespace, training.server_name
+        if (service := await self._cluster.get(*where)) and training.uid in _owners(service):
+            await self._cluster.delete(*where, service["metadata"]["uid"])
 
     async def _start(self, training: Training, start: actions.StartAttempt, now: datetime) -> None:
         if without_class(training, await self._claim(training)):  # the next pass says so

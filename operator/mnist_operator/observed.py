@@ -141,6 +141,8 @@ class WorkerPod:
     created: datetime
     grace: timedelta = timedelta(seconds=30)
     memory_limit: str | None = None
+    claims: tuple[str, ...] = ()
+    """The names of those that it mounts."""
     node: str | None = None
     placed_at: datetime | None = None
     acknowledged: bool = True
@@ -223,6 +225,11 @@ class WorkerPod:
             created=created,
             grace=timedelta(seconds=min(spec.get("terminationGracePeriodSeconds", 30), _LONGEST_GRACE)),
             memory_limit=_at(trainer_among(spec["containers"]), "resources", "limits").get("memory"),
+            claims=tuple(
+                each["persistentVolumeClaim"]["claimName"]
+                for each in spec.get("volumes") or []
+                if "persistentVolumeClaim" in each
+            ),
             halted_at=_time(annotations.get(HALTED_ANNOTATION)),
             orphaned=not _controller(pod),
             spare=SPARE_LABEL in metadata["labels"],
@@ -403,7 +410,7 @@ class Claim:
     access_modes: tuple[str, ...]
     deleting: bool = False
     node: str | None = None
-    """The node for which its volume was made."""
+    """The node for which its volume was made. It may be able to leave that."""
     size: str = "0"
     """What it has asked for."""
     version: str = ""

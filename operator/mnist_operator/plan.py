@@ -99,8 +99,8 @@ def _with_room(training: Training, decided: Plan, observed: Observed, now: datet
         size.keep_spares(wanted, observed),
         server.keep_server(training, decided.status, observed, now),
     )
-    actions = [*decided.actions, *spares, *reservations, *serving]
-    actions += cleanup.release_volume(training, decided.status, observed, now)
+    actions = [*decided.actions, *spares, *serving, *reservations]  # a reservation owns the server's Job
+    actions += cleanup.release_volumes(training, decided.status, observed, now)
     # A refusal ends the pass, and must not keep the run from giving back what it holds.
     actions.sort(key=lambda each: isinstance(each, CreateClaim | CreateServer | CreateSpares | StartAttempt))
     return replace(decided, actions=actions, poll=decided.poll or server.is_failed(observed))

@@ -119,13 +119,16 @@ class Reconciler:
             observed = replace(observed, api_was_away=True, recheck_at=recheck_at)
         if not status.finished and not training.spec.suspend:
             observed = await self._with_storage_trouble(training, observed)
+        lost = (each for each in pods if liveness.on_down_node(each, observed, self._clock()))
+        if observed.claim is None and any(training.claim_name in each.claims for each in lost):
+            observed = replace(observed, claim=await self._read_claim(training))
         at_rest = training.spec.suspend and not claims.awaits_code(training)
         if status.finished or status.phase == "Running" or at_rest:
             return observed
 
         if job := queue.held_back(training, status, observed, self._clock()):
             observed = replace(observed, workload=await read_workload(self._cluster, training.namespace, job))
-        # Claims and Events are not watched, and only a run that has yet to start needs them.
+        # Claims and Events are not watched. Beyond the above, only a run that has yet to start needs them.
         claim = observed.claim or (None if status.active_since else await self._read_claim(training))
         job = observed.job(status.attempt)
         stuck = stuck_objects(job, current, claim, self._clock()) if job else []

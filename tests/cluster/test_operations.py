@@ -123,6 +123,8 @@ def test_operator_may_do_its_work_and_no_more():
         *(
             "get secrets",
             "list secrets",
+            "delete secrets",
+            "delete networkpolicies",
             "get configmaps",
             "create pods/exec",
             "get pods/exec",

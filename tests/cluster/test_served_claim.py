@@ -11,6 +11,12 @@ def servers(run):
     return run.namespace.get("pods", "-l", f"{UID_LABEL}={run.uid}-storage")["items"]
 
 
+def parts_of_server(run):
+    kinds = "jobs,pods,services,secrets,networkpolicies"
+    found = run.namespace.get(kinds, "-l", f"{UID_LABEL}={run.uid}-storage")["items"]
+    return {each["kind"] for each in found}
+
+
 def running_server(run):
     def found():
         pods = (pod for pod in servers(run) if "deletionTimestamp" not in pod["metadata"])
@@ -50,7 +56,7 @@ def test_run_on_three_nodes_trains_on_while_its_claim_grows_and_its_server_is_re
     assert (status["attempt"], status["restarts"], status["reason"]) == (0, 0, "Training")
 
     run.edit(suspend=True)
-    until(lambda: not servers(run), "end of the server")
+    until(lambda: parts_of_server(run) == {"Service", "Secret", "NetworkPolicy"}, "end of the server alone")
     saved = run.wait(lambda status: "go on from step" in status["message"])["checkpoint"]["step"]
     namespace.kubectl("delete", "jobs,pods", "-l", run.selector)
     assert f"saved step {saved}" in Plugin(namespace, tmp_path)("logs", run.name, "--worker=0").stdout

@@ -11,6 +11,7 @@ from mnist_store import read_log
 from tests.cluster.kube import example, ungate, until
 from tests.cluster.node import NODES
 from tests.cluster.recipes import APART, GATED, SHARED, brief, helper_container, of_trainer, paced
+from tests.cluster.test_served_claim import parts_of_server
 
 
 def test_example_trains_keeps_its_model_and_leaves_only_its_claim(namespace):
@@ -47,6 +48,8 @@ def test_example_trains_keeps_its_model_and_leaves_only_its_claim(namespace):
         assert pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
         assert not any("projected" in volume for volume in pod["spec"]["volumes"])  # no API token
     assert namespace.get("service", "-l", run.selector)["items"][0]["spec"]["clusterIP"] == "None"
+    assert status["storage"]["served"]
+    until(lambda: not parts_of_server(run), "removal of what served the claim")
 
     path = run.path
     run.delete()

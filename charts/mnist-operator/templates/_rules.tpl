@@ -26,6 +26,10 @@
 - apiGroups: [""]
   resources: [services, persistentvolumeclaims]
   verbs: [get, create]
+# To remove the Service of a claim's server when its run has ended, and with it the token and the policy.
+- apiGroups: [""]
+  resources: [services]
+  verbs: [delete]
 # To let a claim grow.
 - apiGroups: [""]
   resources: [persistentvolumeclaims]

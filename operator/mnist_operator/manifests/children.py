@@ -108,7 +108,7 @@ def server_service(training: Training) -> Json:
     return _child(training, "v1", "Service", spec, name=training.server_name, labels=training.server_labels)
 
 
-def server_policy(training: Training) -> Json:
+def server_policy(training: Training, service: Json) -> Json:
     """Workers with hostNetwork have their nodes' addresses, so then only the token keeps others out."""
     stated = (training.spec.pod_template or {}).get("spec")
     on_hosts = isinstance(stated, dict) and stated.get("hostNetwork")
@@ -118,16 +118,20 @@ def server_policy(training: Training) -> Json:
         "policyTypes": ["Ingress"],
         "ingress": [sources | {"ports": [{"port": SERVER_PORT}]}],
     }
-    identity = {
-        "name": training.server_name + ("-open" if on_hosts else ""),
-        "labels": training.server_labels,
-    }
+    identity = _owned_by(service) | {"name": training.server_name + ("-open" if on_hosts else "")}
     return _child(training, "networking.k8s.io/v1", "NetworkPolicy", spec, **identity)
 
 
-def server_secret(training: Training, token: str) -> Json:
-    secret = _child(training, "v1", "Secret", {}, name=training.server_name, labels=training.server_labels)
+def server_secret(training: Training, service: Json, token: str) -> Json:
+    secret = _child(training, "v1", "Secret", {}, **_owned_by(service))
     return merge(secret, {"spec": None, "immutable": True, "stringData": {SERVER_TOKEN_VARIABLE: token}})
+
+
+def _owned_by(service: Json) -> Json:
+    """The metadata of an object that has this stored Service's name and labels, and goes with it."""
+    name, uid, labels = (service["metadata"][key] for key in ("name", "uid", "labels"))
+    owner = {"apiVersion": "v1", "kind": "Service", "name": name, "uid": uid, "controller": True}
+    return {"name": name, "labels": labels, "ownerReferences": [owner]}
 
 
 def gpu_template(training: Training) -> Json:

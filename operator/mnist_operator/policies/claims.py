@@ -69,7 +69,11 @@ def _for_one_pod(training: Training, claim: Claim | None) -> Cause | None:
 
 def serves_one_node(training: Training, claim: Claim | None) -> bool:
     is_mounted = training.claim_name is not None and not training.is_served
-    return is_mounted and "ReadWriteMany" not in _access_modes(training, claim)
+    return is_mounted and not is_shared(training, claim)
+
+
+def is_shared(training: Training, claim: Claim | None) -> bool:
+    return "ReadWriteMany" in _access_modes(training, claim)
 
 
 def needs_one_node(training: Training, claim: Claim | None) -> bool:

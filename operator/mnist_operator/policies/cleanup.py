@@ -24,15 +24,21 @@ def stop(workers: Iterable[WorkerPod], now: datetime) -> list[Action]:
     return actions
 
 
-def release_volume(training: Training, status: Status, observed: Observed, now: datetime) -> list[Action]:
-    """Only once its pod is gone does Kubernetes begin to take a volume from a lost node."""
-    can_move = claims.serves_one_node(training, observed.claim) and observed.claim and not observed.claim.node
-    earlier = (each for each in observed.workers if each.attempt < status.attempt and not each.ended)
-    return [
-        DeleteWorker(each, grace=0)
-        for each in earlier
-        if can_move and liveness.on_down_node(each, observed, now)
-    ]
+def release_volumes(training: Training, status: Status, observed: Observed, now: datetime) -> list[Action]:
+    """Removes pods by force: only once its pod is gone does Kubernetes take a volume from a lost node.
+
+    Whether the volume can leave that node is not known, as a cloud's disk names its first node too. A
+    worker that lives on is fenced, and a server that lives on is still reached by its own address.
+    """
+    ended = [each for each in observed.workers if status.finished or each.attempt < status.attempt]
+    pods = (*observed.servers, *ended)
+    return [DeleteWorker(each, grace=0) for each in pods if _strands_volume(training, each, observed, now)]
+
+
+def _strands_volume(training: Training, pod: WorkerPod, observed: Observed, now: datetime) -> bool:
+    """It is on a node that is down, with a claim that other nodes may be unable to mount meanwhile."""
+    shared = {training.claim_name} if claims.is_shared(training, observed.claim) else set()
+    return bool(set(pod.claims) - shared) and liveness.on_down_node(pod, observed, now)
 
 
 def _end_sidecars(worker: WorkerPod, now: datetime, *, logs_stored: bool) -> Action | None:
@@ -64,7 +70,8 @@ def creates_no_more_pods(job: Job, workers: list[WorkerPod]) -> bool:
 def retire(training: Training, observed: Observed, attempts: Iterable[int], now: datetime) -> list[Action]:
     """Stops the pods of these attempts, and then deletes those of their Jobs that could make new ones.
 
-    So goes a queue's Job with a lost pod: it would never finish, and so never give its quota back.
+    So goes a queue's Job with a lost pod: it would never finish, and so never give its quota back. And so
+    does one whose lost pod has a volume, as a Job's finalizer keeps a pod until its kubelet reports its end.
     """
     actions: list[Action] = []
     logs_stored = training.location is not None
@@ -75,6 +82,7 @@ def retire(training: Training, observed: Observed, attempts: Iterable[int], now:
         if job is None or job.deleting or any(each.alive(now) for each in workers):
             continue
         keeps_quota = job.in_queue and any(each.lost(now) for each in workers)
-        if keeps_quota or not creates_no_more_pods(job, workers):
+        keeps_volume = any(_strands_volume(training, each, observed, now) for each in workers)
+        if keeps_quota or keeps_volume or not creates_no_more_pods(job, workers):
             actions.append(DeleteJob(job))
     return actions

@@ -9,7 +9,7 @@ from datetime import datetime
 from mnist_api.pod import VOLUME_ELSEWHERE, without_preemption
 from mnist_api.reasons import BLOCKING, Reason
 from mnist_api.status import Status
-from mnist_operator.actions import Action, CreateServer, DeleteJob, DeleteWorker
+from mnist_operator.actions import Action, CreateServer, DeleteJob, DeleteServerService
 from mnist_operator.observed import LINGER, Job, Note, Observed, WorkerPod
 from mnist_operator.policies import claims, liveness, placement
 from mnist_operator.policies.cause import Cause
@@ -23,16 +23,16 @@ _RELEASE = (
 
 
 def keep_server(training: Training, status: Status, observed: Observed, now: datetime) -> list[Action]:
-    # Only once its pod is gone does Kubernetes begin to take the volume from a lost node. If the node has
-    # only lost the control plane, the workers meanwhile go on using the old pod, by its own address.
-    actions: list[Action] = [
-        DeleteWorker(pod, grace=0) for pod in observed.servers if liveness.on_down_node(pod, observed, now)
-    ]
+    """The way to it goes before its Job does, so that a pass which dies between the two is repeated."""
     if (job := observed.server_job) is None:
-        current = None if status.finished else observed.job(status.attempt)
+        if status.finished:
+            return [DeleteServerService()] if training.is_served and not training.status.finished else []
+        current = observed.job(status.attempt)
         is_missed = training.is_served and current and not current.queued and current.shape == training.shape
-        return [*actions, CreateServer(status.attempt)] if is_missed else actions
-    return [*actions, DeleteJob(job)] if _has_to_go(training, status, job, observed, now) else actions
+        return [CreateServer(status.attempt)] if is_missed else []
+    if not _has_to_go(training, status, job, observed, now):
+        return []
+    return [DeleteServerService(), DeleteJob(job)] if status.finished else [DeleteJob(job)]
 
 
 def _has_to_go(training: Training, status: Status, job: Job, observed: Observed, now: datetime) -> bool:

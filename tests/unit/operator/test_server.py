@@ -7,8 +7,15 @@ import pytest
 
 from mnist_api.names import SERVED_LABEL, SERVER_TOKEN_VARIABLE, UID_LABEL
 from mnist_api.worker import CheckpointState, Heartbeat
-from mnist_operator.actions import CreateServer, DeleteJob, DeleteWorker, GrowClaim, StartAttempt
-from mnist_operator.cluster import ApiKind
+from mnist_operator.actions import (
+    CreateServer,
+    DeleteJob,
+    DeleteServerService,
+    DeleteWorker,
+    GrowClaim,
+    StartAttempt,
+)
+from mnist_operator.cluster import ApiError, ApiKind
 from mnist_operator.manifests import children
 from mnist_operator.manifests.reservation import as_admitted, reservation
 from mnist_operator.manifests.server import server_job, with_servers_share
@@ -18,6 +25,7 @@ from tests.unit.operator.builders import (
     DEFAULTS,
     RUNNING,
     UID,
+    at,
     claim,
     decide,
     exited,
@@ -34,7 +42,7 @@ CHART = DEFAULTS.replace(serves_claims=True, supervisor_image="supervisor:1")
 OWN = {"storage": {"claimTemplate": {"size": "10Gi"}}}
 SERVED = {"storage": {"folder": "f", "served": True}}
 WORKERS = running(0), running(1)
-SERVER = replace(running(0, node="node-s"), name="server", uid="server")
+SERVER = replace(running(0, node="node-s"), name="server", uid="server", claims=("runs",))
 NODES = {"node-a": NodeState(ready=True), "node-s": NodeState(ready=False)}
 
 
@@ -93,20 +101,33 @@ def test_served_run_that_shrinks_to_one_worker_stays_served():
     assert plan.status.storage.served
 
 
-def test_new_run_gets_its_server_and_only_the_server_mounts_the_claim():
-    world, run = World(OWN | {"gpusPerWorker": 2}), served()
+def served_world(spec=None, *, refuses=()):
+    """With a default class. It refuses to create the kinds that are in `refuses` at that time."""
+    world = World(OWN | (spec or {}))
     create = world.create
 
-    async def with_default_class(kind, item):
+    async def admitting(kind, item):
+        if kind in refuses:
+            raise ApiError(403, "exceeded quota")
         if kind is ApiKind.CLAIM:
             item["spec"]["storageClassName"] = "standard"
-        return (
-            world.store(kind, item)
-            if item["metadata"].get("name") == run.server_name
-            else await create(kind, item)
-        )
+        is_server = kind is ApiKind.JOB and item["metadata"]["name"] == served().server_name
+        return world.store(kind, item) if is_server else await create(kind, item)
 
-    world.create = with_default_class
+    world.create = admitting
+    return world
+
+
+def parts_of_server(world):
+    return {kind for kind, objects in world.objects.items() if served().server_name in objects}
+
+
+def token_in(world):
+    return world.objects[ApiKind.SECRET][served().server_name]["stringData"][SERVER_TOKEN_VARIABLE]
+
+
+def test_new_run_gets_its_server_and_only_the_server_mounts_the_claim():
+    world, run = served_world({"gpusPerWorker": 2}), served()
     start(world)
     jobs = world.objects[ApiKind.JOB]
     workers, server = (jobs[name]["spec"]["template"] for name in (run.job_name(0), run.server_name))
@@ -114,8 +135,55 @@ def test_new_run_gets_its_server_and_only_the_server_mounts_the_claim():
     assert "nvidia.com/gpu" not in str(server["spec"]["containers"])
     assert server["metadata"]["labels"][UID_LABEL] != UID
     assert world.objects[ApiKind.CLAIM][run.stem]["metadata"]["labels"][SERVED_LABEL] == "true"
-    token = world.objects[ApiKind.SECRET][run.server_name]["stringData"][SERVER_TOKEN_VARIABLE]
+    token = token_in(world)
     assert (len(token), token in str([jobs, world.run])) == (64, False)
+
+
+def test_token_outlasts_a_suspension_and_a_full_quota_and_goes_when_the_run_has_ended():
+    refuses = set()
+    world = served_world(refuses=refuses)
+    start(world)
+    token, parts = token_in(world), parts_of_server(world)
+    assert parts >= {ApiKind.JOB, ApiKind.SERVICE, ApiKind.SECRET}
+    world.edit(suspend=True)
+    start(world)
+    assert parts_of_server(world) == parts - {ApiKind.JOB}
+    refuses.add(ApiKind.SECRET)
+    world.edit(suspend=False)
+    start(world)
+    assert (parts_of_server(world), token_in(world)) == (parts, token)
+    world.run["status"]["phase"] = "Failed"
+    start(world)
+    assert parts_of_server(world) == set()
+
+
+def test_run_that_ends_while_it_has_no_server_removes_the_way_to_it_once():
+    ending = decide_served(served(), finished(0), finished(1), server_job=None, pods=())
+    after = decide_served(served(ending.status.to_json()), finished(0), finished(1), server_job=None, pods=())
+    assert (ending.actions, after.actions) == ([DeleteServerService()], [])
+
+
+def test_run_whose_secret_is_refused_says_so_and_starts_once_it_is_not():
+    refuses = {ApiKind.SECRET}
+    world = served_world(refuses=refuses)
+    start(world)
+    assert (world.run["status"]["reason"], parts_of_server(world)) == ("CreateRefused", set())
+    assert "Secret example-" in world.run["status"]["message"]
+    refuses.clear()
+    start(world)
+    assert token_in(world)
+
+
+def test_server_is_replaced_with_its_token_after_someone_has_deleted_its_service():
+    world, name = served_world(), served().server_name
+    start(world)
+    token, server = token_in(world), world.objects[ApiKind.JOB][name]["metadata"]["uid"]
+    world.collect(world.objects[ApiKind.SERVICE][name])
+    world.delete_job(world.objects[ApiKind.JOB][served().job_name(0)])
+    start(world)
+    start(world)
+    assert token_in(world) != token
+    assert world.objects[ApiKind.JOB][name]["metadata"]["uid"] != server
 
 
 def test_without_a_default_class_the_run_names_the_choices_and_holds_no_node():
@@ -179,18 +247,53 @@ def test_server_on_a_node_that_is_not_ready_is_moved_even_if_no_save_has_failed(
     assert (plan.actions, plan.status.phase) == ([DeleteWorker(SERVER, grace=0)], "Running")
 
 
+DISK, FOLDER = claim("ReadWriteOnce"), claim("ReadWriteMany")
+NEXT_ATTEMPT = {"phase": "Restarting", "attempt": 1}
+
+
 @pytest.mark.parametrize(
-    ("found", "is_forced"),
+    ("status", "spec", "found", "mounts", "is_forced"),
     [
-        (claim("ReadWriteOnce"), True),
-        (claim("ReadWriteMany"), False),
-        (replace(claim("ReadWriteOnce"), node="node-s"), False),
+        (NEXT_ATTEMPT, {}, DISK, ["runs"], True),
+        (NEXT_ATTEMPT, {}, replace(DISK, node="node-s"), ["runs"], True),  # as a cloud's disk says too
+        (NEXT_ATTEMPT, {}, FOLDER, ["runs"], False),
+        (NEXT_ATTEMPT, {}, FOLDER, ["runs", "data"], True),
+        (NEXT_ATTEMPT | SERVED, {}, DISK, [], False),
+        (NEXT_ATTEMPT | SERVED, {"workers": 2}, DISK, ["runs"], True),  # it had the claim to itself
+        (NEXT_ATTEMPT, {"suspend": True}, DISK, ["runs"], True),
+        ({"phase": "Failed"}, {}, DISK, ["runs"], True),  # or nothing could fetch its files
     ],
 )
-def test_lost_worker_that_mounts_a_disk_is_removed_so_that_the_disk_can_move(found, is_forced):
-    run, lost = training(OWN | {"workers": 1}, RUNNING | {"attempt": 1}, CHART), running(0, node="node-s")
-    actions = decide(run, lost, claim=found, nodes=NODES).actions
-    assert any(isinstance(each, DeleteWorker) and each.grace == 0 for each in actions) == is_forced
+def test_lost_worker_that_mounts_a_disk_is_removed_so_that_the_disk_can_move(
+    status, spec, found, mounts, is_forced
+):
+    run = training({"storage": {"claimName": "runs"}, "workers": 1} | spec, status, CHART)
+    lost = running(0, node="node-s", claims=tuple(mounts), deleted_by=at(40), lost_with_node=True)
+    ended = job(run, attempt=0, size=1)
+    actions = decide(run, lost, jobs=[ended], claim=found, nodes=NODES).actions
+    assert (DeleteWorker(lost, grace=0) in actions, DeleteJob(ended) in actions) == (is_forced, is_forced)
+
+
+def test_worker_that_trains_out_of_kubernetes_sight_keeps_its_disk():
+    run, unseen = training(OWN | {"workers": 1}, RUNNING, CHART), running(0, node="node-s", claims=("runs",))
+    assert decide(run, unseen, nodes=NODES, answers={}, heartbeat=Heartbeat(stage="Training")).actions == []
+
+
+@pytest.mark.parametrize(("mode", "is_forced"), [("ReadWriteOnce", True), ("ReadWriteMany", False)])
+def test_claim_of_a_lost_worker_is_read_after_the_run_has_ended(mode, is_forced):
+    world = World({"storage": {"claimName": "runs"}, "workers": 1})
+    spec = {"accessModes": [mode], "resources": {"requests": {"storage": "1Gi"}}}
+    world.store(ApiKind.CLAIM, {"metadata": {"name": "runs"}, "spec": spec})
+    start(world)
+    world.make_pod(*world.objects[ApiKind.JOB].values(), 0)
+    [pod] = world.pods()
+    pod["spec"]["volumes"] = [{"name": "runs", "persistentVolumeClaim": {"claimName": "runs"}}]
+    world.start(pod)
+    world.set_node(pod["spec"]["nodeName"], ready=False)
+    world.run["status"]["phase"] = "Failed"
+    world.delete_pod(pod)
+    start(world)
+    assert (not world.objects[ApiKind.JOB]) == is_forced
 
 
 def test_workers_that_give_up_on_a_moving_claim_use_no_restart():
@@ -251,5 +354,6 @@ def test_server_has_the_users_labels_but_none_that_keep_pods_apart_and_admits_wo
     run = served(spec={"podTemplate": template})
     pod = server_job(run, children.job(run, 0, one_node=False))["spec"]["template"]
     assert (pod["metadata"]["labels"].keys() & labels, "hostNetwork" in pod["spec"]) == ({"team"}, False)
-    rules = [children.server_policy(each)["spec"]["ingress"][0] for each in (served(), run)]
+    service = {"metadata": children.server_service(run)["metadata"] | {"uid": "service"}}
+    rules = [children.server_policy(each, service)["spec"]["ingress"][0] for each in (served(), run)]
     assert ["from" in rule for rule in rules] == [True, False]

@@ -134,7 +134,8 @@ class World:
     async def delete(self, kind, namespace, name, uid, *, grace=None):
         self.before_call()
         if item := self.objects[kind].get(name):
-            self.delete_job(item) if kind is ApiKind.JOB else self.delete_pod(item)
+            ways = {ApiKind.JOB: self.delete_job, ApiKind.POD: self.delete_pod, ApiKind.SERVICE: self.collect}
+            ways[kind](item)
 
     # What users and controllers do.
 
@@ -147,6 +148,14 @@ class World:
         self.drop(ApiKind.JOB, job)
         for pod in self.pods_of(job):
             self.delete_pod(pod)
+
+    def collect(self, service):
+        """Deletes it with what it owns."""
+        self.drop(ApiKind.SERVICE, service)
+        for kind in (ApiKind.SECRET, ApiKind.NETWORK_POLICY):
+            for item in list(self.objects[kind].values()):
+                if item["metadata"]["ownerReferences"][0]["uid"] == service["metadata"]["uid"]:
+                    self.drop(kind, item)
 
     def delete_pod(self, pod):
         if "deletionTimestamp" not in pod["metadata"]:
