@@ -265,8 +265,7 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
                 status = explain(status, "Suspended", Reason.CREATE_REFUSED, observed.refusal)
         return Plan(status, actions, poll=stopping or lingering)
     if aside := queue.deactivation(training, status, observed):  # the Job stays, and with it the Workload
-        status = _explained(status.replace(next_attempt_time=None, size=None), "Pending", aside)
-        return Plan(status, cleanup.stop(observed.workers, now), poll=True)
+        return _deactivated(status, aside, observed, now)
     status = _awaiting_attempt(training, status, observed)
     if stopping or (status.reason == Reason.MOVED and cleanup.room_is_held(observed, now)):
         return Plan(status, actions, poll=True)
@@ -276,6 +275,14 @@ def _between_attempts(training: Training, status: Status, observed: Observed, no
     if (due := status.next_attempt_time) and now < due:
         return Plan(status, actions, wake_at=due, poll=lingering or status.reason == Reason.YIELDED)
     return _start_attempt(training, status, observed, actions, now)
+
+
+def _deactivated(status: Status, cause: Cause, observed: Observed, now: datetime) -> Plan:
+    """Says so at once, as the queue may soon delete the evidence. The workers then have yet to save."""
+    if any(worker.alive(now) for worker in observed.workers):
+        cause = replace(cause, message="the queue has deactivated the run; stopping the workers")
+    status = _explained(status.replace(next_attempt_time=None, size=None), "Pending", cause)
+    return Plan(status, cleanup.stop(observed.workers, now), poll=True)
 
 
 def _awaiting_attempt(training: Training, status: Status, observed: Observed) -> Status:

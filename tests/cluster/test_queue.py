@@ -100,8 +100,8 @@ def test_deactivated_run_stays_out_of_the_queue_and_keeps_its_time_limit(namespa
     }
     namespace.kubectl("create", "-f", "-", given=workload)
     preempt(run)
-    status = run.reaches(reason="Deactivated", phase="Pending")
-    assert "Workload job-aside (by an admin)" in status["message"]
+    status = run.wait(lambda status: "Workload job-aside (by an admin)" in status["message"])
+    assert (status["reason"], status["phase"]) == ("Deactivated", "Pending")
     assert status["progress"]["step"] >= status["checkpoint"]["step"] >= 2
     assert [each["metadata"]["uid"] for each in in_queue(run)] == [job["uid"]]
 

@@ -80,8 +80,9 @@ def test_failure_preemption_and_deactivation_cost_a_run_no_place_and_no_step(nam
     assert {status["reason"] for _, status in later.history} <= {"Creating", "Queued"}
 
     set_active(first, False)
-    status = first.reaches(reason="Deactivated")
-    assert status["progress"]["step"] >= status["checkpoint"]["step"] >= step
+    status = says(first, "set that Workload's spec.active to true")
+    assert status["reason"] == "Deactivated"
+    assert status["progress"]["step"] == status["checkpoint"]["step"] >= step
     later.reaches(phase="Running")
     later.delete()
     set_active(first, True)

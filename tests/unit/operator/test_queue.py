@@ -124,6 +124,20 @@ def test_preempted_run_gives_its_quota_back_once_it_has_saved_and_shows_that_ste
         assert decided.actions == [ReportToQueue(held, 0, 0)]
 
 
+def test_deactivated_run_says_that_it_is_stopping_until_it_shows_the_step_that_it_saved():
+    known = {"progress": {"step": 36, "totalSteps": 470}, "checkpoint": {"step": 20}}
+    run = queued(status={"phase": "Restarting", "attempt": 1} | known)
+    scene = {"jobs": [job(run, attempt=0)], "reservations": (waiting(run, active=2),)}
+    scene["workload"] = Workload(name="w", active=False)
+    status = decide(run, running(0), running(1), **scene).status
+    assert (status.reason, status.message.endswith("stopping the workers")) == ("Deactivated", True)
+
+    saved = {"step": 39, "halted_at": at(19), "report": {"checkpoint": {"step": 39}}}
+    stopped = [exited(index, "Interrupted", **saved) for index in (0, 1)]
+    status = decide(queued(status=status.to_json()), *stopped, **scene).status
+    assert (status.progress.step, status.checkpoint.step, "spec.active" in status.message) == (39, 39, True)
+
+
 def test_deactivated_run_whose_reservation_kueue_has_deleted_stays_out():
     run = queued(status={"phase": "Pending", "reason": "Deactivated", "attempt": 1})
     decided = decide(run, exited(0), exited(1), jobs=[job(run, attempt=0)])
