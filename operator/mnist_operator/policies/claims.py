@@ -7,6 +7,10 @@ from mnist_operator.policies.cause import Cause
 from mnist_operator.training import Training
 
 SHARE = "use a ReadWriteMany claim or S3"
+DETACHING = (
+    "from a lost node Kubernetes detaches it after six minutes, or at once if that node is deleted or "
+    "tainted node.kubernetes.io/out-of-service"
+)
 
 
 def claim_obstacle(training: Training, claim: Claim | None) -> Cause | None:

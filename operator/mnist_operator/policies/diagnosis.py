@@ -8,7 +8,7 @@ from mnist_api.reasons import Reason
 from mnist_operator.observed import Claim, Job, Observed, WorkerPod
 from mnist_operator.policies import liveness, placement, queue
 from mnist_operator.policies.cause import Cause, listed
-from mnist_operator.policies.claims import SHARE
+from mnist_operator.policies.claims import DETACHING, SHARE
 from mnist_operator.policies.startup import running_since
 from mnist_operator.training import Training
 
@@ -117,13 +117,13 @@ def _of_container(training: Training, worker: WorkerPod, observed: Observed) -> 
 
 
 def _of_attached_volume(training: Training, worker: WorkerPod) -> Cause:
-    last, release = training.status.last_failure, "delete it or taint it out-of-service"
+    last = training.status.last_failure
     if last and last.reason == Reason.NODE_LOST and last.node and training.claim_name:
         message = f"claim {training.claim_name} is still attached to node {last.node}, which is down"
-        fix = f"bring the node back, or {release}"
+        fix = DETACHING
     else:
         message = f"another node holds the volume of worker {worker.index}"
-        fix = f"if that node is lost, {release}; otherwise {SHARE}"
+        fix = f"{DETACHING}; otherwise {SHARE}"
     return Cause(Reason.CLAIM_NOT_SHARED, f"{message}: {fix}", worker.index)
 
 

@@ -16,10 +16,7 @@ from mnist_operator.policies.cause import Cause
 from mnist_operator.training import Training
 
 _FOR_WANT_OF_STORAGE = (Reason.STORAGE_FAILED, Reason.STALLED, Reason.RENDEZVOUS_TIMEOUT)
-_RELEASE = (
-    "if another run uses the claim there, wait for its end; from a lost node Kubernetes detaches it after "
-    "six minutes, or at once if that node is deleted or tainted node.kubernetes.io/out-of-service"
-)
+_RELEASE = f"if another run uses the claim there, wait for its end; {claims.DETACHING}"
 
 
 def keep_server(training: Training, status: Status, observed: Observed, now: datetime) -> list[Action]:
