@@ -5,6 +5,7 @@ import json
 from tests.cluster.kube import manifest, until
 from tests.cluster.node import outage, without_the_leader
 from tests.cluster.recipes import APART, SHARED, paced
+from tests.cluster.test_served_claim import parts_of_server
 
 KUEUE = "kueue.x-k8s.io"
 API = f"{KUEUE}/v1beta2"
@@ -99,6 +100,18 @@ def test_run_that_the_default_queue_claims_unasked_keeps_its_step_when_deactivat
     set_active(run, True)
     run.passes_step(step + 20, attempt=1)
     assert never_went_back_to_0(run)
+
+
+def test_server_of_the_default_claim_counts_in_the_quota_and_goes_with_the_runs_end(namespace):
+    make_queue(namespace, 12)  # ten of them for the server
+    run = submit(namespace, "served", storage={"claimTemplate": {}}, steps=60)
+    assert run.passes_step(1)["storage"]["served"]
+    later = submit(namespace, "later", workers=1)
+    says(later, "insufficient unused quota")
+    assert workload_of(run)  # none of the server's own
+    run.succeeds()
+    until(lambda: not parts_of_server(run), "removal of what served the claim")
+    later.reaches(phase="Running")
 
 
 def test_run_does_without_a_node_and_grows_back_within_its_quota(namespace):
