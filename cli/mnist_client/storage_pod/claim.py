@@ -10,6 +10,8 @@ from mnist_client.kube.connection import Connection
 from mnist_client.kube.nodes import Kubelets, NodeDownError
 from mnist_client.kube.objects import KubeObject, Pod, list_pods
 
+_UNNAMED_TAINT = "untolerated taint(s)"  # all that newer schedulers say
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attachment:
@@ -29,7 +31,7 @@ class Attachment:
     def require_reachable(self, waiting: Pod, kubelets: Kubelets) -> None:
         """Raises if the scheduler finds no node for the pod because the claim's node is down."""
         why = waiting.unschedulable or ""
-        is_tainted = any(taint in why for taint in DOWN_TAINTS)
+        is_tainted = any(taint in why for taint in (*DOWN_TAINTS, _UNNAMED_TAINT))
         if not why or not (self.holder or is_tainted or VOLUME_ELSEWHERE.search(why)):
             return
         if outage := self.known_outage or self._outage(kubelets):

@@ -146,14 +146,14 @@ def test_fetch_joins_the_pod_that_has_the_claim_and_stops_if_its_node_is_dead(pl
         (node("b"), "raise --timeout"),
     ],
 )
-def test_claim_that_no_pod_uses_names_its_own_node(plugin, cluster, stored, clock, answer, words):
+@pytest.mark.parametrize("taint", ["taint {node.kubernetes.io/unreachable: }", "taint(s)"])
+def test_claim_that_no_pod_uses_names_its_own_node(plugin, cluster, stored, clock, answer, words, taint):
     cluster.answers["get persistentvolumeclaim "]["metadata"] = {
         "annotations": {"volume.kubernetes.io/selected-node": "b"}
     }
     unplaced = pod(0, None)
     unplaced["status"]["conditions"][0]["message"] = (
-        "1 node(s) had untolerated taint {node.kubernetes.io/unreachable: }, "
-        "2 node(s) didn't match PersistentVolume's node affinity."
+        f"1 node(s) had untolerated {taint}, 2 node(s) didn't match PersistentVolume's node affinity."
     )
     cluster.answers |= {"get pod ": unplaced, "get node ": answer}
     assert words in plugin("fetch", "demo", code=1).err.splitlines()[-1]
