@@ -27,8 +27,7 @@ def stop(workers: Iterable[WorkerPod], now: datetime) -> list[Action]:
 def release_volumes(training: Training, status: Status, observed: Observed, now: datetime) -> list[Action]:
     """Removes pods by force: only once its pod is gone does Kubernetes take a volume from a lost node.
 
-    Whether the volume can leave that node is not known, as a cloud's disk names its first node too. A
-    worker that lives on is fenced, and a server that lives on is still reached by its own address.
+    A worker that lives on is fenced, and a server that lives on is still reached by its own address.
     """
     ended = [each for each in observed.workers if status.finished or each.attempt < status.attempt]
     pods = (*observed.servers, *ended)
@@ -38,7 +37,21 @@ def release_volumes(training: Training, status: Status, observed: Observed, now:
 def _strands_volume(training: Training, pod: WorkerPod, observed: Observed, now: datetime) -> bool:
     """It is on a node that is down, with a claim that other nodes may be unable to mount meanwhile."""
     shared = {training.claim_name} if claims.is_shared(training, observed.claim) else set()
-    return bool(set(pod.claims) - shared) and liveness.on_down_node(pod, observed, now)
+    holds_one = bool(set(pod.claims) - shared) and liveness.on_down_node(pod, observed, now)
+    return holds_one and not _may_be_tied(training, pod, observed)
+
+
+def _may_be_tied(training: Training, pod: WorkerPod, observed: Observed) -> bool:
+    """Such a worker stays, with its log. A cloud's disk names its first node too, and yet can leave it.
+
+    Only the scheduler can tell, by placing a later pod. It is not asked for a run at rest, and places no
+    second pod of a ReadWriteOncePod claim.
+    """
+    claim, is_at_rest = observed.claim, training.status.finished or training.spec.suspend
+    if not claim or claim.node != pod.node or "ReadWriteOncePod" in claim.access_modes:
+        return False
+    is_placed = any(each.node and each.attempt > pod.attempt for each in observed.workers)
+    return not (is_at_rest or is_placed or training.is_served or claims.is_shared(training, claim))
 
 
 def _end_sidecars(worker: WorkerPod, now: datetime, *, logs_stored: bool) -> Action | None:

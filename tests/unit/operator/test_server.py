@@ -255,7 +255,9 @@ NEXT_ATTEMPT = {"phase": "Restarting", "attempt": 1}
     ("status", "spec", "found", "mounts", "is_forced"),
     [
         (NEXT_ATTEMPT, {}, DISK, ["runs"], True),
-        (NEXT_ATTEMPT, {}, replace(DISK, node="node-s"), ["runs"], True),  # as a cloud's disk says too
+        (NEXT_ATTEMPT, {}, replace(DISK, node="node-s"), ["runs"], False),  # it may be tied to that node
+        (NEXT_ATTEMPT, {}, replace(claim("ReadWriteOncePod"), node="node-s"), ["runs"], True),
+        ({"phase": "Failed"}, {}, replace(DISK, node="node-s"), ["runs"], True),
         (NEXT_ATTEMPT, {}, FOLDER, ["runs"], False),
         (NEXT_ATTEMPT, {}, FOLDER, ["runs", "data"], True),
         (NEXT_ATTEMPT | SERVED, {}, DISK, [], False),
@@ -272,6 +274,14 @@ def test_lost_worker_that_mounts_a_disk_is_removed_so_that_the_disk_can_move(
     ended = job(run, attempt=0, size=1)
     actions = decide(run, lost, jobs=[ended], claim=found, nodes=NODES).actions
     assert (DeleteWorker(lost, grace=0) in actions, DeleteJob(ended) in actions) == (is_forced, is_forced)
+
+
+def test_disk_that_names_the_lost_node_is_freed_once_the_scheduler_has_placed_the_next_worker():
+    run = training(OWN | {"workers": 1}, NEXT_ATTEMPT, CHART)
+    lost = running(0, node="node-s", claims=(run.claim_name,), deleted_by=at(40), lost_with_node=True)
+    scene = {"jobs": [job(run, attempt=0), job(run)], "claim": replace(DISK, node="node-s"), "nodes": NODES}
+    assert DeleteWorker(lost, grace=0) not in decide(run, lost, pending(0, attempt=1), **scene).actions
+    assert DeleteWorker(lost, grace=0) in decide(run, lost, placed(0, attempt=1), **scene).actions
 
 
 def test_worker_that_trains_out_of_kubernetes_sight_keeps_its_disk():
