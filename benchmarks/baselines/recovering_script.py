@@ -137,6 +137,14 @@ def with_torchft(log):
     """Each rank is a replica group of its own. One that comes back gets its state from the other."""
     import torchft
 
+    class Replicated(torchft.DistributedDataParallel):
+        @staticmethod
+        def _comm_hook(state, bucket):
+            """torchft's own fails an assertion if the peer dies within an all-reduce, and both start anew."""
+            state.allreduce(bucket.buffer()).wait()
+            (done := torch.futures.Future()).set_result(bucket.buffer())
+            return done
+
     network, inner_optimizer, loader = build(rank := int(os.environ["REPLICA_GROUP_ID"]))
     manager = torchft.Manager(
         pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
@@ -146,7 +154,7 @@ def with_torchft(log):
         replica_id=f"replica-{rank}",
         init_sync=False,  # as its docs advise for weights from one seed
     )
-    model = torchft.DistributedDataParallel(manager, network)
+    model = Replicated(manager, network)
     optimizer = torchft.Optimizer(manager, inner_optimizer)
     log.with_name(f"ready-{rank}").touch()
     while len(list(log.parent.glob("ready-*"))) < RANKS:  # or the quicker would take the first steps alone
