@@ -8,6 +8,8 @@ import traceback
 from types import FrameType, GeneratorType
 from typing import Any
 
+from mnist_runtime.saving.variables import looping_frame
+
 # Neither can be told to count on while it is asking for an item. So these are the places, in words after the
 # object's header, of the count and of the iterator that is counted.
 _LAYOUTS: dict[type, tuple[int, int]] = {enumerate: (0, 1), itertools.islice: (4, 0)}
@@ -16,7 +18,8 @@ _WRAPPERS = (*_LAYOUTS, zip, map)
 
 def advance(items: int) -> list[str]:
     """Moves on all that counts the items of the calling generator. Returns the names of those it cannot."""
-    frames = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
+    stack, looping = (frame for frame, _ in traceback.walk_stack(sys._getframe(1))), looping_frame()
+    frames = {*itertools.takewhile(lambda frame: frame is not looping, stack)}
     found = [each for each in gc.get_objects() if type(each) in _WRAPPERS]
     return [type(each).__name__ for each in found if _is_asking(each, frames) and not _move(each, items)]
 

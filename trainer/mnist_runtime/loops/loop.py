@@ -44,14 +44,16 @@ class Items(Iterator[Any]):
     def __init__(
         self,
         source: Generator[Any, None, None],
-        on_enter: Callable[[bool], None],
+        on_enter: Callable[[bool], int],
         on_leave: Callable[[bool], None],
+        count_on: Callable[[int], None],
     ) -> None:
         """`on_enter` is called with a statement's first item, and told whether the statement is the first.
 
+        It returns how many items came before a resume, which `count_on` tells to what is around the loop.
         `on_leave` is told whether it was by `break`. A later `for` goes on from there.
         """
-        self._source, self._on_enter, self._on_leave = source, on_enter, on_leave
+        self._source, self._on_enter, self._on_leave, self._count_on = source, on_enter, on_leave, count_on
         self._was_taken = False
         self._taker: tuple[FrameType, int] | None = None
         """The call that runs the `for` statement, and where that stands in its code."""
@@ -63,7 +65,12 @@ class Items(Iterator[Any]):
         return item
 
     def __iter__(self) -> Iterator[Any]:
+        caller = sys._getframe(1)
+        return self._take(by_statement=dis.opname[caller.f_code.co_code[caller.f_lasti]] == "GET_ITER")
+
+    def _take(self, *, by_statement: bool) -> Iterator[Any]:
         frame, is_first, has_entered = looping_frame(), not self._was_taken, False
+        is_bare = by_statement and frame is sys._getframe(1)  # which spares a search through all objects
         self._was_taken = True
         self._taker = frame and (frame, frame.f_lasti)
         try:
@@ -72,7 +79,8 @@ class Items(Iterator[Any]):
                     return
                 if not has_entered:
                     has_entered = True
-                    self._on_enter(is_first)
+                    if (earlier := self._on_enter(is_first)) and not is_bare:
+                        self._count_on(earlier)
                 yield item
         except GeneratorExit:
             if not sys.is_finalizing():  # by then the modules are taken apart
@@ -107,11 +115,11 @@ class Loop:
         self._items: Callable[[], Items | None] = lambda: None
 
     def steps(self) -> Items:
-        return self._give(Items(self._all_steps(), self._enter_steps, self._leave))
+        return self._give(Items(self._all_steps(), self._enter_steps, self._leave, self._count_on))
 
     def epochs(self) -> Items:
         self._is_nested = True
-        return self._give(Items(self._all_epochs(), self._enter_epochs, self._leave))
+        return self._give(Items(self._all_epochs(), self._enter_epochs, self._leave, self._count_on))
 
     def _give(self, items: Items) -> Items:
         self._items = weakref.ref(items)
@@ -121,20 +129,19 @@ class Loop:
         items = self._items()
         return items is not None and items.is_abandoned()
 
-    def _enter_steps(self, is_first: bool) -> None:
+    def _enter_steps(self, is_first: bool) -> int:
         position = self.position
         position.first_step = position.first_step if is_first else position.step
-        self._count_on(position.step - position.first_step)
+        return position.step - position.first_step
 
-    def _enter_epochs(self, is_first: bool) -> None:
-        self._count_on(self.position.place.epoch if is_first else 0)
+    def _enter_epochs(self, is_first: bool) -> int:
+        return self.position.place.epoch if is_first else 0
 
-    def _enter_epoch(self, is_first: bool) -> None:
-        self._count_on(self.position.place.batches if is_first else 0)
+    def _enter_epoch(self, is_first: bool) -> int:
+        return self.position.place.batches if is_first else 0
 
     def _count_on(self, items: int) -> None:
-        """Tells what counts the loop's items of those that came before a resume."""
-        for name in counters.advance(items) if items else ():
+        for name in counters.advance(items):
             self.feed.say(
                 f"the resume may not be exact: the {name}() around the loop starts anew: "
                 "count with the loop's own step, and give all loaders to steps(), as in steps(zip(a, b))"
@@ -154,7 +161,7 @@ class Loop:
             self.feed.set_epoch(epoch := self.position.place.epoch)
             self._begin_epoch()
             steps: Any = self._steps_of_epoch()
-            yield epoch, Items(steps, self._enter_epoch, self._leave_epoch)
+            yield epoch, Items(steps, self._enter_epoch, self._leave_epoch, self._count_on)
             self._go_on()
             self._leave_epoch(False)
             steps.close()

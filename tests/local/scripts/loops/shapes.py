@@ -114,6 +114,18 @@ def enumerated_in_epochs(learner):
             learner.learn(batch, outer, inner)
 
 
+def within_an_enumerated_sweep(learner):
+    def train():
+        for _, batch in run.steps(LOADER, epochs=2):
+            learner.learn(batch)
+
+    def train_enumerated():
+        for number, (_, batch) in enumerate(run.steps(LOADER, epochs=1)):
+            learner.learn(batch, number)
+
+    assert [number for number, _ in enumerate(each() for each in (train, train_enumerated))] == [0, 1]
+
+
 def sliced(learner):
     for _, batch in itertools.islice(run.steps(LOADER, epochs=100), 10):
         learner.learn(batch)
