@@ -130,9 +130,7 @@ def telling_ranks(times: Sequence[RankTime], findings: Iterable[Finding]) -> lis
 
 
 def _share(seconds: float, account: TimeAccount) -> float:
-    return round(
-        min(1, max(0, seconds) / max(account.kept_seconds + sum(account.lost_seconds.values()), 1e-3)), 2
-    )
+    return round(min(1, max(0, seconds) / max(account.total_seconds, 1e-3)), 2)
 
 
 def _of_restarts(account: TimeAccount | None) -> Finding | None:

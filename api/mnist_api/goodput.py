@@ -27,8 +27,12 @@ class TimeAccount(Record):
     """What the run has been waiting for since, if it is not training."""
 
     @property
+    def total_seconds(self) -> float:
+        return self.kept_seconds + sum(self.lost_seconds.values())
+
+    @property
     def goodput(self) -> float | None:
-        total = self.kept_seconds + sum(self.lost_seconds.values())
+        total = self.total_seconds
         return round(self.kept_seconds / total, 4) if total >= max(self.kept_seconds, 1e-3) else None
 
     def worked(self, step: int, until: datetime, *, saving: float = 0) -> Self:

@@ -17,7 +17,7 @@ _GROUPS_BYTES = 2048
 _COUNTS = ("pid", "stage_index", "step", "first_step", "total_steps", "epoch", "total_epochs", "samples")
 _SIGNS = ("heartbeat", "activity", "waiting", "may_spin", "stacks_asked")
 _REQUESTS = ("stop_requested", "handles_stop", "saves_begun", "saves_ended", "profile_steps")
-_PACE = ("snapshot_blocks",)
+_PACE = ("snapshot_blocks", "restarts")
 _DIAGNOSIS = ("loader_workers", "non_finite_step", "suspect_step", "first_seed")
 TIME_PARTS = (
     *("data_seconds", "compute_seconds", "wait_seconds"),
@@ -26,6 +26,7 @@ TIME_PARTS = (
 """They do not overlap."""
 _TOTALS = (*TIME_PARTS, "step_seconds")
 _TIMES = ("first_step_time", "last_step_time")
+_CLOCKS = ("stuck_until", "next_snapshot", "seconds_before")
 _FIGURES = (*_TIMES, "loss", "learning_rate", "test_loss", "accuracy")
 
 
@@ -45,6 +46,7 @@ class SharedRankState(ctypes.Structure):
     | handles_stop | Set while it looks at `stop_requested`, and so needs no signal |
     | saves_begun, saves_ended | Checkpoints that it began to stage, and that the supervisor took over |
     | snapshot_blocks, next_snapshot | No snapshot is taken until the first is 0, nor before that time |
+    | restarts, seconds_before | The run's so far, and how long it had run before this start |
     | profile_steps | Set from outside to ask for a trace of so many, and cleared once the rank has answered |
     | loader_workers | Of the DataLoader that it trains on, or -1 |
     | non_finite_step | The first step whose loss was not finite on this rank, until its weights prove fine |
@@ -59,7 +61,7 @@ class SharedRankState(ctypes.Structure):
     groups_json: bytes
     _fields_ = (
         *((name, ctypes.c_int64) for name in _COUNTS + _SIGNS + _REQUESTS + _PACE + _DIAGNOSIS),
-        *((name, ctypes.c_double) for name in (*_TOTALS, *_FIGURES, "stuck_until", "next_snapshot")),
+        *((name, ctypes.c_double) for name in (*_TOTALS, *_FIGURES, *_CLOCKS)),
         ("step_buckets", ctypes.c_int64 * (len(STEP_SECONDS_BUCKETS) + 1)),
         ("awaited", ctypes.c_char * AWAITED_BYTES),
         ("groups_json", ctypes.c_char * _GROUPS_BYTES),

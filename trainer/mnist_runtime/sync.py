@@ -15,7 +15,7 @@ from mnist_runtime.state import SharedRankState
 
 _SECONDS_BETWEEN = 0.25
 MOST_STEPS = 32  # bounds the wait for a stop if steps suddenly get slow
-_SNAPSHOT_SHARE = 0.01  # of the training time
+_SNAPSHOT_SHARE, _MOST_SNAPSHOT_SHARE = 0.01, 0.04  # of the training time, without crashes and with
 _SECONDS_BETWEEN_SNAPSHOTS = 1
 _MOST_GROWTH = 2  # of what a snapshot is taken to cost, from one to the next
 
@@ -45,6 +45,7 @@ class StepSync:
         self._first_step, self._most_steps = 0, most_steps
         self._began = self._last_save = self._paid_until = time.monotonic()
         self._next_snapshot, self._snapshots, self._usual_seconds = 0.0, 0, math.inf
+        self._run_began, self._cost, self._last_cost = self._began - shared.seconds_before, 0.0, 0.0
 
     def align(self) -> None:
         """Makes all ranks plan alike again, after some have missed an agreement."""
@@ -87,6 +88,7 @@ class StepSync:
         self._next_snapshot = now + _SECONDS_BETWEEN_SNAPSHOTS
         if snapshot:  # one slow moment of the machine must not put snapshots off for minutes
             self._usual_seconds = min(now - began, _MOST_GROWTH * self._usual_seconds)
+            self._last_cost, self._cost = self._cost, 0.0
         else:
             self._last_save = now
         self.charge(self._usual_seconds if snapshot else 0)
@@ -96,8 +98,16 @@ class StepSync:
 
         Not the first one's, which makes buffers and imports modules, and says little about the next.
         """
-        self._paid_until += seconds / _SNAPSHOT_SHARE * (self._snapshots > 1)
+        if self._snapshots > 1:
+            self._cost += seconds
+            self._paid_until += seconds / self._share()
         self._next_snapshot = max(self._next_snapshot, self._paid_until)
+
+    def _share(self) -> float:
+        """A run that has crashed spends more, by Young's rule: as much as crashes are likely to undo."""
+        crashes_a_second = self._shared.restarts / max(time.monotonic() - self._run_began, 1)
+        best = math.sqrt(max(self._cost, self._last_cost) * crashes_a_second / 2)
+        return min(max(best, _SNAPSHOT_SHARE), _MOST_SNAPSHOT_SHARE)
 
     def _save_is_due(self, step: int) -> bool:
         period = self._every_steps  # a framework may count several steps at once, and so pass a multiple

@@ -38,7 +38,9 @@ class RankGroup:
         self._folder = folder / str(config.round)
         for rank in config.ranks:
             (channel := self._folder / str(rank)).mkdir(parents=True)
-            SharedRankState.create(channel / STATE_FILE).suspect_step = suspect_step(config)
+            shared = SharedRankState.create(channel / STATE_FILE)
+            shared.suspect_step, shared.restarts = suspect_step(config), config.restarts
+            shared.seconds_before = config.account.total_seconds if config.account else 0
             (channel / STACKS_FILE).touch()
         self._channels: dict[int, LinkServer] = {}
         self._stacks_server: LinkServer | None = None
