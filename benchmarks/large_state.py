@@ -16,12 +16,14 @@ from statistics import median
 import psutil
 
 from benchmarks.table import Row
+from mnist_runtime.spares import READY_NAME
 from mnist_supervisor.ranks.command import HUGE_PAGES
 from tests.programs import free_ports
 
 TITLE = "Gigabytes of state"
 _GIGABYTES = float(os.environ.get("GIGABYTES", 1.5))
 _SAVES, _RESTARTS = 6, 3
+_SPARES_SECONDS = 60  # so the next crash comes within about a minute, ready or not
 _SCRIPT = sys.executable, str(Path(__file__).with_name("baselines") / "large_script.py")
 _VARIABLES = {"RES_OPTIONS": "attempts:0", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | HUGE_PAGES
 
@@ -56,6 +58,16 @@ class _Run:
                 raise RuntimeError(f"it ended before {name!r}:\n{self._log.read_text()[-3000:]}")
             self.peak_bytes = max(self.peak_bytes, sum(map(_own_memory, self._family())))
             time.sleep(0.1)
+
+    def await_spares(self) -> None:
+        def count() -> int:
+            with contextlib.suppress(psutil.Error):
+                return sum(each.name() == READY_NAME for each in self._family())
+            return 0
+
+        deadline = time.monotonic() + _SPARES_SECONDS
+        while count() < 2 and time.monotonic() < deadline:
+            time.sleep(0.5)
 
     def slower_rank(self, name: str) -> list[float]:
         seconds = [each["seconds"] for each in self.events(name)]
@@ -130,6 +142,7 @@ def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
         saves, peak_bytes = ours.slower_rank("saved"), ours.peak_bytes
         for start in range(2, 2 + _RESTARTS):
             ours.await_more("saved", 0 if start == 2 else 2)
+            ours.await_spares()
             ours.await_more("step begins", 1)
             killed = time.time()
             os.kill(ours.events("built")[-1]["pid"], signal.SIGKILL)

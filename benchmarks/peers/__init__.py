@@ -6,15 +6,21 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
-
-import psutil
 
 from benchmarks.peers import contenders
 from benchmarks.peers.contenders import Contender
-from benchmarks.peers.step_log import RANKS, Step, goodput, same_weights, seconds_to_next_step, usual_seconds
+from benchmarks.peers.step_log import (
+    RANKS,
+    Step,
+    goodput,
+    mean_seconds,
+    same_weights,
+    seconds_to_next_step,
+    usual_seconds,
+)
 from benchmarks.table import Row
 
 TITLE = "Against the peers"
@@ -28,8 +34,8 @@ _CONTENDERS: dict[str, Callable[[Contender], None]] = {
     ),
     "Ray Train": contenders.ray_train,
 }
-_APART_SECONDS = 11
-_SETTLING_SECONDS, _IDLE_SECONDS = 10, 3
+_SETTLING_SECONDS, _CALM_SECONDS = 10, 60
+_LAST_KILL_SECOND = 45  # of a minute, so that even the slowest is back at work within it
 
 
 def rows() -> Iterator[Row]:
@@ -39,70 +45,66 @@ def rows() -> Iterator[Row]:
             "the peers need their environment, and no network but loopback: run hack/bench peers"
         )
     folder = Path(tempfile.mkdtemp(prefix="peers-", dir="/tmp"))  # short, for sockets; a failure leaves it
-    control = Contender("The undisturbed script", folder / "control")
-    crashing = [Contender(name, folder / str(number)) for number, name in enumerate(_CONTENDERS)]
-    everyone = [control, *reversed(crashing)]  # Ray's start is the heaviest, so it comes before the others
-    with ExitStack() as running:
-        for contender in everyone:
-            start = _CONTENDERS.get(contender.name, contenders.undisturbed)
-            start(running.enter_context(closing(contender)))
-            contender.wait_for_all_ranks()
-        time.sleep(_SETTLING_SECONDS)
-        idle_cores = _cores_in_use()
-        began = time.time()
-        _crash_each_minute(crashing, minutes)
-        ended = time.time()
-        logs = {each: [step for step in each.steps() if began <= step.ended <= ended] for each in everyone}
-        furthest = max(step.number for steps in logs.values() for step in steps)
-        control.wait_for(lambda: control.steps()[-1].number >= furthest, f"step {furthest}")
-        undisturbed = control.steps()
+    goodputs = {}
+    with closing(Contender("The undisturbed script", folder / "control")) as control:
+        _begin(control, contenders.undisturbed)
+        for number, (name, start) in enumerate(_CONTENDERS.items()):
+            with closing(Contender(name, folder / str(number))) as contender:
+                _begin(contender, start)
+                time.sleep(_SETTLING_SECONDS)
+                if name == _OURS:
+                    yield _cost_without_crashes(contender, control)
+                began = time.time()
+                _crash_each_minute(contender, minutes)
+                steps, calm = contender.steps_since(began), control.steps_since(began)
+            goodputs[name] = goodput(steps, usual_seconds(calm))
+            yield from _rows_of(contender, steps, calm, control.steps())
     shutil.rmtree(folder)
-    usual = usual_seconds(logs[control])
-    yield Row(
-        what="Goodput of the undisturbed script beside them",
-        value=goodput(logs[control], usual),
-        unit="%",
-        detail=f"a step takes {1000 * usual:.1f} ms; between crashes all take {idle_cores:.2f} cores",
-    )
-    for each in crashing:
-        yield from _rows_of(each, logs[each], usual, undisturbed)
-    ours, *theirs = (goodput(logs[each], usual) for each in crashing)
-    for peer, its in zip(crashing[1:], theirs, strict=True):
-        yield Row(what=f"Our goodput against that of {peer.name}", value=ours / its, at_least=1)
+    ours = goodputs.pop(_OURS)
+    for name, its in goodputs.items():
+        yield Row(what=f"Our goodput against that of {name}", value=ours / its, at_least=1)
 
 
 def _minutes() -> int:
-    if not (text := os.environ.get("MINUTES", "5")).isdecimal() or not int(text):
+    if not (text := os.environ.get("MINUTES", "3")).isdecimal() or not int(text):
         raise SystemExit(f"MINUTES is {text!r}: give a whole number from 1")
     return int(text)
 
 
-def _cores_in_use() -> float:
-    """By all contenders, whose processes are the only ones in this namespace."""
-
-    def seconds() -> float:
-        return sum(sum(each.info["cpu_times"][:4]) for each in psutil.process_iter(["cpu_times"]))
-
-    before = seconds()
-    time.sleep(_IDLE_SECONDS)
-    return (seconds() - before) / _IDLE_SECONDS
+def _begin(contender: Contender, start: Callable[[Contender], None]) -> None:
+    start(contender)
+    contender.wait_for_all_ranks()
 
 
-def _crash_each_minute(crashing: Sequence[Contender], minutes: int) -> None:
-    """In turn, and never while another recovers. The moment varies, so that it is not tied to the saves."""
+def _cost_without_crashes(ours: Contender, control: Contender) -> Row:
+    began = time.time()
+    time.sleep(_CALM_SECONDS)
+    own, plain = (mean_seconds(each.steps_since(began)) for each in (ours, control))
+    return Row(
+        what=f"{_OURS}: the cost of snapshots and all else, without crashes",
+        value=100 * (own / plain - 1),
+        unit="%",
+        at_most=2,
+        detail=f"a step takes {1000 * own:.1f} against {1000 * plain:.1f} ms",
+    )
+
+
+def _crash_each_minute(contender: Contender, minutes: int) -> None:
+    """The moment varies, so that it is not tied to the saves. All contenders get the same moments."""
     chance, began = random.Random(0), time.time()
     for minute in range(minutes):
-        first = began + 60 * minute + chance.uniform(0.5, 60 - _APART_SECONDS * len(crashing))
-        for turn, contender in enumerate(crashing):
-            time.sleep(max(0, first + turn * _APART_SECONDS - time.time()))
-            contender.kill_a_rank()
-            contender.wait_for_all_ranks()
+        time.sleep(max(0, began + 60 * minute + chance.uniform(0.5, _LAST_KILL_SECOND) - time.time()))
+        contender.kill_a_rank()
+        contender.wait_for_all_ranks()
     time.sleep(max(2, began + 60 * minutes - time.time()))  # for a checksum after the last recovery
 
 
-def _rows_of(contender: Contender, steps: list[Step], usual: float, undisturbed: list[Step]) -> Iterator[Row]:
-    name, is_ours = contender.name, contender.name == _OURS
-    detail = f"over {steps[-1].ended - steps[0].ended:.0f} s"
+def _rows_of(
+    contender: Contender, steps: list[Step], calm: list[Step], undisturbed: list[Step]
+) -> Iterator[Row]:
+    """`calm` are those of the `undisturbed` steps that were taken meanwhile."""
+    name, is_ours, usual = contender.name, contender.name == _OURS, usual_seconds(calm)
+    detail = f"the undisturbed script beside it had {goodput(calm, usual):.1f}%"
     if any(step.ranks < RANKS for step in steps):
         as_whole = goodput([step._replace(ranks=RANKS) for step in steps], usual)
         detail += f"; {as_whole:.1f}% if a step with half the batch counts as whole"

@@ -57,6 +57,9 @@ class Contender:
     def steps(self, rank: int = 0) -> list[Step]:
         return read_steps(self.folder / "steps.log", rank)
 
+    def steps_since(self, began: float) -> list[Step]:
+        return [step for step in self.steps() if step.ended >= began]
+
     def kill_a_rank(self) -> None:
         victim = psutil.Process(self.steps(RANKS - 1)[-1].pid)
         self.kills.append(time.time())

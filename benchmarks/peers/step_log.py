@@ -31,6 +31,10 @@ def usual_seconds(steps: Sequence[Step]) -> float:
     return median(later.ended - earlier.ended for earlier, later in pairwise(steps))
 
 
+def mean_seconds(steps: Sequence[Step]) -> float:
+    return (steps[-1].ended - steps[0].ended) / (len(steps) - 1)
+
+
 def goodput(steps: Sequence[Step], step_seconds: float) -> float:
     """The time that the steps it got further are worth, as a percentage of the time taken.
 
