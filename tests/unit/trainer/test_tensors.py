@@ -1,6 +1,7 @@
 """Which rank writes which tensor, and that the bytes are the same on every way into a file."""
 
 import io
+import itertools
 import random
 
 import pytest
@@ -19,14 +20,13 @@ def save(ranks, buffers=None, last=None):
     """Each rank's Tensors, file and locations."""
     own = [Tensors(blobs, rank) for rank, blobs in enumerate(ranks)]
     buffers, last = buffers or [None] * len(own), last or [None] * len(own)
-    offers = [each.offer(alone=False, buffer=buffers[at], last=last[at]) for at, each in enumerate(own)]
+    offers = [each.offer(alone=False, last=last[at]) for at, each in enumerate(own)]
     locations = [each.take(answer) for each, answer in zip(own, divide(offers), strict=True)]
     files = []
     for each, buffer in zip(own, buffers, strict=True):
         if buffer:
             each.copy(buffer)
             files.append(bytes(memory_of(buffer.content[: each.division.size])))
-            buffer.set_aside()
         else:
             each.write(stream := io.BytesIO())
             files.append(stream.getvalue())
@@ -39,6 +39,10 @@ def assert_each_gets_its_own(ranks, files, locations):
         for (tensor, *_), (owner, offset) in zip(blobs, places, strict=True):
             dense = torch.empty_like(tensor).copy_(tensor)
             assert files[owner][offset : offset + dense.nbytes] == bytes(memory_of(dense))
+
+
+def are_confirmed(own, buffers):
+    return all(each.division.confirms(each.unread, its) for each, its in zip(own, buffers, strict=True))
 
 
 def replicas(tensors):
@@ -77,6 +81,20 @@ def test_replica_that_a_script_has_changed_on_one_rank_stays_that_ranks(change):
     assert_each_gets_its_own(ranks, *save(ranks)[1:])
 
 
+@pytest.mark.parametrize("changed", [None, *itertools.product(range(3), range(3))])
+def test_replica_that_its_writer_has_not_read_is_confirmed_only_if_all_ranks_have_the_same(changed):
+    tensors, buffers = [torch.randn(11 * MIB) for _ in range(3)], [Buffer() for _ in range(3)]
+    ranks = [replicas(tensors) for _ in buffers]
+    last = [each.division for each in save(ranks, buffers)[0]]
+    if changed:
+        ranks[changed[0]][changed[1]].tensor[7] += 1
+    own, files, locations = save(ranks, buffers, last)
+    assert [len(each.unread) for each in own] == [1, 1, 1]
+    assert are_confirmed(own, buffers) == (changed is None)
+    if changed is None:
+        assert_each_gets_its_own(ranks, files, locations)
+
+
 def test_large_tensors_that_are_no_replicas_are_never_taken_for_one():
     table = torch.zeros(MIB)
     _, files, _ = save([[Blob(table.clone(), is_replica=False, is_frozen=False)] for _ in range(2)])
@@ -104,6 +122,9 @@ def test_kept_buffer_holds_what_a_direct_write_gives_while_the_state_changes(see
             at = chance.randrange(4)
             ranks[1] = [*ranks[0][:at], Blob(marks[at][0](), *marks[at][1:]), *ranks[0][at + 1 :]]
         own, files, locations = save(ranks, buffers, last)
+        if not are_confirmed(own, buffers):
+            assert number == 2
+            own, files, locations = save(ranks, buffers)
         last = [each.division for each in own]
         assert files == save(ranks)[1]
         assert_each_gets_its_own(ranks, files, locations)

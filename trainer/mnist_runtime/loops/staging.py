@@ -37,7 +37,7 @@ class Stager:
         self._thread: threading.Thread | None = None
         self._checks_in_loop = False
         self.has_dropped = False
-        """Set when a checkpoint was not handed over, as it may not be finite. The next save finds out."""
+        """Set when a checkpoint may not be finite, or its replicas may differ. The next save finds out."""
 
     @property
     def is_busy(self) -> bool:
@@ -55,12 +55,12 @@ class Stager:
         Returns a function that hands the part over with its record, or None if a rank has no room for it.
         """
         tensors, buffer = writer.tensors(), self._buffer
-        share = tensors.share(peers.world_size)
+        size = tensors.share(peers.world_size)
         # A pinned buffer is in use already, and stays only while there is memory to spare beside it.
         room = self._channel.part_folder(
-            share + writer.pickled_size,
+            size + writer.pickled_size,
             snapshot=staged["snapshot"],
-            copy_size=share - buffer.pinned_bytes // 2,
+            copy_size=size - buffer.pinned_bytes // 2,
         )
         if not room.fits_copy:
             buffer.release()
@@ -69,33 +69,31 @@ class Stager:
         self._session.check_before_saving(unless=tensors.large_on_host() if defers else set())
         began, offer = time.thread_time(), Offer()
         if room.folder and not staged["error"]:
-            offer = tensors.offer(
-                alone=peers.world_size == 1, buffer=buffer if copies else None, last=self._last
-            )
-        locations = peers.decide(offer if room.folder else None, _divide)
-        if not room.folder or locations is None:
-            buffer.set_aside()
+            offer = tensors.offer(alone=peers.world_size == 1, last=self._last if defers else None)
+        if (share := peers.decide(offer if room.folder else None, _divide)) is None or not room.folder:
             return None
         staged |= {"path": str(room.folder), "files": {}}
         if staged["error"]:
             return lambda _: self._hand_over(self._counted(staged))
-        writer.locations = tensors.take(locations)
+        writer.locations = tensors.take(share)
         file, pieces = room.folder / writer.tensors_file, tensors.pieces()
         for other in set(room.folder.iterdir()) - {file}:  # the folder has been used before
             other.unlink()
         staged["files"][file.name] = pieces
         if (copied := self._copy(tensors) if copies else None) is None:
+            if tensors.unread:
+                self._drop(staged)
             _try(staged, lambda: self._write(file, tensors.write, staged, through_pipe=room.needs_pipe))
             return lambda record: self._hand_over(self._with_layout(staged, writer, record))
         most_seconds = 0 if tensors.is_on_gpu else _MOST_TIMES_THE_COPY * (time.thread_time() - began)
 
+        division, unread, unchecked = tensors.division, tensors.unread, copied if defers else []
+
+        def is_sound() -> bool:
+            return not any(map(worst_value, unchecked)) and division.confirms(unread, buffer)
+
         def hand_over(record: Json) -> None:
-            arguments = (
-                self._with_layout(staged, writer, record),
-                file,
-                copied if defers else [],
-                most_seconds,
-            )
+            arguments = self._with_layout(staged, writer, record), file, is_sound, most_seconds
             self._thread = threading.Thread(target=self._write_copy, args=arguments, name="mnist-saving")
             self._thread.start()
 
@@ -123,18 +121,23 @@ class Stager:
                 stream.truncate(sum(staged["files"][file.name]))
             write(stream)
 
-    def _write_copy(self, staged: Json, file: Path, unchecked: list[Tensor], most_seconds: float) -> None:
+    def _write_copy(
+        self, staged: Json, file: Path, is_sound: Callable[[], bool], most_seconds: float
+    ) -> None:
         """Training on a CPU gives up a core for this, so it counts towards the cost of a snapshot."""
         content = memory_of(self._buffer.content[: sum(staged["files"][file.name])])
-        if any(map(worst_value, unchecked)):
-            self._checks_in_loop = staged["dropped"] = True
-            self.has_dropped |= not staged["snapshot"]
-        else:
+        if is_sound():
             _try(staged, lambda: self._write(file, lambda stream: stream.write(content), staged))
+        else:
+            self._drop(staged)
         self._buffer.set_aside()
         self._hand_over(staged)
         if staged["snapshot"]:
             self._sync.charge(min(time.thread_time(), most_seconds))
+
+    def _drop(self, staged: Json) -> None:
+        self._checks_in_loop = staged["dropped"] = True
+        self.has_dropped |= not staged["snapshot"]
 
     def _with_layout(self, staged: Json, writer: StateWriter, record: Json) -> Json:
         file, layout = Path(staged["path"], writer.layout_file), writer.layout(record)

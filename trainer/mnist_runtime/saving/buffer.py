@@ -27,10 +27,9 @@ class Buffer:
     def pinned_bytes(self) -> int:
         return len(self.content) if self._is_pinned else 0
 
-    def reserve(self, size: int, *, pinned: bool) -> bool:
-        """Makes room for `size` bytes. Returns whether that took new memory, in which nothing is left."""
+    def reserve(self, size: int, *, pinned: bool) -> None:
         if size <= len(self.content) <= 2 * size + mmap.PAGESIZE:
-            return False
+            return
         self.release()
         self._memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._advise("MADV_HUGEPAGE")
@@ -40,7 +39,6 @@ class Buffer:
         if pinned:  # CUDA keeps a refusal for the thread's next call, so that must be another thread
             with ThreadPoolExecutor(1) as thread:
                 self._is_pinned = thread.submit(_pin, self.content, torch.cuda.current_device()).result()
-        return True
 
     def copy(self, offset: int, source: Tensor) -> None:
         """`source` is bytes. Call `await_copies` before it changes."""

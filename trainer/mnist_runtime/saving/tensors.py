@@ -18,13 +18,16 @@ from mnist_runtime.saving.buffer import Buffer
 
 Location = tuple[int, int]
 """The rank whose file holds a tensor's bytes, and their offset in it."""
-Offer = list[tuple[str | None, int]]
-"""The digest and the size of each of a rank's tensors. One without a digest is that rank's alone."""
+Offer = list[tuple[int | None, int, str | None]]
+"""Of each of a rank's tensors: its number among the large replicas, its size, and its digest.
+
+One without a digest is that rank's alone, unless it is a replica, which is taken to be like the others'.
+"""
 LARGE_STATE = 32 << 20
 """From here on, ranks divide what they have in common, and write it in the background."""
 _LARGE_TENSOR = 128 << 10
-_COLUMNS, _ROWS = 4093, 32
-"""A block of 64-bit words, which fits a core's cache. No matrix has a width that shares this prime."""
+_COLUMNS, _ROWS = 4093, 16
+"""A block of 64-bit words. No matrix has a width that shares this prime."""
 _ALIGNMENT = 64
 _SMALL_PIECE, _LARGEST_PIECE = 4 << 20, 16 << 20
 
@@ -36,16 +39,31 @@ class Blob(NamedTuple):
     """Whether it is likely to be the same in the next save. That decides only where it lies."""
 
 
+class Share(NamedTuple):
+    """What `divide` tells a rank."""
+
+    locations: list[Location]
+    common: dict[int, str]
+    """The digest of each replica that it writes for all ranks."""
+
+
 class Division(NamedTuple):
     """Of one save, as one rank sees it."""
 
     sizes: list[int]
     own: dict[int, int]
     """The offset of each blob that this rank writes, in rising order."""
+    common: dict[int, str]
 
     @property
     def size(self) -> int:
         return max((offset + self.sizes[at] for at, offset in self.own.items()), default=0)
+
+    def confirms(self, unread: set[int], buffer: Buffer) -> bool:
+        """Whether the copies of these replicas are what all the other ranks have."""
+        return unread <= self.common.keys() and all(
+            _checksum(buffer.content[self.own[at] :][: self.sizes[at]]) == self.common[at] for at in unread
+        )
 
 
 class Tensors:
@@ -55,8 +73,9 @@ class Tensors:
         self._order = sorted(range(len(blobs)), key=lambda at: not blobs[at].is_frozen)
         self._blobs, self._rank = [blobs[at] for at in self._order], rank
         self._sizes = [each.tensor.nbytes for each in self._blobs]
-        self._copied: Division | None = None
-        self.division = Division(self._sizes, {})
+        self.unread: set[int] = set()
+        """The replicas that it has offered without a digest. Their copies have yet to be checked."""
+        self.division = Division(self._sizes, {}, {})
         self.size = sum(self._sizes)
         self.is_on_gpu = any(each.tensor.is_cuda for each in blobs)
 
@@ -69,34 +88,33 @@ class Tensors:
         """The address and the size of each tensor that `copies` has, here or on another rank."""
         return {(each.data_ptr(), each.nbytes) for each, *_ in self._blobs if _is_large_on_host(each)}
 
-    def offer(self, *, alone: bool, buffer: Buffer | None = None, last: Division | None = None) -> Offer:
-        """With a `buffer`, it also copies what was this rank's in the `last` save, and so reads it once."""
+    def offer(self, *, alone: bool, last: Division | None = None) -> Offer:
+        """It leaves unread what this rank wrote for all in the `last` save, as a CPU takes long for that."""
         for device in {each.tensor.device for each in self._blobs if each.tensor.is_cuda}:
             torch.cuda.synchronize(device)  # the script may have work on streams of its own
-        if buffer and last and last.sizes == self._sizes and last.size <= len(buffer.content):
-            self._copied = last
+        were_common = last.common if last and last.sizes == self._sizes else {}
         offer: Offer = []
         replicas = itertools.count()
         for at, (blob, size) in enumerate(zip(self._blobs, self._sizes, strict=True)):
-            offset, digest = self._copied.own.get(at) if self._copied else None, None
-            if blob.is_replica and size >= _LARGE_TENSOR and not alone:
-                digest = f"{next(replicas)} {_checksum(_bytes_of(blob.tensor), buffer, offset)}"
-            else:
-                if buffer and offset is not None:
-                    buffer.copy(offset, _bytes_of(blob.tensor))
-                if size < _LARGE_TENSOR and not alone:
-                    digest = hashlib.sha256(memory_of(_host := _bytes_of(blob.tensor).cpu())).hexdigest()
-            offer.append((digest, size))
-        if buffer:
-            buffer.await_copies()
+            number, digest = None, None
+            if size < _LARGE_TENSOR and not alone:
+                digest = hashlib.sha256(memory_of(_host := _bytes_of(blob.tensor).cpu())).hexdigest()
+            elif blob.is_replica and not alone:
+                number = next(replicas)
+                if at in were_common and blob.tensor.is_cpu:
+                    self.unread.add(at)
+                else:
+                    digest = _checksum(_bytes_of(blob.tensor))
+            offer.append((number, size, digest))
         return offer
 
-    def take(self, locations: list[Location]) -> list[Location]:
-        """Notes this rank's answer from `divide`. Returns it in the order in which the blobs were given."""
-        firsts = {offset: at for at, (rank, offset) in reversed([*enumerate(locations)])
+    def take(self, share: Share) -> list[Location]:
+        """Returns the locations in the order in which the blobs were given."""
+        firsts = {offset: at for at, (rank, offset) in reversed([*enumerate(share.locations)])
                   if rank == self._rank and self._sizes[at]}  # fmt: skip
-        self.division = Division(self._sizes, {firsts[offset]: offset for offset in sorted(firsts)})
-        return [each for _, each in sorted(zip(self._order, locations, strict=True))]
+        own = {firsts[offset]: offset for offset in sorted(firsts)}
+        self.division = Division(self._sizes, own, share.common)
+        return [each for _, each in sorted(zip(self._order, share.locations, strict=True))]
 
     def pieces(self) -> list[int]:
         """The sizes in which to store the file. A tensor that has not changed gives the same pieces again."""
@@ -119,16 +137,13 @@ class Tensors:
 
     def copy(self, buffer: Buffer) -> list[Tensor]:
         """Makes the buffer begin as the file does. Returns the copies of the large tensors on the host."""
-        is_there = (
-            not buffer.reserve(self.division.size, pinned=self.is_on_gpu) and self._copied == self.division
-        )
+        buffer.reserve(self.division.size, pinned=self.is_on_gpu)
         copies, end = [], 0
         for at, offset in self.division.own.items():
             tensor = self._blobs[at].tensor
             if offset > end:
                 buffer.content[end:offset] = 0
-            if not is_there:
-                buffer.copy(offset, _bytes_of(tensor))
+            buffer.copy(offset, _bytes_of(tensor))
             end = offset + self._sizes[at]
             if _is_large_on_host(tensor):
                 copies.append(buffer.content[offset:end].view(tensor.dtype))
@@ -136,31 +151,41 @@ class Tensors:
         return copies
 
 
-def divide(offers: list[Offer]) -> list[list[Location]]:
+def divide(offers: list[Offer]) -> list[Share]:
     """Where each rank's tensors go. What ranks have in common is shared out, or if small left to the lowest.
 
     Tensors come in the same order in each save, so one that does not change stays where it was.
     """
-    holders: dict[str, list[int]] = {}
-    sizes = {key: size for offer in offers for key, size in offer if key}
+    read = {(number, size): digest for offer in offers for number, size, digest in offer if digest}
+    offers = [
+        [(number, size, digest or (None if number is None else read.get((number, size))))
+         for number, size, digest in offer]
+        for offer in offers
+    ]  # fmt: skip
+    holders: dict[tuple[int | None, int, str | None], list[int]] = {}
     for rank, offer in enumerate(offers):
-        for shared in {key for key, _ in offer if key}:
-            holders.setdefault(shared, []).append(rank)
-    evenly = sum(size for key, size in sizes.items() if len(holders[key]) > 1) >= LARGE_STATE
-    loads, owners = [0] * len(offers), dict[str, int]()
-    for digest, size in sizes.items():
-        is_shared_out, ranks = evenly and size >= _LARGE_TENSOR, holders[digest]
-        owners[digest] = owner = min(ranks, key=loads.__getitem__) if is_shared_out else ranks[0]
-        loads[owner] += size * is_shared_out
+        for key in dict.fromkeys(each for each in offer if each[2]):
+            holders.setdefault(key, []).append(rank)
+    evenly = sum(size for (_, size, _), ranks in holders.items() if len(ranks) > 1) >= LARGE_STATE
+    loads, owners = [0] * len(offers), {}
+    for key, ranks in holders.items():
+        is_shared_out = evenly and key[1] >= _LARGE_TENSOR
+        owners[key] = owner = min(ranks, key=loads.__getitem__) if is_shared_out else ranks[0]
+        loads[owner] += key[1] * is_shared_out
     places: dict[object, Location] = {}
+    common: list[dict[int, str]] = [{} for _ in offers]
     for rank, offer in enumerate(offers):
         end = 0
-        for at, (key, size) in enumerate(offer):
-            if (not key or owners[key] == rank) and (key or (rank, at)) not in places:
-                places[key or (rank, at)] = rank, end
+        for at, key in enumerate(offer):
+            number, size, digest = key
+            if owners.get(key, rank) == rank and (name := key if digest else (rank, at)) not in places:
+                places[name] = rank, end
                 end += _ALIGNMENT * math.ceil(size / _ALIGNMENT)
+                if digest and number is not None and len(holders[key]) == len(offers):
+                    common[rank][at] = digest
     return [
-        [places[key or (rank, at)] for at, (key, _) in enumerate(offer)] for rank, offer in enumerate(offers)
+        Share([places[key if key[2] else (rank, at)] for at, key in enumerate(offer)], common[rank])
+        for rank, offer in enumerate(offers)
     ]
 
 
@@ -183,22 +208,12 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _checksum(content: Tensor, buffer: Buffer | None, offset: int | None) -> str:
-    """Of the sums of all 64-bit words, by their column. With an `offset`, it also copies them there."""
+def _checksum(content: Tensor) -> str:
+    """Of the sums of all 64-bit words, by their column."""
     content = content.clone() if content.storage_offset() % 8 else content
-    in_rows = len(content) - len(content) % (8 * _COLUMNS)
+    in_rows = content.nbytes - content.nbytes % (8 * _COLUMNS)
     rows = content[:in_rows].view(torch.int64).view(-1, _COLUMNS)
-    if buffer and offset is not None and content.is_cpu:
-        sums = rows.new_zeros(_COLUMNS)
-        targets = buffer.content[offset : offset + in_rows].view(torch.int64).view(-1, _COLUMNS)
-        for block, target in zip(rows.split(_ROWS), targets.split(_ROWS), strict=True):
-            target.copy_(block)
-            sums += block.sum(0)
-        buffer.copy(offset + in_rows, content[in_rows:])
-    else:
-        if buffer and offset is not None:
-            buffer.copy(offset, content)
-        in_blocks = len(rows) - len(rows) % _ROWS
-        sums = rows[:in_blocks].view(-1, _ROWS, _COLUMNS).sum(1).sum(0) + rows[in_blocks:].sum(0)
+    in_blocks = rows.shape[0] - rows.shape[0] % _ROWS
+    sums = rows[:in_blocks].view(-1, _ROWS, _COLUMNS).sum(1).sum(0) + rows[in_blocks:].sum(0)
     rest = torch.cat([sums.view(torch.uint8), content[in_rows:]]).cpu()
-    return f"{len(content)} {hashlib.sha256(memory_of(rest)).hexdigest()}"
+    return hashlib.sha256(memory_of(rest)).hexdigest()
