@@ -122,6 +122,18 @@ def test_without_room_a_checkpoint_goes_straight_to_the_storage(trainers):
     assert on_disk < sum(each.st_size for each in parts) / 2  # the frozen table is there once
 
 
+def test_replicas_that_part_between_two_large_saves_are_each_kept(trainers):
+    """The checkpoint of step 4 finds it out in the background, and a later one takes its place."""
+    spec = script("large.py", workers=2, checkpoint={"everySteps": 2, "everySeconds": 0, "keep": 9})
+    variables = {"STEPS": 8, "PARTING_STEP": 2, "PACE": 0.4}
+    run = trainers.local(spec, "--output=out", "--max-restarts=1", FATAL_STEP=7, **variables)
+    assert run.completes().restarts == 1
+    assert not list(trainers.folder.glob("out/checkpoints/*-000000-*/step-*4.ckpt"))
+    (calm := trainers.local(spec, "--output=calm", **variables | {"PACE": 0})).completes()
+    assert weights(run) == weights(calm)
+    assert len({line.split()[-1] for line in weights(run)}) == 2
+
+
 def test_large_state_that_is_not_finite_replaces_no_checkpoint(trainers):
     """No loss shows it yet, so it is the background that finds it."""
     run = trainers.local(

@@ -40,6 +40,14 @@ for step, _ in run.steps(range(int(os.environ.get("STEPS", 30)))):
     run.log(loss=loss)
     if step == int(os.environ.get("SPOILED_STEP", -1)):
         next(iter(optimizer.state.values()))["exp_avg"][-1, -1] = torch.nan
+    if (step, rank) == (int(os.environ.get("PARTING_STEP", -1)), 1):
+        frozen.weight[-1, -1] += 1
+    if (step, rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (
+        int(os.environ.get("FATAL_STEP", -1)),
+        1,
+        "0",
+    ):
+        os.abort()
     time.sleep(0 if (OUTPUT / "hurry").exists() else float(os.environ.get("PACE", 0)))
 
 parts = (getattr(each, "_local_tensor", each).detach().numpy().tobytes() for each in model.parameters())

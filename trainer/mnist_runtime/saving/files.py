@@ -38,6 +38,7 @@ class StateWriter:
         self._by_memory: dict[tuple[Any, ...], int] = {}
         self._replicas: set[int] = set()
         self._frozen: set[int] = set()
+        self._shardings: dict[tuple[Any, ...], shards.Sharding] = {}
         self.tensors_file, self.layout_file = _tensors_file(loop, rank), _layout_file(loop, rank)
         self.locations: list[Location] = []
 
@@ -59,7 +60,7 @@ class StateWriter:
         self._sections[name] = pickling.dumps(values, refer, take), entries
 
     def _entry(self, tensor: Tensor, on_host: bool) -> _Entry:
-        sharding = shards.describe(tensor) if pickling.is_sharded(tensor) else None
+        sharding = self._describe(tensor) if pickling.is_sharded(tensor) else None
         local = getattr(tensor, "_local_tensor", tensor).detach().resolve_conj().resolve_neg()
         local = local.wait() if hasattr(local, "wait") else local  # a collective's result
         stride = dense_stride(local)
@@ -72,6 +73,13 @@ class StateWriter:
         return _Entry(
             blob, tuple(local.shape), stride, local.dtype, device, needs_grad, sharding and (*sharding,)
         )
+
+    def _describe(self, tensor: Any) -> shards.Sharding:
+        """Once for all that are alike, as torch takes longer for it than for the copy of a small one."""
+        kind = tensor.shape, tensor.stride(), id(tensor.device_mesh), tuple(tensor.placements)
+        if kind not in self._shardings:
+            self._shardings[kind] = shards.describe(tensor)
+        return self._shardings[kind]
 
     @property
     def pickled_size(self) -> int:
