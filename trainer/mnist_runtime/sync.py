@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mnist_runtime.state import SharedRankState
 
-_SECONDS_BETWEEN = 0.25
+_SECONDS_BETWEEN = 0.55  # an agreement costs a millisecond or more, and every second one may take a snapshot
 MOST_STEPS = 32  # bounds the wait for a stop if steps suddenly get slow
 _SNAPSHOT_SHARE, _MOST_SNAPSHOT_SHARE = 0.01, 0.04  # of the training time, without crashes and with
 _SECONDS_BETWEEN_SNAPSHOTS = 1
