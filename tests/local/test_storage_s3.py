@@ -324,6 +324,7 @@ def test_only_the_request_that_is_slowed_down_is_repeated(folder, proxy, large, 
     folder.write("model.pt", large, guard=lambda: None)
     folder.write("small", b"small")
     assert (folder.read("model.pt") == large, folder.read("small")) == (True, b"small")
+    assert folder.copy("small", "copy")
     folder.delete("small")
     assert sorted(count for (_, path, _), count in tries.items() if "partNumber" in path) == [1, 3]
 

@@ -180,7 +180,9 @@ class S3Folder:
 
     def copy(self, name: str, new_name: str) -> bool:
         with self._explained("write", new_name), contextlib.suppress(ClientError):
-            answer = self._client.copy_object(**self._address(new_name), CopySource=self._address(name))
+            answer = _retry_throttled(
+                self._client.copy_object, **self._address(new_name), CopySource=self._address(name)
+            )
             return "CopyObjectResult" in answer  # a server that knows no copies stores an empty object
         return False
 

@@ -7,7 +7,6 @@ import hashlib
 import os
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import IO
 
@@ -33,9 +32,11 @@ def stored_names(root: str, digest: str) -> list[str]:
 
 def put_upload(root: str, digest: str, stream: IO[bytes]) -> None:
     """Stores the files of a tar. Each appears only whole and checked, so a cut upload can go on."""
-    folder, writes = open_folder(root), collections.deque[Future[None]]()
-    try:
-        with ThreadPoolExecutor(WRITERS) as pool, tarfile.open(fileobj=stream, mode="r|") as archive:
+    folder = open_folder(root)
+
+    def small_writes() -> Iterator[Callable[[], None]]:
+        """It stores the large files itself, as they come."""
+        with tarfile.open(fileobj=stream, mode="r|") as archive:
             for member in archive:
                 name = _stored_name(digest, member.name, is_file=member.isreg())
                 content = archive.extractfile(member)
@@ -43,13 +44,11 @@ def put_upload(root: str, digest: str, stream: IO[bytes]) -> None:
                 pieces = _checked(member.name, content, member.size, member.pax_headers.get(CHECKSUM_HEADER))
                 if member.size > _SMALL_BYTES:
                     folder.write_pieces(name, pieces)
-                    continue
-                write = functools.partial(folder.write, name, b"".join(pieces))
-                writes.append(pool.submit(retry, write))
-                if len(writes) > 2 * WRITERS:
-                    writes.popleft().result()
-            for each in writes:
-                each.result()
+                else:
+                    yield functools.partial(folder.write, name, b"".join(pieces))
+
+    try:
+        collections.deque(ordered_map(retry, small_writes(), WRITERS), maxlen=0)
     except tarfile.TarError as error:
         raise StorageError(
             f"the data was cut short on its way ({error}): submit again to send the rest"

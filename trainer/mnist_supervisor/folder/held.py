@@ -8,7 +8,6 @@ import logging
 import shutil
 import threading
 import weakref
-from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -46,7 +45,7 @@ class HeldParts:
         self._lock = threading.RLock()
         self._parts: dict[tuple[Key, int], Part] = {}
         self._lent: dict[int, Path] = {}
-        self._unused: dict[int, deque[Path]] = {}
+        self._unused: dict[int, Path] = {}
         self._sizes: dict[Path, int] = {}
         """Of every folder that it has made, as it was last lent."""
         self._kept = NO_KEY, NO_KEY
@@ -62,9 +61,9 @@ class HeldParts:
             if self._scratch.disk_room(taken=sum(self._sizes.values())) <= needed:
                 self._say_no_room(needed)
                 return None
-            unused = self._unused.setdefault(rank, deque())
             if rank not in self._lent:
-                self._lent[rank] = unused.pop() if unused else self._scratch.lasting_folder()
+                unused = self._unused.pop(rank, None)
+                self._lent[rank] = unused or self._scratch.lasting_folder()
             self._sizes[folder := self._lent[rank]] = size
             return folder
 
@@ -96,8 +95,7 @@ class HeldParts:
 
     def _take_back(self, rank: int, folder: Path) -> None:
         with self._lock:
-            if not self._unused[rank]:
-                self._unused[rank].append(folder)
+            if self._unused.setdefault(rank, folder) == folder:
                 return
             del self._sizes[folder]
         shutil.rmtree(folder, ignore_errors=True)
