@@ -17,6 +17,7 @@ SHAPES = {
     "early_stopping": (["kill 4", "kill evaluation 1", "kill end"], 9),
     "enumerated": (["stop 2", "kill 6"], 12),
     "enumerated_in_epochs": (["stop 5", "kill 10"], 12),
+    "enumerated_through_a_class": (["kill 5"], 8),
     "within_an_enumerated_sweep": (["kill 2", "kill 10"], 12),
     "sliced": (["stop 2", "kill 6"], 10),
     "named_bar": (["kill 3", "kill 8"], 10),

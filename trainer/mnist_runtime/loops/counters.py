@@ -2,13 +2,12 @@
 
 import ctypes
 import gc
+import inspect
 import itertools
 import sys
 import traceback
 from types import FrameType, GeneratorType
 from typing import Any
-
-from mnist_runtime.saving.variables import looping_frame
 
 # Neither can be told to count on while it is asking for an item. So these are the places, in words after the
 # object's header, of the count and of the iterator that is counted.
@@ -18,10 +17,17 @@ _WRAPPERS = (*_LAYOUTS, zip, map)
 
 def advance(items: int) -> list[str]:
     """Moves on all that counts the items of the calling generator. Returns the names of those it cannot."""
-    stack, looping = (frame for frame, _ in traceback.walk_stack(sys._getframe(1))), looping_frame()
-    frames = {*itertools.takewhile(lambda frame: frame is not looping, stack)}
+    frames = {
+        *itertools.takewhile(_passes_on, (frame for frame, _ in traceback.walk_stack(sys._getframe(1))))
+    }
     found = [each for each in gc.get_objects() if type(each) in _WRAPPERS]
     return [type(each).__name__ for each in found if _is_asking(each, frames) and not _move(each, items)]
+
+
+def _passes_on(frame: FrameType) -> bool:
+    """Whether it hands the items on. What is around the first call that does not counts something else."""
+    code, is_ours = frame.f_code, str(frame.f_globals.get("__name__")).startswith("mnist_runtime.")
+    return is_ours or code.co_name == "__next__" or bool(code.co_flags & inspect.CO_GENERATOR)
 
 
 def _sources(wrapper: Any) -> list[Any]:

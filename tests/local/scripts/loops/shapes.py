@@ -114,6 +114,22 @@ def enumerated_in_epochs(learner):
             learner.learn(batch, outer, inner)
 
 
+class Relay:
+    def __init__(self, items):
+        self.items = iter(items)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.items)
+
+
+def enumerated_through_a_class(learner):
+    for number, (_, batch) in enumerate(tqdm(Relay(run.steps(LOADER, epochs=2)))):
+        learner.learn(batch, number)
+
+
 def within_an_enumerated_sweep(learner):
     def train():
         for _, batch in run.steps(LOADER, epochs=2):
