@@ -168,8 +168,13 @@ class Executor:
 
     async def _delete_server_service(self, training: Training) -> None:
         where = ApiKind.SERVICE, training.namespace, training.server_name
-        if (service := await self._cluster.get(*where)) and training.uid in _owners(service):
-            await self._cluster.delete(*where, service["metadata"]["uid"])
+        try:
+            if (service := await self._cluster.get(*where)) and training.uid in _owners(service):
+                await self._cluster.delete(*where, service["metadata"]["uid"])
+        except ApiError as error:
+            if not _is_refusal(error):  # a refusal must not keep the run from giving back its disk and quota
+                raise
+            logger.warning("a Service stays until its run is deleted: %s", error, extra={"uid": training.uid})
 
     async def _start(self, training: Training, start: actions.StartAttempt, now: datetime) -> None:
         if without_class(training, await self._claim(training)):  # the next pass says so

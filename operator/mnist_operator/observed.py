@@ -440,6 +440,8 @@ class Claim:
 class NodeState:
     ready: bool
     """Until Kubernetes says otherwise."""
+    reports: bool = False
+    """It is not ready by its own kubelet's word."""
     labels: dict[str, str] = field(default_factory=dict)
     """While it is not ready."""
     taints: tuple[str, ...] = ()
@@ -447,10 +449,12 @@ class NodeState:
 
     @classmethod
     def parse(cls, node: Json) -> Self:
-        ready = _conditions(node).get("Ready", {}).get("status", "True") == "True"
+        said = _conditions(node).get("Ready", {}).get("status", "True")
+        ready = said == "True"
         taints = _at(node, "spec").get("taints") or []
         return cls(
             ready=ready,
+            reports=said == "False",
             labels={} if ready else _at(node, "metadata", "labels"),
             taints=tuple(taint["key"] for taint in taints if taint["effect"] != "PreferNoSchedule"),
         )

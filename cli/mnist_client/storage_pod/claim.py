@@ -11,6 +11,7 @@ from mnist_client.kube.nodes import Kubelets, NodeDownError
 from mnist_client.kube.objects import KubeObject, Pod, list_pods
 
 _UNNAMED_TAINT = "untolerated taint(s)"  # all that newer schedulers say
+_OTHER_OBSTACLES = ("Insufficient", "Too many pods", "were unschedulable")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,8 @@ class Attachment:
         if outage := self.known_outage or self._outage(kubelets):
             raise _unreachable(self.claim, outage)
         # With no pod there to ask, and no right to read Nodes, the scheduler's word is all there is.
-        if self.node and is_tainted and not (self.pod or kubelets.may_read or "Insufficient" in why):
+        may_be_other = any(each in why for each in _OTHER_OBSTACLES)
+        if self.node and is_tainted and not (self.pod or kubelets.may_read or may_be_other):
             raise _unreachable(self.claim, NodeDownError(self.node, "seems to be down"))
 
     def why_detaching(self, waiting: Pod, kubelets: Kubelets) -> str | None:

@@ -29,16 +29,23 @@ def release_volumes(training: Training, status: Status, observed: Observed, now:
 
     A worker that lives on is fenced, and a server that lives on is still reached by its own address.
     """
-    ended = [each for each in observed.workers if status.finished or each.attempt < status.attempt]
-    pods = (*observed.servers, *ended)
+    ended = (each for each in observed.workers if status.finished or each.attempt < status.attempt)
+    pods = (*observed.servers, *(each for each in ended if not _may_be_saving(each, observed, now)))
     return [DeleteWorker(each, grace=0) for each in pods if _strands_volume(training, each, observed, now)]
 
 
+def _may_be_saving(worker: WorkerPod, observed: Observed, now: datetime) -> bool:
+    """Within its grace period, under a kubelet that would hear of a forced deletion and kill it at once."""
+    node = (observed.nodes or {}).get(worker.node or "")
+    return bool(node and node.reports) and not (worker.lost_at and now >= worker.lost_at)
+
+
 def _strands_volume(training: Training, pod: WorkerPod, observed: Observed, now: datetime) -> bool:
-    """It is on a node that is down, with a claim that other nodes may be unable to mount meanwhile."""
-    shared = {training.claim_name} if claims.is_shared(training, observed.claim) else set()
-    holds_one = bool(set(pod.claims) - shared) and liveness.on_down_node(pod, observed, now)
-    return holds_one and not _may_be_tied(training, pod, observed)
+    """It has the run's disk on a lost node. The user's own volumes have no fence, so do not count."""
+    has_disk = training.claim_name in pod.claims and not claims.is_shared(training, observed.claim)
+    return (
+        has_disk and liveness.on_down_node(pod, observed, now) and not _may_be_tied(training, pod, observed)
+    )
 
 
 def _may_be_tied(training: Training, pod: WorkerPod, observed: Observed) -> bool:
@@ -51,7 +58,7 @@ def _may_be_tied(training: Training, pod: WorkerPod, observed: Observed) -> bool
     if not claim or claim.node != pod.node or "ReadWriteOncePod" in claim.access_modes:
         return False
     is_placed = any(each.node and each.attempt > pod.attempt for each in observed.workers)
-    return not (is_at_rest or is_placed or training.is_served or claims.is_shared(training, claim))
+    return not (is_at_rest or is_placed or training.is_served)
 
 
 def _end_sidecars(worker: WorkerPod, now: datetime, *, logs_stored: bool) -> Action | None:

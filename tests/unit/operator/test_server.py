@@ -42,7 +42,7 @@ CHART = DEFAULTS.replace(serves_claims=True, supervisor_image="supervisor:1")
 OWN = {"storage": {"claimTemplate": {"size": "10Gi"}}}
 SERVED = {"storage": {"folder": "f", "served": True}}
 WORKERS = running(0), running(1)
-SERVER = replace(running(0, node="node-s"), name="server", uid="server", claims=("runs",))
+SERVER = replace(running(0, node="node-s"), name="server", uid="server", claims=(training(OWN).claim_name,))
 NODES = {"node-a": NodeState(ready=True), "node-s": NodeState(ready=False)}
 
 
@@ -157,6 +157,21 @@ def test_token_outlasts_a_suspension_and_a_full_quota_and_goes_when_the_run_has_
     assert parts_of_server(world) == set()
 
 
+def test_server_goes_although_its_service_may_not_be_deleted():
+    world = served_world()
+    start(world)
+    delete = world.delete
+
+    async def refusing(kind, *others, **options):
+        if kind is ApiKind.SERVICE:
+            raise ApiError(403, "forbidden")
+        await delete(kind, *others, **options)
+
+    world.delete, world.run["status"]["phase"] = refusing, "Failed"
+    start(world)
+    assert parts_of_server(world) & {ApiKind.JOB, ApiKind.SERVICE} == {ApiKind.SERVICE}
+
+
 def test_run_that_ends_while_it_has_no_server_removes_the_way_to_it_once():
     ending = decide_served(served(), finished(0), finished(1), server_job=None, pods=())
     after = decide_served(served(ending.status.to_json()), finished(0), finished(1), server_job=None, pods=())
@@ -259,7 +274,7 @@ NEXT_ATTEMPT = {"phase": "Restarting", "attempt": 1}
         (NEXT_ATTEMPT, {}, replace(claim("ReadWriteOncePod"), node="node-s"), ["runs"], True),
         ({"phase": "Failed"}, {}, replace(DISK, node="node-s"), ["runs"], True),
         (NEXT_ATTEMPT, {}, FOLDER, ["runs"], False),
-        (NEXT_ATTEMPT, {}, FOLDER, ["runs", "data"], True),
+        (NEXT_ATTEMPT, {}, FOLDER, ["runs", "data"], False),  # nothing fences a volume of the user's
         (NEXT_ATTEMPT | SERVED, {}, DISK, [], False),
         (NEXT_ATTEMPT | SERVED, {"workers": 2}, DISK, ["runs"], True),  # it had the claim to itself
         (NEXT_ATTEMPT, {"suspend": True}, DISK, ["runs"], True),
@@ -282,6 +297,15 @@ def test_disk_that_names_the_lost_node_is_freed_once_the_scheduler_has_placed_th
     scene = {"jobs": [job(run, attempt=0), job(run)], "claim": replace(DISK, node="node-s"), "nodes": NODES}
     assert DeleteWorker(lost, grace=0) not in decide(run, lost, pending(0, attempt=1), **scene).actions
     assert DeleteWorker(lost, grace=0) in decide(run, lost, placed(0, attempt=1), **scene).actions
+
+
+@pytest.mark.parametrize(("deleted_by", "is_forced"), [(None, False), (at(10**6), False), (at(-100), True)])
+def test_worker_whose_kubelet_still_reports_has_its_grace_period_to_save(deleted_by, is_forced):
+    run = training({"storage": {"claimName": "runs"}, "workers": 1, "suspend": True}, NEXT_ATTEMPT, CHART)
+    worker = running(0, node="node-s", claims=("runs",), deleted_by=deleted_by)
+    sick = NodeState.parse({"status": {"conditions": [{"type": "Ready", "status": "False"}]}})
+    actions = decide(run, worker, jobs=[job(run, attempt=0)], claim=DISK, nodes={"node-s": sick}).actions
+    assert any(isinstance(each, DeleteWorker) and each.grace == 0 for each in actions) == is_forced
 
 
 def test_worker_that_trains_out_of_kubernetes_sight_keeps_its_disk():
