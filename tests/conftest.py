@@ -25,6 +25,7 @@ settings.load_profile("repeatable")
 def pytest_configure(config):
     for marker in (
         "all_cores: is `alone`, and fills every core or compares speeds",
+        "long: takes too long for `make test`, so `make soak` runs it",
         "patient: sets no short time limit, so it may run on the cores that the cluster's tests leave",
         "preloaded: its trainers are forks of a process that has done the imports",
         "real_start: its trainers are new processes, although its module is `preloaded`",

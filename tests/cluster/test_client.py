@@ -39,6 +39,7 @@ def names(namespace, kind):
     return {each["metadata"]["name"] for each in found if "deletionTimestamp" not in each["metadata"]}
 
 
+@pytest.mark.long
 def test_notebook_sweeps_plots_and_fetches_the_best(namespace, at_home, tmp_path):
     notebook = nbformat.read(ROOT / "examples/sweep.ipynb", as_version=4)
     NotebookClient(notebook, timeout=PATIENCE, kernel_name="python3").execute()
@@ -124,6 +125,7 @@ def test_client_works_in_a_pod_with_a_service_account_and_no_kubectl(namespace, 
     assert ("(Forbidden)" in said[2], said[3]) == (True, "[]")
 
 
+@pytest.mark.long
 def test_sweep_shares_one_upload_and_nothing_is_left_after_tidying(plugin, namespace, tmp_path):
     rows = (f"{number % 2}," + ",".join([str(200 * (number % 2) + number % 7)] * 16) for number in range(200))
     (tmp_path / "data.csv").write_text(
@@ -187,6 +189,7 @@ def test_deleted_run_is_resumed_by_its_name_and_a_live_one_is_deleted_from_s3(pl
     assert stored.names("") == []
 
 
+@pytest.mark.long
 def test_tracking_outlasts_new_pods_and_an_outage_and_says_so(plugin, namespace, tmp_path):
     needs_native()
     server = MlflowServer(GATEWAY, tmp_path)

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("three_gpus")
 ONE_GPU = {"limits": {GPU: 1}}
 
 
+@pytest.mark.long
 def test_six_two_worker_runs_share_three_gpus(namespace):
     """From the worst start: three runs hold one GPU each, so that none of them can begin."""
     spec = paced(0, steps=3, resources=ONE_GPU, storage={"none": {}})

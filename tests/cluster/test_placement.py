@@ -11,6 +11,7 @@ from tests.cluster.user import User
 
 
 @pytest.mark.alone
+@pytest.mark.long
 def test_run_of_three_loses_a_node_goes_on_with_two_and_grows_back(namespace, tmp_path):
     user = User(namespace, tmp_path)
     run = user.script("counting.py", workers=3, minWorkers=2, checkpoint={"everySteps": 4})

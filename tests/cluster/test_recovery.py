@@ -165,6 +165,7 @@ def test_pods_orphaned_from_their_job_are_stopped_before_the_next_attempt(namesp
     until(lambda: not run.pods(attempt=0), "removal of the orphans")
 
 
+@pytest.mark.long
 def test_resized_run_sees_every_sample_once_and_keeps_its_loss(namespace):
     # 60 steps an epoch, which neither 2 nor 3 workers divide evenly.
     recipe = {"model": "lenet", "precision": "fp32", "globalBatchSize": 1001, "epochs": 2}
