@@ -141,3 +141,23 @@ def test_large_state_that_is_not_finite_replaces_no_checkpoint(trainers):
     )
     run.ends("NonFiniteLoss", 1)
     assert newest_checkpoint(open_folder(str(trainers.folder / "out"))).step == 3
+
+
+DECISIONS = """
+import torch.distributed as dist
+from mnist_runtime.loops.peers import Peers
+dist.init_process_group("gloo")
+peers, rank = Peers(dist.get_rank(), 3), dist.get_rank()
+for offered, answered in ((1, 1), (5_000, 1), (1, 50_000), (200_000, 900_000), (1, 1)):
+    values, calls = ["a", "b", "c" * offered], []
+    answers = ["x", "y" * answered, "z"]
+    own = peers.decide(values[rank], lambda seen: calls.append(seen) or answers)
+    assert own == answers[rank] and (calls[-1:] == [values]) == (rank == 0)
+print("sums", peers.total([rank, 0.5]))
+dist.destroy_process_group()
+"""
+
+
+def test_ranks_divide_a_save_whatever_the_size_of_their_offers_and_answers(trainers):
+    (run := trainers.local(script("-c", DECISIONS, workers=3), "--output=out")).completes()
+    assert len(re.findall(r"3\.0, 1\.5", run.log)) == 3

@@ -120,6 +120,10 @@ class RankChannel:
         room = self.ask("room", size=size, snapshot=snapshot, copy_size=copy_size, alone=alone)
         return Room(room["path"] and Path(room["path"]), room["needs_pipe"], room["fits_copy"])
 
+    def fits_copy(self, size: int) -> bool:
+        """Whether there is memory for so many bytes from each of the worker's ranks."""
+        return bool(self.ask("memory", size=size)["fits_copy"])
+
     def _show_life(self) -> None:
         shared = self.shared
         while True:

@@ -1,6 +1,6 @@
 """Ranks agree after each short run of steps on whether to save or stop.
 
-One all-reduce carries any rank's wish to stop or to put a snapshot off, rank 0's word on whether to save and
+One sum carries any rank's wish to stop or to put a snapshot off, rank 0's word on whether to save and
 when to meet next, and the caller's own numbers. So all ranks save and stop at the same step, whatever their
 clocks and signals say.
 """
@@ -42,7 +42,7 @@ class StepSync:
         self._shared, self._rank = shared, rank
         self._every_steps, self._every_seconds = every_steps, every_seconds
         self._length = self._proposal = 1
-        self._first_step, self._most_steps = 0, most_steps
+        self._first_step, self._most_steps, self._step_seconds = 0, most_steps, 0.0
         self._began = self._last_save = self._paid_until = time.monotonic()
         self._next_snapshot, self._snapshots, self._usual_seconds = 0.0, 0, math.inf
         self._run_began, self._cost, self._last_cost = self._began - shared.seconds_before, 0.0, 0.0
@@ -59,6 +59,22 @@ class StepSync:
             return min(step + self._length, step - step % period + period)
         return step + self._length
 
+    @property
+    def seconds_between(self) -> float:
+        """About how long it is from one agreement to the next."""
+        return self._length * self._step_seconds
+
+    def seconds_to_save(self) -> float:
+        """After `plan`: about how long until a save or a snapshot is due."""
+        now, shared, waits = time.monotonic(), self._shared, [math.inf]
+        if period := self._every_steps:
+            waits.append((period - self._first_step % period) * self._step_seconds)
+        if self._every_seconds:
+            waits.append(self._last_save + self._every_seconds - now)
+            if not shared.snapshot_blocks:
+                waits.append(max(self._next_snapshot, shared.next_snapshot) - now)
+        return min(waits)
+
     def sync(
         self, step: int, total: Callable[[list[float]], list[float]], *, is_busy: bool = False
     ) -> Agreement:
@@ -72,6 +88,7 @@ class StepSync:
         wishes = [shared.stop_requested, leads and self._save_is_due(step), objects]
         stops, saves, objections, length, *sums = total([*wishes, leads * self._proposal])
         seconds = max(time.monotonic() - self._began, 1e-9)
+        self._step_seconds = seconds / max(1, step - self._first_step)
         fitting = int(_SECONDS_BETWEEN * (step - self._first_step) / seconds)
         self._length = max(1, round(length))  # rank 0 may be away
         self._proposal = max(1, min(fitting, 2 * self._proposal, self._most_steps))

@@ -15,7 +15,7 @@ from mnist_runtime.blocked import ANY_MOMENT, NEVER, stuck_until
 from mnist_runtime.gpu_queue import look_at_gpus
 from mnist_runtime.state import AWAITED_BYTES, SharedRankState
 
-LIVENESS_THREAD, CHANNEL_THREAD = "mnist-liveness", "mnist-channel"
+LIVENESS_THREAD, CHANNEL_THREAD, HOLD_THREAD = "mnist-liveness", "mnist-channel", "mnist-buffer"
 _PEERS = "/mnist_runtime/loops/peers.py"
 _WAITING = re.compile(
     rf"/torch/(distributed/|nn/parallel/|autograd/(graph|__init__)\.py)|/deepspeed/comm/|{_PEERS}"
@@ -124,7 +124,7 @@ def _threads_stuck_until() -> float:
     for ident, frame in frames.items():
         if not (thread := threads.get(ident)) or not thread.native_id:
             return ANY_MOMENT
-        if thread.name in (LIVENESS_THREAD, CHANNEL_THREAD) or _only_polls(frame):
+        if thread.name in (LIVENESS_THREAD, CHANNEL_THREAD, HOLD_THREAD) or _only_polls(frame):
             continue
         # After a fork, some releases of Python keep the parent's number for the main thread.
         number = os.getpid() if thread is threading.main_thread() else thread.native_id

@@ -148,9 +148,14 @@ class RankRequests:
         if not (folder or message["snapshot"]):
             needs_pipe = size > _TRIFLE_BYTES and copy_size is not None
             folder = scratch.staging_folder(0 if needs_pipe else size * times)
-        pids = [shared.pid for shared in self._ranks.shared]
-        fits = (copy_size or 0) <= _TRIFLE_BYTES or fits_copy(copy_size * times, pids)
+        fits = self._fits_copy(copy_size or 0, times)
         return {"path": folder and str(folder), "needs_pipe": needs_pipe, "fits_copy": fits}
+
+    def _on_memory(self, _: RankSlot, message: Json) -> Json:
+        return {"fits_copy": self._fits_copy(message["size"], len(self._ranks.slots))}
+
+    def _fits_copy(self, size: int, times: int) -> bool:
+        return size <= _TRIFLE_BYTES or fits_copy(size * times, [each.pid for each in self._ranks.shared])
 
     def _on_piping(self, _: RankSlot, message: Json) -> None:
         assert self._folder.saves

@@ -1,5 +1,6 @@
 """When the next snapshot comes."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -45,3 +46,21 @@ def test_they_come_more_often_in_a_run_that_crashes(monkeypatch, seconds_between
 
 def test_one_slow_snapshot_only_doubles_the_pause(monkeypatch):
     assert pauses_after([0.05] * 4 + [3], monkeypatch)[-1] <= 10
+
+
+@pytest.mark.parametrize(
+    ("every_steps", "every_seconds", "blocks", "seconds"),
+    [(10, 0, 0, 1.75), (0, 60, 0, 0.25), (0, 60, 1, 59.25), (10, 60, 1, 1.75), (0, 0, 0, math.inf)],
+    ids=["by steps", "a snapshot", "by seconds", "the sooner", "never"],
+)
+def test_the_next_save_is_foreseen(monkeypatch, every_steps, every_seconds, blocks, seconds):
+    clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(sync, "time", clock)
+    shared = SharedRankState.blank()
+    shared.snapshot_blocks = blocks
+    agreeing = sync.StepSync(shared, rank=0, every_steps=every_steps, every_seconds=every_seconds)
+    agreeing.plan(0)
+    clock.now += 0.75
+    agreeing.sync(3, list)
+    agreeing.plan(3)
+    assert agreeing.seconds_to_save() == seconds

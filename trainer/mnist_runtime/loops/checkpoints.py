@@ -99,8 +99,12 @@ class Checkpoints:
         self._save_is_owed = True
 
     def plan(self) -> None:
-        self.next_sync = self._sync.plan(self.step)
+        self._plan()
         self.session.begin_timing()
+
+    def _plan(self) -> None:
+        self.next_sync = self._sync.plan(self.step)
+        self._stager.prepare()
 
     def agree(self, wishes: Wishes) -> Decision:
         shared = self._shared
@@ -119,7 +123,7 @@ class Checkpoints:
             self.step, lambda common: self.peers.total([*common, *own]), is_busy=self._stager.is_busy
         )
         waits, behind, owed, all_repeat, handlers, steps_per_update = agreed.sums
-        self.next_sync = self._sync.plan(self.step)
+        self._plan()
         self._save_is_owed = self.trial.wants_save(self.step) if self.trial else bool(owed or agreed.save)
         if agreed.stop and self._stop_agreed is None:
             self._stop_agreed = time.monotonic()

@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import functools
 import gc
+import pickle
+import struct
 import sys
 import threading
 from collections.abc import Callable
@@ -18,6 +20,7 @@ from mnist_runtime.errors import RunError
 _T = TypeVar("_T")
 _NO_TIMEOUT = timedelta(days=20)  # hangs are the watchdog's to find
 _WIDTH = 16  # of every sum, so that one who is away can answer any
+_SIZE = struct.Struct("<q")
 
 
 class Peers:
@@ -31,6 +34,8 @@ class Peers:
             )
         self._group = _own_group(dist.group.WORLD) if world_size > 1 else None
         self._away: _Absence | None = None
+        self._room = 4096
+        """The bytes of each message of `decide`, which all ranks know."""
         self.all_were_present = True
         """At the last sum."""
 
@@ -51,13 +56,35 @@ class Peers:
         return everyone
 
     def decide(self, value: _T, answer: Callable[[list[_T]], list[Any]]) -> Any:
-        """Rank 0 sees every rank's value, and gives each an answer."""
+        """Rank 0 sees every rank's value, and gives each an answer.
+
+        That is two collectives, where torch's for objects take five. Messages that do not fit go again.
+        """
         if self._group is None:
             return answer([value])[0]
-        values, own = [value] * self.world_size if self.rank == 0 else None, [None]
-        dist.gather_object(value, values, dst=0, group=self._group)
-        dist.scatter_object_list(own, values and answer(values), src=0, group=self._group)
-        return own[0]
+        pickled = pickle.dumps(value)
+        while True:
+            own = self._message(len(pickled), pickled)
+            received = [self._message() for _ in range(self.world_size)] if self.rank == 0 else []
+            dist.gather(_shared(own), [*map(_shared, received)] or None, dst=0, group=self._group)
+            answers = received and self._answers(received, answer)
+            dist.scatter(_shared(own), [*map(_shared, answers)] or None, src=0, group=self._group)
+            if (needed := _SIZE.unpack_from(own)[0]) <= self._room:
+                return pickle.loads(own[_SIZE.size :])
+            self._room = 2 * needed
+
+    def _answers(
+        self, received: list[bytearray], answer: Callable[[list[Any]], list[Any]]
+    ) -> list[bytearray]:
+        """Each begins with the size of the largest message in either direction."""
+        if (needed := max(_SIZE.unpack_from(each)[0] for each in received)) > self._room:
+            return [self._message(needed) for _ in received]
+        answers = [*map(pickle.dumps, answer([pickle.loads(each[_SIZE.size :]) for each in received]))]
+        needed = max(needed, *map(len, answers))
+        return [self._message(needed, each) for each in answers]
+
+    def _message(self, size: int = 0, content: bytes = b"") -> bytearray:
+        return bytearray(_SIZE.pack(size) + content[: self._room].ljust(self._room, b"\0"))
 
     def go_away(self) -> None:
         """Until all have. Meanwhile it is free for the script's own collectives, as under join()."""
@@ -113,9 +140,16 @@ class _Absence:
 
 
 def _sum(group: Any, numbers: list[float]) -> list[float]:
+    """Of so few numbers, Gloo's all-gather takes a third of the time of its all-reduce."""
     padded = torch.tensor(numbers + [0.0] * (_WIDTH - len(numbers)), dtype=torch.float64, device="cpu")
-    group.allreduce([padded]).wait()
-    return padded.tolist()
+    everyone = padded.new_empty(group.size(), _WIDTH)
+    group.allgather([[*everyone]], [padded]).wait()
+    sums: list[float] = everyone.sum(0).tolist()
+    return sums
+
+
+def _shared(message: bytearray) -> torch.Tensor:
+    return torch.frombuffer(message, dtype=torch.uint8)
 
 
 @functools.lru_cache(maxsize=1)

@@ -7,6 +7,7 @@
 | has no room in a file | through a pipe, from which the supervisor stores them |
 """
 
+import functools
 import os
 import threading
 import time
@@ -21,12 +22,14 @@ from mnist_runtime.divergence import worst_value
 from mnist_runtime.link import Json
 from mnist_runtime.loops.peers import Peers
 from mnist_runtime.saving.buffer import Buffer
+from mnist_runtime.saving.buffer_hold import BufferHold
 from mnist_runtime.saving.files import StateWriter
 from mnist_runtime.saving.tensors import LARGE_STATE, Division, Offer, Tensors, divide
 from mnist_runtime.session import Session
 from mnist_runtime.sync import StepSync
 
 _MOST_TIMES_THE_COPY = 4  # what the background's work counts for. A file's first writing takes far longer
+_LEAD_SECONDS = 2  # for new pages, before a save
 
 
 class Stager:
@@ -35,7 +38,8 @@ class Stager:
         self._buffer = Buffer()
         self._last: Division | None = None
         self._thread: threading.Thread | None = None
-        self._checks_in_loop = False
+        self._hold: BufferHold | None = None
+        self._may_hold = self._checks_in_loop = False
         self.has_dropped = False
         """Set when a checkpoint may not be finite, or its replicas may differ. The next save finds out."""
 
@@ -47,6 +51,19 @@ class Stager:
         if self._thread:
             self._thread.join()
 
+    def prepare(self) -> None:
+        """Holds the buffer if a save is near. Call it after each plan of the steps up to an agreement."""
+        if not (self._may_hold and self._thread) or (self._hold and not self._hold.is_over):
+            return
+        if self._sync.seconds_to_save() < (soon := self._sync.seconds_between + _LEAD_SECONDS):
+            self._end_hold()
+            is_room = functools.partial(self._channel.fits_copy, len(self._buffer.content))
+            self._hold = BufferHold(self._buffer, self._thread, is_room, 2 * soon)
+
+    def _end_hold(self) -> float:
+        hold, self._hold = self._hold, None
+        return hold.end() if hold else 0
+
     def take(
         self, writer: StateWriter, peers: Peers, staged: Json, *, is_last: bool
     ) -> Callable[[Json], None] | None:
@@ -54,13 +71,13 @@ class Stager:
 
         Returns a function that hands the part over with its record, or None if a rank has no room for it.
         """
-        tensors, buffer = writer.tensors(), self._buffer
+        tensors, buffer, self._may_hold = writer.tensors(), self._buffer, False
         size = tensors.share(peers.world_size)
-        # A pinned buffer is in use already, and stays only while there is memory to spare beside it.
+        # A held buffer is in use already, and stays only while there is memory to spare beside it.
         room = self._channel.part_folder(
             size + writer.pickled_size,
             snapshot=staged["snapshot"],
-            copy_size=size - buffer.pinned_bytes // 2,
+            copy_size=size - buffer.held_bytes // 2,
         )
         if not room.fits_copy:
             buffer.release()
@@ -80,6 +97,7 @@ class Stager:
         for other in set(room.folder.iterdir()) - {file}:  # the folder has been used before
             other.unlink()
         staged["files"][file.name] = pieces
+        hold_seconds = self._end_hold() if copies else 0
         if (copied := self._copy(tensors) if copies else None) is None:
             if tensors.unread:
                 self._drop(staged)
@@ -93,9 +111,10 @@ class Stager:
             return not any(map(worst_value, unchecked)) and division.confirms(unread, buffer)
 
         def hand_over(record: Json) -> None:
-            arguments = self._with_layout(staged, writer, record), file, is_sound, most_seconds
+            arguments = self._with_layout(staged, writer, record), file, is_sound, hold_seconds, most_seconds
             self._thread = threading.Thread(target=self._write_copy, args=arguments, name="mnist-saving")
             self._thread.start()
+            self._may_hold = not buffer.is_pinned
 
         return hand_over
 
@@ -122,7 +141,7 @@ class Stager:
             write(stream)
 
     def _write_copy(
-        self, staged: Json, file: Path, is_sound: Callable[[], bool], most_seconds: float
+        self, staged: Json, file: Path, is_sound: Callable[[], bool], hold_seconds: float, most_seconds: float
     ) -> None:
         """Training on a CPU gives up a core for this, so it counts towards the cost of a snapshot."""
         content = memory_of(self._buffer.content[: sum(staged["files"][file.name])])
@@ -133,7 +152,7 @@ class Stager:
         self._buffer.set_aside()
         self._hand_over(staged)
         if staged["snapshot"]:
-            self._sync.charge(min(time.thread_time(), most_seconds))
+            self._sync.charge(min(hold_seconds + time.thread_time(), most_seconds))
 
     def _drop(self, staged: Json) -> None:
         self._checks_in_loop = staged["dropped"] = True

@@ -19,13 +19,14 @@ class Buffer:
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
-        self._is_pinned = False
+        self.is_pinned = self._is_taken_back = False
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self.content = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @property
-    def pinned_bytes(self) -> int:
-        return len(self.content) if self._is_pinned else 0
+    def held_bytes(self) -> int:
+        """Between two saves: what the kernel cannot take."""
+        return len(self.content) if self.is_pinned or self._is_taken_back else 0
 
     def reserve(self, size: int, *, pinned: bool) -> None:
         if size <= len(self.content) <= 2 * size + mmap.PAGESIZE:
@@ -38,7 +39,7 @@ class Buffer:
             self.content = torch.frombuffer(self._memory, dtype=torch.uint8).zero_()
         if pinned:  # CUDA keeps a refusal for the thread's next call, so that must be another thread
             with ThreadPoolExecutor(1) as thread:
-                self._is_pinned = thread.submit(_pin, self.content, torch.cuda.current_device()).result()
+                self.is_pinned = thread.submit(_pin, self.content, torch.cuda.current_device()).result()
 
     def copy(self, offset: int, source: Tensor) -> None:
         """`source` is bytes. Call `await_copies` before it changes."""
@@ -60,13 +61,19 @@ class Buffer:
 
     def set_aside(self) -> None:
         """Its content is no longer needed."""
-        if not self._is_pinned:
+        self._is_taken_back = False
+        if not self.is_pinned:
             self._advise("MADV_FREE")
 
+    def take_back(self) -> None:
+        """Undoes `set_aside`, and pays for the pages that the kernel has taken."""
+        self._is_taken_back = True
+        self.content[:: mmap.PAGESIZE].zero_()
+
     def release(self) -> None:
-        if self._is_pinned:
+        if self.is_pinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self.content.data_ptr()))
-        self._memory, self._is_pinned = None, False
+        self._memory, self.is_pinned = None, False
         self.content = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def _advise(self, name: str) -> None:

@@ -1,0 +1,76 @@
+"""A buffer is the kernel's to take between two saves, and the rank's own just before one."""
+
+import re
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from mnist_runtime.saving.buffer import Buffer
+from mnist_runtime.saving.buffer_hold import BufferHold
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux about the pages")
+SIZE = 64 << 20
+
+
+def share_held(buffer):
+    """By the kernel's account, which lags by a few pages."""
+    maps = Path("/proc/self/smaps").read_text()
+    own = maps[maps.index(f"\n{buffer.content.data_ptr():x}-") :]
+    resident, free = (int(re.search(rf"{name}: +(\d+)", own)[1]) for name in ("Rss", "LazyFree"))
+    return round(((resident - free) << 10) / SIZE, 1)
+
+
+def comes_true(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+@pytest.fixture
+def buffer():
+    (made := Buffer()).reserve(SIZE, pinned=False)
+    yield made
+    made.release()
+
+
+def writer_of(buffer, before=lambda: None):
+    (thread := threading.Thread(target=lambda: (before(), buffer.set_aside()))).start()
+    return thread
+
+
+def test_it_is_held_until_the_save_and_then_counts_as_memory_in_use(buffer):
+    (writer := writer_of(buffer)).join()
+    assert (share_held(buffer), buffer.held_bytes) == (0, 0)
+    hold = BufferHold(buffer, writer, lambda: True, 600)
+    assert comes_true(lambda: share_held(buffer) == 1)
+    hold.end()
+    assert (share_held(buffer), buffer.held_bytes, hold.is_over) == (1, SIZE, True)
+
+
+def test_it_is_left_to_the_kernel_where_memory_is_short(buffer):
+    asked = threading.Event()
+    hold = BufferHold(buffer, writer_of(buffer), asked.set, 600)
+    assert asked.wait(30)
+    hold.end()
+    assert (share_held(buffer), buffer.held_bytes) == (0, 0)
+
+
+def test_it_goes_back_to_the_kernel_if_no_save_comes(buffer):
+    hold = BufferHold(buffer, writer_of(buffer), lambda: True, 0.01)
+    assert comes_true(lambda: hold.is_over)
+    hold.end()
+    assert (share_held(buffer), buffer.held_bytes) == (0, 0)
+
+
+def test_it_is_not_touched_while_the_last_save_is_written(buffer):
+    seen = []
+    buffer.content.fill_(7)
+    writer = writer_of(buffer, lambda: (time.sleep(0.2), seen.append(buffer.content.min().item())))
+    hold = BufferHold(buffer, writer, lambda: True, 0)
+    assert comes_true(lambda: hold.is_over)
+    hold.end()
+    assert seen == [7]
