@@ -2,7 +2,6 @@
 
 import re
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -33,44 +32,26 @@ def comes_true(condition):
 @pytest.fixture
 def buffer():
     (made := Buffer()).reserve(SIZE, pinned=False)
+    made.set_aside()
     yield made
     made.release()
 
 
-def writer_of(buffer, before=lambda: None):
-    (thread := threading.Thread(target=lambda: (before(), buffer.set_aside()))).start()
-    return thread
-
-
 def test_it_is_held_until_the_save_and_then_counts_as_memory_in_use(buffer):
-    (writer := writer_of(buffer)).join()
     assert (share_held(buffer), buffer.held_bytes) == (0, 0)
-    hold = BufferHold(buffer, writer, lambda: True, 600)
+    hold = BufferHold(buffer, lambda: True, 600)
     assert comes_true(lambda: share_held(buffer) == 1)
     hold.end()
     assert (share_held(buffer), buffer.held_bytes, hold.is_over) == (1, SIZE, True)
 
 
 def test_it_is_left_to_the_kernel_where_memory_is_short(buffer):
-    asked = threading.Event()
-    hold = BufferHold(buffer, writer_of(buffer), asked.set, 600)
-    assert asked.wait(30)
-    hold.end()
+    BufferHold(buffer, lambda: False, 600).end()
     assert (share_held(buffer), buffer.held_bytes) == (0, 0)
 
 
 def test_it_goes_back_to_the_kernel_if_no_save_comes(buffer):
-    hold = BufferHold(buffer, writer_of(buffer), lambda: True, 0.01)
+    hold = BufferHold(buffer, lambda: True, 0.01)
     assert comes_true(lambda: hold.is_over)
     hold.end()
     assert (share_held(buffer), buffer.held_bytes) == (0, 0)
-
-
-def test_it_is_not_touched_while_the_last_save_is_written(buffer):
-    seen = []
-    buffer.content.fill_(7)
-    writer = writer_of(buffer, lambda: (time.sleep(0.2), seen.append(buffer.content.min().item())))
-    hold = BufferHold(buffer, writer, lambda: True, 0)
-    assert comes_true(lambda: hold.is_over)
-    hold.end()
-    assert seen == [7]

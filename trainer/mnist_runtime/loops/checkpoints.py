@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mnist_runtime.errors import refused
 from mnist_runtime.link import Json
@@ -137,11 +137,11 @@ class Checkpoints:
         return Decision(save, snapshot, agreed.stop, max(checked, bool(handlers)))
 
     def save(
-        self, fill: Callable[[StateWriter], Json], peek: Callable[[], Any], header: Json, *, snapshot: bool
-    ) -> bool:
-        """Every rank must call it. `fill` gives a record, to which `peek` adds once all else is taken.
+        self, fill: Callable[[StateWriter], Json], finish: Callable[[], Json], header: Json, *, snapshot: bool
+    ) -> None:
+        """Every rank must call it. `fill` gives a record. A save that fails never ends training.
 
-        Returns False if there was no room for a snapshot. A save that fails never ends training.
+        `finish` adds to the record once all else is taken, unless there was no room for a snapshot.
         """
         writer, record, error = StateWriter(header["loop"], self.rank), {}, None
         stops = self._stop_agreed is not None
@@ -164,9 +164,8 @@ class Checkpoints:
             hand_over = self._stager.take(writer, self.peers, staged, is_last=stops or header["ended"])
         self._shared.enter("Training")
         if hand_over:
-            hand_over(record | {"next": peek()})
+            hand_over(record | finish())
         self.plan()
-        return hand_over is not None
 
     def fetch(self, name: str) -> Path:
         return Path(self.session.channel.ask("fetch", name=name)["path"])

@@ -52,13 +52,17 @@ class Stager:
             self._thread.join()
 
     def prepare(self) -> None:
-        """Holds the buffer if a save is near. Call it after each plan of the steps up to an agreement."""
-        if not (self._may_hold and self._thread) or (self._hold and not self._hold.is_over):
+        """Call it after each plan of the steps up to an agreement."""
+        if not self.is_busy:
+            self._hold_if_save_is_near()
+
+    def _hold_if_save_is_near(self) -> None:
+        if not self._may_hold or (self._hold and not self._hold.is_over):
             return
         if self._sync.seconds_to_save() < (soon := self._sync.seconds_between + _LEAD_SECONDS):
             self._end_hold()
             is_room = functools.partial(self._channel.fits_copy, len(self._buffer.content))
-            self._hold = BufferHold(self._buffer, self._thread, is_room, 2 * soon)
+            self._hold = BufferHold(self._buffer, is_room, 2 * soon)
 
     def _end_hold(self) -> float:
         hold, self._hold = self._hold, None
@@ -113,8 +117,8 @@ class Stager:
         def hand_over(record: Json) -> None:
             arguments = self._with_layout(staged, writer, record), file, is_sound, hold_seconds, most_seconds
             self._thread = threading.Thread(target=self._write_copy, args=arguments, name="mnist-saving")
-            self._thread.start()
             self._may_hold = not buffer.is_pinned
+            self._thread.start()
 
         return hand_over
 
@@ -153,6 +157,8 @@ class Stager:
         self._hand_over(staged)
         if staged["snapshot"]:
             self._sync.charge(min(hold_seconds + time.thread_time(), most_seconds))
+        if threading.main_thread().is_alive():  # else Python may refuse a new thread
+            self._hold_if_save_is_near()
 
     def _drop(self, staged: Json) -> None:
         self._checks_in_loop = staged["dropped"] = True

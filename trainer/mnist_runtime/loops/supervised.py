@@ -371,10 +371,13 @@ class SupervisedLoop(Loop):
             record |= {"world_size": checkpoints.world_size, "steps_per_update": self._steps_per_update}
             return record | {"run_step": checkpoints.step, "first_seed": self._first_seed, "buckets": orders}
 
-        peek = (lambda: None) if ended else self.feed.peek
-        if checkpoints.save(fill, peek, {"loop": self._number, "ended": ended}, snapshot=snapshot):
-            self._session.noted = None
+        def finish() -> Json:
+            """Before the writing begins, with which it would share a core."""
+            coming, self._session.noted = None if ended else self.feed.peek(), None
             checkpoints.notes.begin(checkpoints.step, self._state.weights([]), snapshot=snapshot)
+            return {"next": coming}
+
+        checkpoints.save(fill, finish, {"loop": self._number, "ended": ended}, snapshot=snapshot)
 
     # Ending
 

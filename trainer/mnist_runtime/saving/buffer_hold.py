@@ -10,13 +10,11 @@ from mnist_runtime.waits import HOLD_THREAD
 
 
 class BufferHold:
-    """It begins once `writer` has ended, if there `is_room`. It lasts for at most `seconds`."""
+    """Only if there `is_room`, and for at most `seconds`. The buffer's content must be no longer needed."""
 
-    def __init__(
-        self, buffer: Buffer, writer: threading.Thread, is_room: Callable[[], bool], seconds: float
-    ) -> None:
+    def __init__(self, buffer: Buffer, is_room: Callable[[], bool], seconds: float) -> None:
         self._buffer, self._ended, self._cost = buffer, threading.Event(), 0.0
-        arguments = writer, is_room, seconds
+        arguments = is_room, seconds
         self._thread = threading.Thread(target=self._hold, args=arguments, name=HOLD_THREAD, daemon=True)
         self._thread.start()
         atexit.register(self.end)  # a thread that is still inside torch would abort the process
@@ -32,9 +30,8 @@ class BufferHold:
         atexit.unregister(self.end)
         return self._cost
 
-    def _hold(self, writer: threading.Thread, is_room: Callable[[], bool], seconds: float) -> None:
-        writer.join()
-        if not self._ended.is_set() and is_room():
+    def _hold(self, is_room: Callable[[], bool], seconds: float) -> None:
+        if is_room():
             self._buffer.take_back()
         self._cost = time.thread_time()
         if not self._ended.wait(seconds):
