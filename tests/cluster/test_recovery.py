@@ -87,6 +87,11 @@ def test_frozen_rank_is_found_and_named(namespace, undisturbed_weights):
     assert 'File "' in namespace.kubectl("logs", run.pods(attempt=0)[0]["metadata"]["name"]).stdout  # stacks
 
 
+def is_past_its_crash(pod):
+    beat = heartbeat(pod)
+    return beat and beat["progress"]["step"] > beat["rounds"]["recent"][-1]["step"] + 1
+
+
 @pytest.mark.alone
 def test_run_restarts_in_place_without_the_operator_and_is_counted_when_that_returns(namespace):
     apart = {"storage": SHARED, "podTemplate": APART}  # two crashes on one node would move the run
@@ -105,6 +110,8 @@ def test_run_restarts_in_place_without_the_operator_and_is_counted_when_that_ret
             killed = time.time()
             os.kill(rank_process(pod), signal.SIGKILL)
             until(lambda killed=killed: first_step_time(pods[0]) > killed, "next step", every=0.2)
+            # The same fault at the same step would be left to the operator.
+            until(lambda: is_past_its_crash(pods[0]), "step past the crash", every=0.2)
         assert run.status["restarts"] == 0
     finally:
         kubectl("scale", *deployment, f"--replicas={replicas}")
