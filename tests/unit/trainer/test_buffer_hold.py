@@ -2,13 +2,13 @@
 
 import re
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from mnist_runtime.saving.buffer import Buffer
 from mnist_runtime.saving.buffer_hold import BufferHold
+from tests.local.processes import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux about the pages")
 SIZE = 64 << 20
@@ -22,13 +22,6 @@ def share_held(buffer):
     return round(((resident - free) << 10) / SIZE, 1)
 
 
-def comes_true(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
-
-
 @pytest.fixture
 def buffer():
     (made := Buffer()).reserve(SIZE, pinned=False)
@@ -40,7 +33,7 @@ def buffer():
 def test_it_is_held_until_the_save_and_then_counts_as_memory_in_use(buffer):
     assert (share_held(buffer), buffer.held_bytes) == (0, 0)
     hold = BufferHold(buffer, lambda: True, 600)
-    assert comes_true(lambda: share_held(buffer) == 1)
+    until(lambda: share_held(buffer) == 1, "the buffer to be held")
     hold.end()
     assert (share_held(buffer), buffer.held_bytes, hold.is_over) == (1, SIZE, True)
 
@@ -52,6 +45,6 @@ def test_it_is_left_to_the_kernel_where_memory_is_short(buffer):
 
 def test_it_goes_back_to_the_kernel_if_no_save_comes(buffer):
     hold = BufferHold(buffer, lambda: True, 0.01)
-    assert comes_true(lambda: hold.is_over)
+    until(lambda: hold.is_over, "the hold to end")
     hold.end()
     assert (share_held(buffer), buffer.held_bytes) == (0, 0)

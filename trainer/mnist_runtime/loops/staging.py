@@ -75,7 +75,8 @@ class Stager:
 
         Returns a function that hands the part over with its record, or None if a rank has no room for it.
         """
-        tensors, buffer, self._may_hold = writer.tensors(), self._buffer, False
+        tensors, buffer = writer.tensors(), self._buffer
+        self._may_hold = False
         size = tensors.share(peers.world_size)
         # A held buffer is in use already, and stays only while there is memory to spare beside it.
         room = self._channel.part_folder(

@@ -373,7 +373,8 @@ class SupervisedLoop(Loop):
 
         def finish() -> Json:
             """Before the writing begins, with which it would share a core."""
-            coming, self._session.noted = None if ended else self.feed.peek(), None
+            coming = None if ended else self.feed.peek()
+            self._session.noted = None
             checkpoints.notes.begin(checkpoints.step, self._state.weights([]), snapshot=snapshot)
             return {"next": coming}
 
