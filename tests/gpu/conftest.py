@@ -5,6 +5,8 @@ import torch
 
 from tests.local.conftest import parents, real_mnist, trainers  # noqa: F401 (fixtures)
 
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
 
 @pytest.fixture(autouse=True)
 def gpu():
@@ -14,6 +16,11 @@ def gpu():
     if not torch.cuda.is_available():  # `make test-gpu` has failed by now
         pytest.skip("there is no GPU")
     return 1
+
+
+@pytest.fixture
+def device(gpu):
+    return "cuda" if gpu else "cpu"
 
 
 @pytest.fixture

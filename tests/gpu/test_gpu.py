@@ -1,36 +1,24 @@
-"""The CUDA path on one GPU, the most telling tests first. Run it with `make test-gpu`.
+"""The CUDA path on one GPU, the most telling tests first. Run it with `make test-gpu`."""
 
-Two ranks share that GPU as two workers that NCCL takes for different hosts. That tests results, not speed.
-"""
-
+import json
 import signal
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-from mnist_api.check import NODE_VARIABLE, PROBE_MODULE, Message
+from mnist_api.check import PROBE_MODULE, Message
 from mnist_api.recipe import Augmentation
 from mnist_trainer.data import batches
 from mnist_trainer.data.order import SampleOrder
+from tests.gpu.workers import EXAMPLE, pair
 from tests.local import plain, processes
-from tests.local.processes import free_port, script, toy
+from tests.local.processes import TRAIN, script, toy
 from tests.own_data import data_set
 
-STEPS_EXAMPLE = Path(__file__).parents[2] / "examples/scripts/steps/train.py"
 ENGINES = {"ddp": {}} | {f"zero{n}": {"engine": "deepspeed", "zeroStage": n} for n in (3, 2)}
 WARPS = {"rotationDegrees": 10, "shiftPixels": 2, "elasticPixels": 1}
-
-
-def pair(trainers, spec, gpu, **options):
-    spec, port = spec | {"workers": 2, "gpusPerWorker": gpu}, free_port()
-    return [
-        trainers.worker(
-            spec, index, port=port, NCCL_HOSTID=f"host-{index}", **{NODE_VARIABLE: f"node-{index}"}, **options
-        )
-        for index in range(2)
-    ]
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
@@ -88,7 +76,7 @@ def test_script_has_no_timeout_of_torch_and_the_missing_rank_is_named_early(trai
 
 
 def test_script_trains_on_two_ranks(trainers, gpu):
-    assert pair(trainers, script(STEPS_EXAMPLE, "--epochs=3"), gpu)[0].completes().accuracy > 0.9
+    assert pair(trainers, script(EXAMPLE, "--epochs=3"), gpu)[0].completes().accuracy > 0.9
 
 
 def test_check_measures_both_devices_and_their_link(trainers, gpu, monkeypatch):
@@ -139,3 +127,39 @@ def test_compiled_model_learns(trainers, gpu):
     spec = toy(200, gpusPerWorker=gpu)
     spec["recipe"]["compile"] = True
     assert trainers.local(spec).completes().accuracy > 0.8
+
+
+@pytest.mark.parametrize(
+    ("recipe", "engine"),
+    [
+        ({"model": "fast", "augmentation": WARPS}, "ddp"),
+        ({"model": "cnn", "precision": "fp16"}, "zero2"),
+        ({"model": "torchvision.models:resnet18"}, "ddp"),
+        ({"model": "torchvision.models:resnet18"}, "zero3"),
+    ],
+    ids=["graph", "fp16 zero2", "resnet", "resnet zero3"],
+)
+def test_stopped_recipe_ends_with_identical_weights(trainers, gpu, only_on_gpu, recipe, engine):
+    steps = 12 if engine == "zero3" else 150
+    spec = {"recipe": recipe | {"maxSteps": steps, "globalBatchSize": 32}} | ENGINES[engine]
+    calm, stopped = pair(trainers, spec, gpu, root="calm"), pair(trainers, spec, gpu)
+    stopped[0].passes_step(2)
+    for each in stopped:
+        each.process.terminate()
+    for each in stopped:
+        each.ends("Interrupted", 143)
+    resumed = pair(trainers, spec, gpu, attempt=1)[0].completes()
+    assert (resumed.resumed_from_step > 0, resumed.weights_sha256) == (
+        True,
+        calm[0].completes().weights_sha256,
+    )
+
+
+def test_run_is_evaluated_and_exported_with_a_gpu_and_without(trainers, gpu):
+    result = trainers.local({"recipe": {"maxSteps": 100}, "gpusPerWorker": gpu}, "--output=out").completes()
+    for hidden in ([], ["CUDA_VISIBLE_DEVICES="]):
+        command = ["env", *hidden, *TRAIN, "evaluate", "out", "--json"]
+        scores = json.loads(subprocess.check_output(command, cwd=trainers.folder))
+        assert scores["accuracy"] == pytest.approx(result.accuracy, abs=0.001)
+    subprocess.run([*TRAIN, "export", "out", "--to=model.onnx"], cwd=trainers.folder, check=True)
+    assert (trainers.folder / "model.onnx").stat().st_size

@@ -1,19 +1,25 @@
 """What users' own scripts do with GPUs, and the runtime must not disturb."""
 
+import gzip
+import json
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from mnist_api.names import PROFILE_MODULE
 from mnist_store import open_folder, read_history
 from mnist_store.diagnosis import read_diagnosis
-from tests.local.processes import script
+from tests.gpu.workers import EXAMPLE, SCRIPTS
+from tests.local.processes import TRAIN, script, toy
 
-SCRIPTS = Path(__file__).with_name("scripts")
 
-
-def test_script_captures_a_cuda_graph_while_it_logs(trainers, gpu):
-    [trainer] = trainers.pods(script(SCRIPTS / "captures.py", "cuda" if gpu else "cpu", gpusPerWorker=gpu))
+def test_script_captures_a_cuda_graph_while_it_logs(trainers, gpu, device):
+    [trainer] = trainers.pods(script(SCRIPTS / "captures.py", device, gpusPerWorker=gpu))
     trainer.completes()
     rows = read_history(open_folder(str(trainers.pod_folder)))
     logged = {name: number for row in rows for name, number in row.metrics.items()}
@@ -21,12 +27,12 @@ def test_script_captures_a_cuda_graph_while_it_logs(trainers, gpu):
     assert ("log() drops 'captured'" in trainer.log) == bool(gpu)
 
 
-def test_script_on_a_second_gpu_without_set_device_resumes_exactly(trainers, gpu):
+def test_script_on_a_second_gpu_without_set_device_resumes_exactly(trainers, gpu, device):
     if gpu and torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")
 
     def train(root, *fatal_step):
-        words = (SCRIPTS / "other_device.py", "cuda" if gpu else "cpu", *fatal_step)
+        words = (SCRIPTS / "other_device.py", device, *fatal_step)
         spec = script(*words, gpusPerWorker=2 * gpu, processesPerWorker=2, checkpoint={"everySteps": 5})
         result = trainers.pods(spec, root=root, restarts=1)[0].completes()
         work = trainers.folder / root / "team/run-1234/work"
@@ -37,9 +43,76 @@ def test_script_on_a_second_gpu_without_set_device_resumes_exactly(trainers, gpu
     torch.testing.assert_close(resumed, undisturbed, rtol=0, atol=0)
 
 
-def test_scripts_time_is_divided_by_events_and_its_loss_is_watched(trainers, gpu):
-    words = (SCRIPTS / "waits_for_data.py", "cuda" if gpu else "cpu")
+def test_scripts_time_is_divided_by_events_and_its_loss_is_watched(trainers, gpu, device):
+    words = (SCRIPTS / "waits_for_data.py", device)
     [trainer] = trainers.pods(script(*words, gpusPerWorker=gpu))
     assert "the loss is nan at step 41" in trainer.ends("NonFiniteLoss", 1).message
     [rank] = read_diagnosis(open_folder(str(trainers.pod_folder))).ranks
     assert rank.data_seconds > 0.04 * rank.steps > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "words"),
+    [
+        ("memory", "GpuOutOfMemory", "ran out of GPU memory"),
+        ("index", "Exception", "device-side assert triggered"),
+        ("endless kernel", "Stalled", "after step 3"),
+    ],
+)
+def test_fault_on_the_gpu_is_named(trainers, gpu, only_on_gpu, fault, reason, words):
+    spec = script(SCRIPTS / "fails.py", fault, gpusPerWorker=gpu, recovery={"stallTimeoutSeconds": 10})
+    assert words in trainers.pods(spec)[0].ends(reason, 1).message
+
+
+def holds_gpu(process):
+    return any(
+        str(each.readlink()).startswith("/dev/nvidia") for each in Path(f"/proc/{process.pid}/fd").iterdir()
+    )
+
+
+@pytest.mark.parametrize("library_uses_gpu", [False, True])
+def test_spare_holds_no_gpu_and_then_trains_on_one(trainers, gpu, device, library_uses_gpu):
+    (installed := trainers.folder / "site-packages").mkdir()
+    if library_uses_gpu:
+        (installed / "asks_gpu.py").write_text(f"import torch\ntorch.ones(1, device={device!r})")
+    spec = script(SCRIPTS / "goes_on.py", device, gpusPerWorker=gpu)
+    [trainer] = trainers.pods(spec, restarts=1, MNIST_WARM_RESTARTS=1, PYTHONPATH=installed)
+    trainer.has_spares_ready(1)
+    assert [*map(holds_gpu, [*trainer.ranks(), *trainer.spares()])] == [bool(gpu), False]
+    trainer.ranks()[0].kill()
+    trainer.steps_in_round(1)
+    assert ("starting warm" in trainer.log, holds_gpu(trainer.ranks()[0])) == (True, bool(gpu)), trainer.log
+
+
+@pytest.mark.parametrize(
+    "spec", [script(SCRIPTS / "goes_on.py", "cuda"), toy(10**6)], ids=["script", "recipe"]
+)
+def test_metrics_and_profile_show_the_gpu(trainers, gpu, only_on_gpu, spec):
+    (scratch := trainers.folder / "tmp").mkdir()
+    [trainer] = trainers.pods(spec | {"gpusPerWorker": gpu}, TMPDIR=scratch, PACE=0.01)
+    trainer.passes_step(20)
+    asked = [sys.executable, "-m", PROFILE_MODULE, "3", "0"]
+    packed = subprocess.check_output(asked, env=os.environ | {"TMPDIR": str(scratch)})
+    assert "kernel" in {each.get("cat") for each in json.loads(gzip.decompress(packed))["traceEvents"]}
+    shown = dict(re.findall(r"^mnist_gpu_(\w+)\{.*\} (\S+)", trainer.get("/metrics")[1], re.MULTILINE))
+    assert 0 < float(shown["memory_used_bytes"]) < float(shown["memory_capacity_bytes"])
+    assert 0 <= float(shown["utilization_ratio"]) <= 1
+
+
+def test_stopped_script_goes_on_without_a_gpu(trainers, gpu, device):
+    spec = script(SCRIPTS / "goes_on.py", device)
+    [first] = trainers.pods(spec | {"gpusPerWorker": gpu})
+    reached = first.passes_step(20)
+    first.process.terminate()
+    first.ends("Interrupted", 143)
+    [second] = trainers.pods(spec, attempt=1, CUDA_VISIBLE_DEVICES="")
+    assert int(second.says(r"resumed from step (\d+)\n")[1]) >= reached
+    assert second.reaches(lambda beat: beat.resume, "a verdict").resume.verdict == (
+        "Rounding" if gpu else "Exact"
+    )
+
+
+def test_verify_passes_the_example(trainers, gpu):
+    words = ["verify", f"--gpus-per-worker={gpu}", "--", sys.executable, "train.py"]
+    done = subprocess.run([*TRAIN, *words], cwd=EXAMPLE.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

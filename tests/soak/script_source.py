@@ -27,10 +27,12 @@ import mnist_runtime as run
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 BATCH, BATCHES = 4, {BATCHES}
+DEVICE = "{{device}}"
+os.environ["NCCL_HOSTID"] = f"host-{{{{RANK}}}}"  # so that the ranks may share a GPU
 
 torch.manual_seed(0)
 INPUTS, LABELS = torch.randn(WORLD * BATCHES * BATCH, 6), torch.randint(3, [WORLD * BATCHES * BATCH])
-HELD_OUT = torch.randn(WORLD, 8, 6)[RANK], torch.randint(3, [8])
+HELD_OUT = torch.randn(WORLD, 8, 6)[RANK].to(DEVICE), torch.randint(3, [8]).to(DEVICE)
 
 
 def evaluate(model):
@@ -46,7 +48,7 @@ def save(**outcome):
 
 
 def local(tensors):
-    return {{{{name: getattr(each, "to_local", each.detach)() for name, each in tensors.items()}}}}
+    return {{{{name: getattr(each, "to_local", each.detach)().cpu() for name, each in tensors.items()}}}}
 """
 
 _OPTIMIZERS = {
@@ -87,7 +89,7 @@ _AVERAGES = {
 }
 
 
-def source_of(parts):
+def source_of(parts, device="cpu"):
     imports = ["from torch.distributed.fsdp import fully_shard\n"] * (parts.wrapper == "fsdp")
     imports += ["from torch.distributed.optim import ZeroRedundancyOptimizer\n"] * (parts.optimizer == "zero")
     setup, training = _setup(parts), [*_loops(parts), *_ending(parts)]
@@ -98,7 +100,8 @@ def source_of(parts):
     else:
         methods = [*_block("def __init__(self):", setup), "", *_block("def fit(self):", training)]
         main = [*_block("class Trainer:", methods), "", "", "Trainer().fit()"]
-    pieces = [_HEAD.format(imports="".join(imports)), *data_source.definitions(parts), "\n".join(main)]
+    head = _HEAD.format(imports="".join(imports), device=device)
+    pieces = [head, *data_source.definitions(parts), "\n".join(main)]
     text = "\n\n\n".join(piece.strip("\n") for piece in pieces)
     return text.replace("@", "self." if parts.scope == "method" else "") + "\n"
 
@@ -112,7 +115,7 @@ def _has_group(parts):
 
 
 def _setup(parts):
-    lines = ['dist.init_process_group("gloo")'] * _has_group(parts)
+    lines = ['dist.init_process_group("gloo" if DEVICE == "cpu" else "nccl")'] * _has_group(parts)
     lines += _model(parts)
     lines += ["torch.manual_seed(1 + RANK)", "random.seed(1 + RANK)", "np.random.seed(1 + RANK)"]
     lines += data_source.setup(parts)
@@ -121,7 +124,7 @@ def _setup(parts):
         lines.append(f"@scheduler = torch.optim.lr_scheduler.{_SCHEDULERS[parts.schedule]}")
     lines += ["@updates = 0"] * (parts.schedule == "by hand")
     if parts.amp == "scaler":  # a power of two would leave no trace in the weights
-        lines.append('@scaler = torch.amp.GradScaler("cpu", 64.0, growth_factor=1.3, growth_interval=3)')
+        lines.append("@scaler = torch.amp.GradScaler(DEVICE, 64.0, growth_factor=1.3, growth_interval=3)")
     lines += ["@total = 0.0"] * (parts.sum_reset != "before the epoch")
     lines.append('@best, @history = float("inf"), []')
     if parts.state_given:
@@ -136,9 +139,9 @@ def _model(parts):
     average = [f"@ema = {_AVERAGES[parts.ema][0]}"] if parts.ema != "none" else []
     if parts.wrapper != "fsdp":
         wrapped = "nn.parallel.DistributedDataParallel(@net)" if parts.wrapper == "ddp" else "@net"
-        return [f"@net = nn.Sequential({layers})", f"@model = {wrapped}", *average]
+        return [f"@net = nn.Sequential({layers}).to(DEVICE)", f"@model = {wrapped}", *average]
     shard = ["fully_shard(@net[0], mesh=mesh)", "@model = fully_shard(@net, mesh=mesh)"]
-    lines = [f"@net = nn.Sequential({layers})", 'mesh = dist.init_device_mesh("cpu", (WORLD,))']
+    lines = [f"@net = nn.Sequential({layers}).to(DEVICE)", "mesh = dist.init_device_mesh(DEVICE, (WORLD,))"]
     if parts.ema == "deepcopy":  # a sharded module cannot be copied
         return [*lines, *average, "fully_shard(@ema, mesh=mesh)", *shard]
     return [*lines, *shard, *average]
@@ -176,10 +179,10 @@ def _loops(parts):
 
 
 def _step(parts):
-    backward = ["loss = nn.functional.cross_entropy(@model(x), y)"]
+    backward = ["loss = nn.functional.cross_entropy(@model(x.to(DEVICE)), y.to(DEVICE))"]
     if parts.amp != "none":
         kind = "bfloat16" if parts.amp == "bf16" else "float16"
-        backward = _block(f'with torch.autocast("cpu", torch.{kind}):', backward)
+        backward = _block(f"with torch.autocast(DEVICE, torch.{kind}):", backward)
     backward.append("@scaler.scale(loss).backward()" if parts.amp == "scaler" else "loss.backward()")
     if parts.no_sync and parts.wrapper == "ddp":
         backward = _block("with contextlib.nullcontext() if applies else @model.no_sync():", backward)
@@ -213,7 +216,7 @@ def _update(parts):
 def _after_epoch(parts):
     lines = ["@scheduler.step()"] * (parts.schedule == "per epoch")
     if parts.schedule == "plateau":
-        lines.append("summed = torch.tensor(@total)")
+        lines.append("summed = torch.tensor(@total, device=DEVICE)")
         lines += ["dist.all_reduce(summed)"] * _has_group(parts)
         lines.append("@scheduler.step(summed.item())")
     lines += ["score = evaluate(@model)", "@best = min(@best, score)", "@history.append((@total, score))"]

@@ -19,11 +19,11 @@ from tests.soak.script_source import source_of
 _FAILED = "failed"
 
 
-def try_script(seed, folder, start=start_command):
+def try_script(seed, folder, start=start_command, device="cpu"):
     """Returns the verdict of the run's resumes."""
     parts = draw_parts(seed)
     every, faults = draw_faults(seed, parts)
-    project = Project(folder, source_of(parts), start)
+    project = Project(folder, source_of(parts, device), start)
     workers, saving = ("--workers", parts.ranks), ("--set", f"checkpoint.everySteps={every}")
     try:
         calm = project.train("calm", *workers)
