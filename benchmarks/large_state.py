@@ -1,4 +1,7 @@
-"""Saving and resuming gigabytes of state with steps(), against plain PyTorch. Two ranks on the CPU."""
+"""Saving and resuming gigabytes of state with steps(), against plain PyTorch. Two ranks, on the CPU.
+
+With DEVICE=cuda they share the first GPU.
+"""
 
 import contextlib
 import json
@@ -25,7 +28,8 @@ _GIGABYTES = float(os.environ.get("GIGABYTES", 1.5))
 _SAVES, _RESTARTS = 6, 3
 _SPARES_SECONDS = 60  # so the next crash comes within about a minute, ready or not
 _SCRIPT = sys.executable, str(Path(__file__).with_name("baselines") / "large_script.py")
-_VARIABLES = {"RES_OPTIONS": "attempts:0", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | HUGE_PAGES
+_VARIABLES = {"RES_OPTIONS": "attempts:0", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+_VARIABLES |= {"NCCL_SOCKET_IFNAME": "lo"} | HUGE_PAGES
 
 
 class _Run:

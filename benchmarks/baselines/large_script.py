@@ -18,6 +18,8 @@ import torch.distributed as dist
 from torch import nn
 
 _LAYER_BYTES = 4 * 2048 * 2048
+_DEVICE = os.environ.get("DEVICE", "cpu")
+_ON_GPU = _DEVICE == "cuda"
 _PAUSE_SECONDS = 1  # after each save is stored, as they are far apart in a real run
 
 
@@ -25,19 +27,26 @@ def tell(event, **figures):
     print(f"{json.dumps({'event': event, 'time': time.time(), **figures})}\n", end="", flush=True)
 
 
+def meet():
+    if _ON_GPU:
+        torch.cuda.synchronize()
+    dist.all_reduce(torch.zeros(1))
+
+
 def build(flags):
     """With Adam, a layer that is trained takes three times its size."""
     units = round(flags.gigabytes * 1e9 / _LAYER_BYTES)
     frozen = round(units * flags.frozen)
     trained = max(1, (units - frozen) // 3) * (dist.get_world_size() if flags.fsdp else 1)
-    model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(frozen + trained)))
+    model = nn.Sequential(*(nn.Linear(2048, 2048, False, _DEVICE) for _ in range(frozen + trained)))
     for number, layer in enumerate(model):
         layer.requires_grad_(number * trained % len(model) < trained)
     if flags.fsdp:
         from torch.distributed.fsdp import fully_shard
 
+        mesh = dist.init_device_mesh(_DEVICE, (dist.get_world_size(),))
         for each in (*model, model):
-            fully_shard(each)
+            fully_shard(each, mesh=mesh)
     else:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return model, torch.optim.Adam([each for each in model.parameters() if each.requires_grad], fused=True)
@@ -46,9 +55,9 @@ def build(flags):
 def train(model, optimizer):
     tell("step begins")
     optimizer.zero_grad()
-    model(torch.randn(2, 2048)).sum().backward()
+    model(torch.randn(2, 2048, device=_DEVICE)).sum().backward()
     optimizer.step()
-    dist.barrier()
+    meet()
     tell("step ends")
 
 
@@ -74,7 +83,7 @@ def with_async_save(model, optimizer, flags):
     def state():
         return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
 
-    stager = DefaultStager(StagingOptions(False, False, False, False))  # all four are for GPUs or a process
+    stager = DefaultStager(StagingOptions(_ON_GPU, False, False, False))  # pinned, and done when it returns
     for _ in range(flags.saves):
         train(model, optimizer)
         began = time.perf_counter()
@@ -86,12 +95,14 @@ def with_async_save(model, optimizer, flags):
     stager.close()
     moments = (each for own in optimizer.state.values() for each in own.values())
     tensors = [getattr(each, "_local_tensor", each).detach() for each in (*model.parameters(), *moments)]
-    copies = [each.clone() for each in tensors]
+    copies = [torch.zeros_like(each, device="cpu", pin_memory=_ON_GPU) for each in tensors]
     for _ in range(flags.saves):
-        dist.barrier()
+        meet()
         began = time.perf_counter()
         for copy, each in zip(copies, tensors, strict=True):
-            copy.copy_(each)
+            copy.copy_(each, non_blocking=True)
+        if _ON_GPU:
+            torch.cuda.synchronize()
         tell("copied", seconds=time.perf_counter() - began, bytes=sum(each.nbytes for each in copies))
     torch.save(state(), f"{flags.folder}/{dist.get_rank()}.pt")
 
@@ -100,7 +111,7 @@ def with_load(model, optimizer, flags):
     saved = torch.load(f"{flags.folder}/{dist.get_rank()}.pt", weights_only=False)
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
-    dist.barrier()
+    meet()
     train(model, optimizer)
 
 
@@ -114,12 +125,13 @@ def main():
     parser.add_argument("--saves", type=int)
     parser.add_argument("--folder")
     flags = parser.parse_args()
-    dist.init_process_group("gloo")
+    os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"  # so that the ranks may share a GPU
+    dist.init_process_group("cpu:gloo,cuda:nccl" if _ON_GPU else "gloo")
     torch.manual_seed(0)
-    dist.barrier()
+    meet()
     began = time.perf_counter()
     model, optimizer = build(flags)
-    dist.barrier()
+    meet()
     tell("built", seconds=time.perf_counter() - began, pid=os.getpid())
     savers[flags.saver](model, optimizer, flags)
     dist.destroy_process_group()

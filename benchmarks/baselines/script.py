@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-_STEPS = 800
+_STEPS = {"cpu": 800, "cuda": 3000}
 
 
 def tell(event: str, **figures: float) -> None:
@@ -22,16 +22,17 @@ def main() -> None:
     parser.add_argument("--steps", action="store_true")
     parser.add_argument("--width", type=int, required=True, help="of the hidden layers")
     parser.add_argument("--batch", type=int, required=True)
+    parser.add_argument("--device", choices=_STEPS, default="cpu")
     flags = parser.parse_args()
-    uses_runtime, width = flags.steps, flags.width
+    uses_runtime, width, device = flags.steps, flags.width, flags.device
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo" if device == "cpu" else "nccl")
     torch.manual_seed(0)
-    size = _STEPS * flags.batch * dist.get_world_size()
+    size = _STEPS[device] * flags.batch * dist.get_world_size()
     data = TensorDataset(torch.randn(size, 64), torch.randint(10, (size,)))
     loader = DataLoader(data, flags.batch, sampler=DistributedSampler(data))
     layers = [nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)]
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     steps = enumerate(loader)
     if uses_runtime:
@@ -39,7 +40,7 @@ def main() -> None:
 
         steps = run.steps(loader)
     for step, (x, y) in steps:
-        loss = nn.functional.cross_entropy(model(x), y)
+        loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -47,7 +48,7 @@ def main() -> None:
             run.log(loss=loss)
         if step == 0:
             tell("first step")
-        if step == _STEPS - 1:  # before `steps()` ends, which saves
+        if step == _STEPS[device] - 1:  # before `steps()` ends, which saves
             tell("trained", images=step * flags.batch)
     dist.destroy_process_group()
 

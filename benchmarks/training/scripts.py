@@ -1,7 +1,7 @@
-"""A user's script under mnist-train, against the same script under torchrun. On the CPU."""
+"""A user's script under mnist-train, against the same script under torchrun."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _SECOND_LAUNCHER = (*_LAUNCHER[:-1], "--master-port=29398")
 _TORCHRUN = (*_LAUNCHER, _SCRIPT[1])
 _STEP_SECONDS, _BATCH = 0.005, 64
 _STEPS_BETWEEN_SAVES = 300
+_WIDTH_ON_GPU = 1024  # the GPU then waits for the host, so all that the host does shows
 # Without the first, torchrun's store would wait for DNS to name the loopback address.
 _VARIABLES = {"RES_OPTIONS": "attempts:0", "PYTHONSAFEPATH": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _VARIABLES |= {"OMP_NUM_THREADS": "1"}  # or Accelerate would choose a number, under torchrun alone
@@ -52,21 +53,16 @@ def _fit_width() -> str:
     return f"--width={width}"
 
 
-def _ours(bench: Bench, *script: str) -> list[str]:
+def _ours(bench: Bench, *script: str, gpus: int = 0) -> list[str]:
     """It saves by steps, as the clock of snapshots would run on in the others' turns."""
     saving = "--checkpoint-every-seconds=0", f"--checkpoint-every-steps={_STEPS_BETWEEN_SAVES}"
-    command, _ = bench.trainer_command("--gpus-per-worker=0", *saving)
+    command, _ = bench.trainer_command(f"--gpus-per-worker={gpus}", *saving)
     return [*command, "--", *script]
 
 
-def _step_rows(
-    what: str, steps: np.ndarray, torchrun: np.ndarray, tuned: np.ndarray, target: float
-) -> Iterator[Row]:
-    rivals = (
-        (f"A step of {what}, against torchrun", torchrun, target),
-        ("The same, if torchrun gets huge pages too", tuned, None),
-    )
-    for title, theirs, most in rivals:
+def _step_rows(what: str, steps: np.ndarray, rivals: Iterable[np.ndarray], target: float) -> Iterator[Row]:
+    titles = f"A step of {what}, against torchrun", "The same, if torchrun gets huge pages too"
+    for theirs, title, most in zip(rivals, titles, (target, None), strict=False):
         detail = f"{1000 * np.median(steps):.2f} against {1000 * np.median(theirs):.2f} ms"
         yield Row.of_repeats(steps / theirs, what=title, at_most=most, detail=detail)
 
@@ -84,22 +80,23 @@ def under_frameworks(bench: Bench) -> Iterator[Row]:
             for _ in range(bench.brief_repeats)
         ]
         (_, their_steps), (_, tuned), (_, steps) = np.array(races).transpose(1, 2, 0)
-        yield from _step_rows(f"a {title} script, with saves and checks", steps, their_steps, tuned, 1.03)
+        yield from _step_rows(f"a {title} script, with saves and checks", steps, (their_steps, tuned), 1.03)
 
 
 def rows(bench: Bench) -> Iterator[Row]:
     def ours(*flags: str) -> list[str]:
-        return _ours(bench, *_SCRIPT, *flags)
+        return _ours(bench, *_SCRIPT, *model, *flags, gpus=min(bench.gpus, 1))
 
-    width = _fit_width()
-    theirs = [*_TORCHRUN, width], _like_ours(*_SECOND_LAUNCHER, _SCRIPT[1], width)
-    races = np.array(
-        [_race(*theirs, ours(width), ours(width, "--steps")) for _ in range(bench.brief_repeats)]
-    )
-    (their_starts, their_steps), (_, tuned), *others = races.transpose(1, 2, 0)
+    model = f"--device={bench.device}", f"--width={_WIDTH_ON_GPU}" if bench.gpus else _fit_width()
+    rivals = [[*_TORCHRUN, *model], _like_ours(*_SECOND_LAUNCHER, _SCRIPT[1], *model)][
+        : 1 if bench.gpus else 2
+    ]
+    races = np.array([_race(*rivals, ours(), ours("--steps")) for _ in range(bench.brief_repeats)])
+    by_contender = races.transpose(1, 2, 0)
+    (their_starts, _), theirs, others = by_contender[0], by_contender[:-2, 1], by_contender[-2:]
     targets = {"an unchanged script": 1.02, "a script with `steps()`, `log()`, saves and checks": 1.03}
     for (what, target), (starts, steps) in zip(targets.items(), others, strict=True):
-        yield from _step_rows(what, steps, their_steps, tuned, target)
+        yield from _step_rows(what, steps, theirs, target)
         yield Row.of_repeats(
             starts / their_starts,
             what=f"Launch to first step of {what}, against torchrun",

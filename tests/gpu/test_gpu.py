@@ -1,5 +1,6 @@
 """The CUDA path on one GPU, the most telling tests first. Run it with `make test-gpu`."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -27,6 +28,7 @@ def test_default_recipe_reaches_99_percent(trainers, gpu, precision, request):
         request.getfixturevalue("only_on_gpu")
     result = trainers.local({"recipe": {"precision": precision}, "gpusPerWorker": gpu}).completes()
     assert (result.device, result.accuracy >= 0.99) == ("cuda" if gpu else "cpu", True)
+    assert ("replaying the steps" in trainers.started[0].log) == bool(gpu)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -135,20 +137,21 @@ def test_compiled_model_learns(trainers, gpu):
         ({"model": "fast", "augmentation": WARPS}, "ddp"),
         ({"model": "cnn", "precision": "fp16"}, "zero2"),
         ({"model": "torchvision.models:resnet18"}, "ddp"),
-        ({"model": "torchvision.models:resnet18"}, "zero3"),
+        ({"model": "cnn"}, "zero3"),
     ],
-    ids=["graph", "fp16 zero2", "resnet", "resnet zero3"],
+    ids=["graph", "fp16 zero2", "resnet", "zero3"],
 )
 def test_stopped_recipe_ends_with_identical_weights(trainers, gpu, only_on_gpu, recipe, engine):
-    steps = 12 if engine == "zero3" else 150
+    steps = 40 if engine == "zero3" else 150
     spec = {"recipe": recipe | {"maxSteps": steps, "globalBatchSize": 32}} | ENGINES[engine]
-    calm, stopped = pair(trainers, spec, gpu, root="calm"), pair(trainers, spec, gpu)
+    start = functools.partial(pair, trainers, spec, gpu, MNIST_CUDA_GRAPH=int(recipe["model"] == "fast"))
+    calm, stopped = start(root="calm"), start()
     stopped[0].passes_step(2)
     for each in stopped:
         each.process.terminate()
     for each in stopped:
         each.ends("Interrupted", 143)
-    resumed = pair(trainers, spec, gpu, attempt=1)[0].completes()
+    resumed = start(attempt=1)[0].completes()
     assert (resumed.resumed_from_step > 0, resumed.weights_sha256) == (
         True,
         calm[0].completes().weights_sha256,

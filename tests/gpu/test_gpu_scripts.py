@@ -1,7 +1,10 @@
 """What users' own scripts do with GPUs, and the runtime must not disturb."""
 
 import gzip
+import io
+import itertools
 import json
+import math
 import os
 import re
 import subprocess
@@ -12,9 +15,12 @@ import pytest
 import torch
 
 from mnist_api.names import PROFILE_MODULE
+from mnist_runtime.divergence import not_finite
+from mnist_runtime.saving.buffer import Buffer
+from mnist_runtime.saving.tensors import Blob, Tensors, divide
 from mnist_store import open_folder, read_history
 from mnist_store.diagnosis import read_diagnosis
-from tests.gpu.workers import EXAMPLE, SCRIPTS
+from tests.gpu.workers import EXAMPLE, SCRIPTS, pair
 from tests.local.processes import TRAIN, script, toy
 
 
@@ -55,13 +61,19 @@ def test_scripts_time_is_divided_by_events_and_its_loss_is_watched(trainers, gpu
     ("fault", "reason", "words"),
     [
         ("memory", "GpuOutOfMemory", "ran out of GPU memory"),
-        ("index", "Exception", "device-side assert triggered"),
-        ("endless kernel", "Stalled", "after step 3"),
+        ("index", "Exception", "device-side assert triggered at fails.py:20: look for an index"),
+        ("endless kernel", "Stalled", "as its GPU has not finished its work"),
     ],
 )
 def test_fault_on_the_gpu_is_named(trainers, gpu, only_on_gpu, fault, reason, words):
     spec = script(SCRIPTS / "fails.py", fault, gpusPerWorker=gpu, recovery={"stallTimeoutSeconds": 10})
     assert words in trainers.pods(spec)[0].ends(reason, 1).message
+
+
+@pytest.mark.parametrize("call", ["new kernel", "interpreter's lock"])
+def test_hang_is_found_while_the_waiting_rank_cannot_say_so(trainers, gpu, only_on_gpu, call):
+    spec = script(SCRIPTS / "held_by_gpu.py", call, recovery={"stallTimeoutSeconds": 10})
+    assert pair(trainers, spec, gpu)[0].ends("Stalled", 1).culprit == 1
 
 
 def holds_gpu(process):
@@ -116,3 +128,34 @@ def test_verify_passes_the_example(trainers, gpu):
     words = ["verify", f"--gpus-per-worker={gpu}", "--", sys.executable, "train.py"]
     done = subprocess.run([*TRAIN, *words], cwd=EXAMPLE.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_values_that_are_not_finite_are_found_among_many_tensors(device, dtype):
+    tensors = [torch.full((size, 3), 6e4, dtype=dtype, device=device) for size in [0, 1, 70_000, 5] * 100]
+    tensors[398][-1, -1], tensors[3][0, 0], tensors[7][0] = (
+        math.nan,
+        -math.inf,
+        torch.tensor([math.inf, math.nan, 0]),
+    )
+    found = {id(each): str(worst) for each, worst in not_finite(tensors)}
+    assert found == {id(tensors[398]): "nan", id(tensors[3]): "inf", id(tensors[7]): "nan"}
+
+
+def test_tensors_have_the_same_bytes_and_digests_on_a_gpu(device):
+    kinds = itertools.product([0, 1, 7, 33_000, 600_000], [torch.float32, torch.bfloat16, torch.bool])
+    tensors = [torch.randn(size, 2).to(dtype).T for size, dtype in kinds] + [*torch.randn(600)]
+
+    def saved(devices):
+        part = Tensors(
+            [Blob(each.to(place), True, False) for each, place in zip(tensors, devices, strict=False)], 0
+        )
+        part.take(divide([offer := part.offer(alone=False)])[0])
+        part.write(file := io.BytesIO())
+        part.copy(buffer := Buffer())
+        assert buffer.content.numpy().tobytes().startswith(file.getvalue())
+        assert buffer.is_pinned == part.is_on_gpu
+        buffer.release()
+        return offer, file.getvalue()
+
+    assert saved(itertools.cycle([device, device, device, "cpu"])) == saved(itertools.repeat("cpu"))

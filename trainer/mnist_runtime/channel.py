@@ -7,7 +7,7 @@ Messages are handled in the order in which they were sent. Ranks never write to 
 | loop | asks, before it trains, for the other workers' address, when to save, and the checkpoint to resume |
 | open | asks what the run's folder holds, and then accepts that, if it must check that first |
 | fetch, restored | asks for a file of that checkpoint, and no longer needs those files |
-| ready, compiled | has its device and the run's folder, and has filled torch.compile's cache |
+| ready, compiled | has the run's folder, and has filled torch.compile's cache |
 | room, piping, staged | asks for a folder for its part of a save, has made a pipe in it, and has filled it |
 | staging | asks for a folder for the files of its result |
 | logged, history, noted | has numbers of its own, whole rows of the history, or notes for checking a resume |

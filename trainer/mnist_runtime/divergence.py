@@ -10,7 +10,7 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mnist_runtime.clocks import is_capturing
@@ -80,7 +80,7 @@ class DivergenceCheck:
         """What is not finite from the start, as a mask may be, is meant to be so."""
         self._latest, self._modules = [*map(weakref.ref, optimizers)], [*map(weakref.ref, modules)]
         self.updated.clear()
-        self._exempt = {id(each) for each in _weights(optimizers, modules) if worst_value(each)}
+        self._exempt = {id(each) for each, _ in not_finite(_weights(optimizers, modules))}
         self.is_strict = True
 
     def after_step(self) -> Fault | None:
@@ -139,8 +139,7 @@ class DivergenceCheck:
     ) -> bool:
         """Infinities count only where those that are meant are known."""
         weights = (each for each in _weights(optimizers, modules) if id(each) not in self._exempt)
-        worst = (worst_value(each, unless) for each in weights)
-        if any(math.isnan(each) or (each and self.is_strict) for each in worst):
+        if any(self.is_strict or math.isnan(worst) for _, worst in not_finite(weights, unless)):
             return True
         states = [[*each.state.values()] for each in optimizers] if with_state else []
         return _may_hold_nan(states, if_unsure=False, unless=unless)
@@ -165,32 +164,57 @@ def _weights(optimizers: list[Any], modules: list[Any]) -> Iterable[Any]:
     return {id(each): each for each in found}.values()
 
 
-def _may_hold_nan(
-    content: Any, *, if_unsure: bool = True, depth: int = _DEEPEST, unless: _Places = ()
-) -> bool:
-    torch = sys.modules["torch"]
+def _may_hold_nan(content: Any, *, if_unsure: bool = True, unless: _Places = ()) -> bool:
+    parts = list(_tensors_in(content, _DEEPEST))
+    if if_unsure and any(each is UNSEEN for each in parts):
+        return True
+    tensors = (each for each in parts if each is not UNSEEN)
+    return any(math.isnan(worst) for _, worst in not_finite(tensors, unless))
+
+
+def _tensors_in(content: Any, depth: int) -> Iterator[Any]:
+    """With UNSEEN for what may have more of them."""
+    torch, parts = sys.modules["torch"], list[Any]()
     if isinstance(content, torch.Tensor):
-        return math.isnan(worst_value(content, unless))
-    if isinstance(content, torch.nn.Module):
-        parts = _weights([], [content])
+        yield content
+    elif isinstance(content, torch.nn.Module):
+        parts += _weights([], [content])
     elif isinstance(content, Mapping | list | tuple):
-        parts = content.values() if isinstance(content, Mapping) else content
-    else:
-        return if_unsure and (content is UNSEEN or hasattr(type(content), "state_dict"))
-    return depth > 0 and any(
-        _may_hold_nan(each, if_unsure=if_unsure, depth=depth - 1, unless=unless) for each in parts
-    )
+        parts += content.values() if isinstance(content, Mapping) else content
+    elif content is UNSEEN or hasattr(type(content), "state_dict"):
+        yield UNSEEN
+    for each in parts if depth else ():
+        yield from _tensors_in(each, depth - 1)
 
 
-def worst_value(tensor: Any, unless: _Places = ()) -> float:
-    """NaN if this rank's part holds one, else infinity if it holds one, else 0."""
+def not_finite(tensors: Iterable[Any], unless: _Places = ()) -> Iterator[tuple[Any, float]]:
+    """Each of which this rank's part holds a NaN or an infinity, with the worse of the two.
+
+    A sum or a norm clears the others, and takes no memory. A GPU is waited for once for all of one type.
+    """
     from mnist_runtime.digests import local_part
 
-    if sys.modules["torch"].nn.parameter.is_lazy(tensor):
-        return 0
-    part = local_part(tensor)
-    if not part.is_floating_point() or part.element_size() < 2 or not part.untyped_storage().size():
-        return 0
-    if (part.data_ptr(), part.nbytes) in unless or math.isfinite(part.sum().item()):  # a sum takes no memory
-        return 0
-    return math.nan if part.isnan().any() else math.inf if part.isinf().any() else 0
+    torch = sys.modules["torch"]
+    doubted, on_gpus = list[tuple[Any, Any]](), dict[Any, list[tuple[Any, Any]]]()
+    for tensor in tensors:
+        if torch.nn.parameter.is_lazy(tensor) or not _has_floats(part := local_part(tensor)):
+            continue
+        if part.is_cuda:
+            on_gpus.setdefault((part.device, part.dtype), []).append((tensor, part))
+        elif (part.data_ptr(), part.nbytes) not in unless and not math.isfinite(part.sum().item()):
+            doubted.append((tensor, part))
+    for alike in on_gpus.values():
+        norms = torch.stack(torch._foreach_norm([part for _, part in alike])).tolist()
+        doubted += (each for each, norm in zip(alike, norms, strict=True) if not math.isfinite(norm))
+    for tensor, part in doubted:
+        if worst := math.nan if part.isnan().any() else math.inf if part.isinf().any() else 0:
+            yield tensor, worst
+
+
+def _has_floats(part: Any) -> bool:
+    return bool(
+        part.is_floating_point()
+        and part.element_size() > 1
+        and part.numel()
+        and part.untyped_storage().size()
+    )

@@ -1,4 +1,4 @@
-"""Asks the CUDA driver whether this process's GPUs have work left, from a thread that launches none."""
+"""Asks the CUDA driver about this process's GPUs, from a thread that launches no work."""
 
 import ctypes
 import functools
@@ -6,6 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 _CAPTURE_MODE_RELAXED = 2
+_NO_DRIVER = (OSError, AttributeError, KeyError, RuntimeError)  # as with another maker's GPU
 
 
 class GpuQueue(NamedTuple):
@@ -22,8 +23,7 @@ def _driver() -> Any:
 
 def look_at_gpus() -> GpuQueue | None:
     """None if the process uses no GPU. From then on this thread's calls leave a graph's capture intact."""
-    cuda: Any = sys.modules.get("torch.cuda")
-    if not getattr(cuda, "_initialized", False):
+    if not (cuda := _started_cuda()):
         return None
     try:
         driver = _driver()
@@ -32,8 +32,29 @@ def look_at_gpus() -> GpuQueue | None:
         used = [index for index in range(cuda.device_count()) if _has_context(driver, index)]
         counts = (cuda.memory_stats_as_nested_dict(index)["allocation"]["all"]["allocated"] for index in used)
         return GpuQueue(any(_has_work(driver, index) for index in used), sum(counts))
-    except (OSError, AttributeError, KeyError, RuntimeError):  # as with another maker's GPU
+    except _NO_DRIVER:
         return GpuQueue(is_busy=True, allocations=0)
+
+
+def main_gpu() -> str:
+    """The UUID of the one on which the process has the most memory, or empty."""
+    if not (cuda := _started_cuda()):
+        return ""
+    try:
+        driver, found = _driver(), ctypes.create_string_buffer(16)
+        used = [index for index in range(cuda.device_count()) if _has_context(driver, index)]
+        if not used or driver.cuDeviceGetUuid(found, _device(driver, max(used, key=cuda.memory_reserved))):
+            return ""
+    except _NO_DRIVER:
+        return ""
+    import uuid  # not needed to start
+
+    return f"GPU-{uuid.UUID(bytes=found.raw)}"
+
+
+def _started_cuda() -> Any:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if getattr(cuda, "_initialized", False) else None
 
 
 def _has_context(driver: Any, index: int) -> bool:

@@ -43,7 +43,12 @@ class Notes:
         self._since, self.next_step, self._follows_snapshot = step, step + 1, snapshot
         self._unsent = {}
         self._last, devices = _sketches(weights)
-        setup = {"shape": self._shape, "machine": _machine(devices), "rounding": _rounding(devices)}
+        # From the same seed, each kind of GPU draws other random numbers.
+        gpus = ", ".join(
+            sorted({torch.cuda.get_device_name(each) for each in devices if each.type == "cuda"})
+        )
+        shape = f"{self._shape} on {gpus}" if gpus else self._shape
+        setup = {"shape": shape, "machine": _machine(gpus), "rounding": _rounding(devices)}
         self._tell(since=step, step=step, snapshot=snapshot, note={"setup": setup})
 
     def see_batch(self, batch: Any) -> None:
@@ -102,10 +107,9 @@ def _sums(parts: list[Tensor]) -> list[float]:
     return total
 
 
-def _machine(devices: set[torch.device]) -> str:
-    gpus = sorted({torch.cuda.get_device_name(each) for each in devices if each.type == "cuda"})
+def _machine(gpus: str) -> str:
     cpu = f"{torch.get_num_threads()} threads with {torch.backends.cpu.get_cpu_capability()}"
-    return f"torch {torch.__version__} on {', '.join(gpus) or cpu}"
+    return f"torch {torch.__version__} on {gpus or cpu}"
 
 
 def _rounding(devices: set[torch.device]) -> float:

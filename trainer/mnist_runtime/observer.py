@@ -113,6 +113,8 @@ class OptimizerObserver:
             self._has_clock = True
             session.shared.first_seed = torch.initial_seed() % (1 << 31)
             _time_on_its_gpu(session, optimizer)
+        if not session.timer.clock.can_read():
+            session.has_captured_step = True
         group = groups[0] if (groups := optimizer.param_groups) else {}
         if not session.counts_optimizer_steps:  # a loop counts, and has taken those of the step before
             is_first_of_step = len(self._untaken) == 1

@@ -47,6 +47,8 @@ class Session:
         self.counts_optimizer_steps = True
         """Until `steps()` takes over the counting."""
         self.step_in_progress = False
+        self.has_captured_step = False
+        """An optimizer's is in a CUDA graph, whose replays are not seen."""
         self.learning_rate: float | None = None
         self.loader_workers = -1
         """Of the DataLoader that gave the last batch."""

@@ -12,7 +12,7 @@ RankStage = Literal["Starting", "Preparing", "Training", "Evaluating", "Saving",
 STAGES: tuple[RankStage, ...] = get_args(RankStage)
 STEP_SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 AWAITED_BYTES = 96
-_GROUPS_BYTES = 2048
+_GROUPS_BYTES, _GPU_BYTES = 2048, 48
 
 _COUNTS = ("pid", "stage_index", "step", "first_step", "total_steps", "epoch", "total_epochs", "samples")
 _SIGNS = ("heartbeat", "activity", "waiting", "may_spin", "stacks_asked")
@@ -41,6 +41,7 @@ class SharedRankState(ctypes.Structure):
     | waiting | Set while it waits for its peers |
     | awaited | The call in which it does, where its stack shows one. It counts only once it stays the same |
     | may_spin | Set while it stays in one call that may wait for a GPU, so that a busy core is no work |
+    | gpu | The UUID of the GPU on which it has the most memory, once it uses one |
     | stuck_until | None of its threads can go on by itself before this `time.monotonic()` |
     | stacks_asked | Set by the supervisor, and cleared once the rank has written its stacks |
     | handles_stop | Set while it looks at `stop_requested`, and so needs no signal |
@@ -64,6 +65,7 @@ class SharedRankState(ctypes.Structure):
         *((name, ctypes.c_double) for name in (*_TOTALS, *_FIGURES, *_CLOCKS)),
         ("step_buckets", ctypes.c_int64 * (len(STEP_SECONDS_BUCKETS) + 1)),
         ("awaited", ctypes.c_char * AWAITED_BYTES),
+        ("gpu", ctypes.c_char * _GPU_BYTES),
         ("groups_json", ctypes.c_char * _GROUPS_BYTES),
     )
 

@@ -2,6 +2,7 @@
 
 import atexit
 import linecache
+import math
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from types import FrameType
 
 from mnist_runtime import collectives
 from mnist_runtime.blocked import ANY_MOMENT, NEVER, stuck_until
-from mnist_runtime.gpu_queue import look_at_gpus
+from mnist_runtime.gpu_queue import look_at_gpus, main_gpu
 from mnist_runtime.state import AWAITED_BYTES, SharedRankState
 
 LIVENESS_THREAD, CHANNEL_THREAD, HOLD_THREAD = "mnist-liveness", "mnist-channel", "mnist-buffer"
@@ -56,13 +57,13 @@ def position_of(frame: FrameType | None) -> list[tuple[int, int]]:
 
 
 class WaitMonitor:
-    """While steps end it compares one number, and does nothing else."""
+    """While steps end it does next to nothing."""
 
     def __init__(self, shared: SharedRankState) -> None:
         self._shared, self._main = shared, threading.main_thread().ident or 0
         self._step, self._looked, self._arrived, self._read_threads = -1, 0.0, 0.0, 0.0
         self._position: list[tuple[int, int]] = []
-        self._allocations = 0
+        self._allocations, self._knows_gpu = 0, False
         self._begun: dict[str, int] = {}
         self._unfinished: dict[str, tuple[int, str]] | None = None
         self._looking = threading.Lock()
@@ -70,6 +71,12 @@ class WaitMonitor:
 
     def look(self) -> None:
         shared, now = self._shared, time.monotonic()
+        if not self._knows_gpu and self._looking.acquire(blocking=False):
+            try:  # a script may touch another GPU before it trains on its own
+                has_stepped, shared.gpu = math.isfinite(shared.first_step_time), main_gpu().encode()
+                self._knows_gpu = has_stepped and bool(shared.gpu)
+            finally:
+                self._looking.release()
         if shared.step != self._step:
             self._step, self._looked, self._position = shared.step, now, []
             shared.awaited, shared.may_spin, shared.stuck_until = b"", False, ANY_MOMENT

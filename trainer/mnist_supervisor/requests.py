@@ -107,8 +107,6 @@ class RankRequests:
 
     def _on_ready(self, slot: RankSlot, message: Json) -> None:
         config = self._config
-        if message["gpu"]:
-            self._setup.state.gpu_uuids[slot.rank] = message["gpu"]
         # Under a launcher a worker has a supervisor for each rank, and one of them stores the log.
         if message["folder"] and slot.local_rank == 0:
             self._setup.console.ship_to(message["folder"], attempt=config.attempt, worker=config.worker)

@@ -16,7 +16,7 @@ _MOST_REMEMBERED = 64
 _THE_RUNS_OWN = {Reason.OUT_OF_MEMORY, Reason.GPU_OUT_OF_MEMORY, Reason.STORAGE_FAILED}
 _BLAMED = (CHARGED - _THE_RUNS_OWN) | {Reason.NODE_REFUSED, Reason.START_TIMEOUT}
 _HARDWARE = re.compile(
-    r"CUDA|NCCL|CUBLAS|(?i:cudnn)|NVML|NVIDIA driver|\bECC\b|"
+    r"CUDA(?! error: device-side assert|_LAUNCH_BLOCKING)|NCCL|CUBLAS|(?i:cudnn)|NVML|NVIDIA driver|\bECC\b|"
     r"Input/output error|No space left|Stale file handle|Transport endpoint"
 )
 

@@ -3,7 +3,9 @@
 import pytest
 
 from mnist_operator.manifests.scheduling import avoiding
+from mnist_supervisor.health.explanations import explain_described
 from tests.unit.operator.builders import RUNNING, decide, exited, training
+from tests.unit.trainer.configs import pod_config
 
 SEGFAULT = "Killed", "worker 1 (rank 1) was killed by SIGSEGV"
 BUG = "Exception", "worker 1 (rank 1) raised ValueError: at 12:30 at train.py:7: see the traceback"
@@ -44,6 +46,14 @@ def test_script_that_fails_twice_for_its_hardware_is_tried_on_another_node(text)
     assert after(("a", BUG), ("a", BUG), script=script).phase == "Failed"
     assert after(("a", broken), ("a", broken), script=script).phase == "Restarting"
     assert after(("a", broken), ("a", broken), ("b", broken), script=script).phase == "Failed"
+
+
+def test_assertion_in_a_kernel_is_the_scripts_own_fault():
+    text = "CUDA error: device-side assert triggered\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+    error = {"reason": "Exception", "type": "AcceleratorError", "text": text, "origin": "train.py:7"}
+    message = explain_described(error, "worker 1 (rank 1)", pod_config()).message
+    assert "assert triggered at train.py:7: look for an index or a label that is out of range" in message
+    assert after(*[("a", ("Exception", message))] * 2, script={"command": ["python"]}).phase == "Failed"
 
 
 def test_avoidance_keeps_the_users_own_preferences():

@@ -1,6 +1,7 @@
 """What a CPU can show of the CUDA path. CUDA's events, its errors and the driver are simulated."""
 
 import itertools
+import os
 import threading
 from datetime import timedelta
 from functools import partial
@@ -13,6 +14,8 @@ from mnist_api.failure import TrainingError
 from mnist_api.manifest import parse_spec
 from mnist_runtime.state import SharedRankState
 from mnist_supervisor import host
+from mnist_supervisor.gpus import GpuReading
+from mnist_supervisor.health import signs_of_life
 from mnist_supervisor.health.evidence import RankSample
 from mnist_supervisor.health.watchdog import Watchdog
 from mnist_trainer.config import read_config
@@ -68,6 +71,27 @@ def test_watchdog_goes_by_where_the_devices_are(monkeypatch, stage, passed, culp
     )
     stall = next(filter(None, stalls))
     assert (stall.culprit, words in stall.message) == (culprit, True)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "utilization", "beats", "awaits_gpu"),
+    [
+        (b"GPU-1", 1, 0, True),
+        (b"GPU-1", None, 0, True),
+        (b"GPU-1", 0, 0, False),
+        (b"GPU-1", 1, 1, False),
+        (b"", 1, 0, False),
+    ],
+)
+def test_silent_rank_waits_for_its_gpu_if_that_is_busy(monkeypatch, gpu, utilization, beats, awaits_gpu):
+    monkeypatch.setattr(signs_of_life, "read_gpu", lambda _: GpuReading(utilization=utilization))
+    monkeypatch.setattr(signs_of_life, "_SILENT_SECONDS", 0)
+    shared = SharedRankState.blank()
+    shared.pid, shared.heartbeat, shared.gpu = os.getpid(), 1, gpu
+    signs = signs_of_life.SignsOfLife(pod_config(), 0, shared)
+    assert not signs.sample(shared.pid, started=True).awaits_gpu
+    shared.heartbeat += beats
+    assert signs.sample(shared.pid, started=True).awaits_gpu == awaits_gpu
 
 
 @pytest.mark.parametrize(

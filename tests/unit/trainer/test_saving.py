@@ -132,6 +132,20 @@ VALUES = {
 }
 
 
+def test_optimizer_keeps_the_tensors_that_a_captured_step_would_use(starts):
+    def script(loop):
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        learn(model, optimizer, torch.ones(2))
+        captured = [each.data_ptr() for own in optimizer.state.values() for each in own.values()]
+        for _ in loop(model=model, optimizer=optimizer):
+            learn(model, optimizer, torch.ones(2))
+        assert captured == [each.data_ptr() for own in optimizer.state.values() for each in own.values()]
+        return weights(model)
+
+    assert starts.resumed(script) == starts.undisturbed(script)
+
+
 def described(value):
     if isinstance(value, torch.Tensor):
         dense = value.dequantize() if value.is_quantized else value.to_dense()

@@ -173,6 +173,7 @@ UNCERTAIN = {
     "nobody waits for it": (STUCK, ABSENT, 0),
     "one collective from two lines": (WAITS | {"awaited": "barrier at a.py:9"}, WAITS, None),
     "a long kernel": (ON_GPU | ABSENT, ON_GPU | in_call("all_reduce"), 1),
+    "peers that their GPUs keep from saying more": ({}, ON_GPU, 1),
     "all GPUs in one collective": (ON_GPU | in_call("all_reduce"), ON_GPU | in_call("all_reduce"), None),
 }
 

@@ -18,7 +18,7 @@ from typing import IO, Any
 from torch import Tensor
 
 from mnist_runtime.digests import memory_of
-from mnist_runtime.divergence import worst_value
+from mnist_runtime.divergence import not_finite
 from mnist_runtime.link import Json
 from mnist_runtime.loops.peers import Peers
 from mnist_runtime.saving.buffer import Buffer
@@ -113,7 +113,7 @@ class Stager:
         division, unread, unchecked = tensors.division, tensors.unread, copied if defers else []
 
         def is_sound() -> bool:
-            return not any(map(worst_value, unchecked)) and division.confirms(unread, buffer)
+            return not any(not_finite(unchecked)) and division.confirms(unread, buffer)
 
         def hand_over(record: Json) -> None:
             arguments = self._with_layout(staged, writer, record), file, is_sound, hold_seconds, most_seconds

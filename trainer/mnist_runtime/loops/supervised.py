@@ -309,7 +309,8 @@ class SupervisedLoop(Loop):
             session.noted = {}
 
     def _accumulates(self) -> bool:
-        return 0 < self._since_update < _LONGEST_ACCUMULATION and self._state.has_gradients()
+        awaits_update = 0 < self._since_update < _LONGEST_ACCUMULATION and not self._session.has_captured_step
+        return awaits_update and self._state.has_gradients()
 
     def _between_steps(self) -> None:
         checkpoints = self._checkpoints

@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from torch.optim import Optimizer
 
 from mnist_runtime.saving import libraries, shards
-from mnist_runtime.saving.pickling import OnHost
+from mnist_runtime.saving.pickling import OnHost, is_dense
 
 _OF_A_QUANTIZED_WEIGHT = re.compile(r"(.*)\.(weight(\..*)?|SCB|weight_format)")
 
@@ -237,11 +237,12 @@ def _on_host(state: Any) -> Any:
 
 
 def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """torch replaces the groups, which the script may hold, and casts the state to its parameter's type."""
+    """torch replaces the groups and the state, which the script may hold, and casts the state's type."""
     groups, parameters = optimizer.param_groups, parameters_of(optimizer)
     own = [(parameters[at], each) for at, each in _by_number(state) if at < len(parameters)]
     for parameter, values in own:
         values.update({name: shards.fit(each, parameter) for name, each in values.items()})
+    earlier = dict(optimizer.state)
     optimizer.load_state_dict(state)
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
         _update_group(group, loaded)
@@ -251,6 +252,23 @@ def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
             cast = optimizer.state[parameter][name]
             if isinstance(each, Tensor) and name != "step" and cast.dtype != each.dtype:
                 optimizer.state[parameter][name] = each.to(cast.device)
+        if isinstance(live := earlier.get(parameter), dict):
+            _keep_tensors(live, optimizer.state[parameter], parameter)
+
+
+def _keep_tensors(live: dict[str, Any], loaded: dict[str, Any], parameter: Tensor) -> None:
+    """A captured step goes on with the very tensors that it was captured with, if they are its own."""
+    taken = {each.data_ptr() for each in (parameter, parameter.grad) if each is not None and is_dense(each)}
+    for name, new in loaded.items():
+        old: Any = live.get(name)
+        if is_dense(new) and is_dense(old) and _form(new) == _form(old) and old.data_ptr() not in taken:
+            taken.add(old.data_ptr())
+            old.detach().copy_(new)
+            loaded[name] = old
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _by_number(state: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -8,6 +8,7 @@ construction. As a script can undo that, a checksum of all their bytes must agre
 import hashlib
 import itertools
 import math
+from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ _LARGE_TENSOR = 128 << 10
 _COLUMNS, _ROWS = 4093, 16
 """A block of 64-bit words. No matrix has a width that shares this prime."""
 _ALIGNMENT = 64
+_IN_A_TRANSFER = 256
 _SMALL_PIECE, _LARGEST_PIECE = 4 << 20, 16 << 20
 
 
@@ -62,7 +64,8 @@ class Division(NamedTuple):
     def confirms(self, unread: set[int], buffer: Buffer) -> bool:
         """Whether the copies of these replicas are what all the other ranks have."""
         return unread <= self.common.keys() and all(
-            _checksum(buffer.content[self.own[at] :][: self.sizes[at]]) == self.common[at] for at in unread
+            _digest(_column_sums(buffer.content[self.own[at] :][: self.sizes[at]])) == self.common[at]
+            for at in unread
         )
 
 
@@ -93,20 +96,18 @@ class Tensors:
         for device in {each.tensor.device for each in self._blobs if each.tensor.is_cuda}:
             torch.cuda.synchronize(device)  # the script may have work on streams of its own
         were_common = last.common if last and last.sizes == self._sizes else {}
-        offer: Offer = []
-        replicas = itertools.count()
-        for at, (blob, size) in enumerate(zip(self._blobs, self._sizes, strict=True)):
-            number, digest = None, None
-            if size < _LARGE_TENSOR and not alone:
-                digest = hashlib.sha256(memory_of(_host := _bytes_of(blob.tensor).cpu())).hexdigest()
-            elif blob.is_replica and not alone:
-                number = next(replicas)
-                if at in were_common and blob.tensor.is_cpu:
-                    self.unread.add(at)
-                else:
-                    digest = _checksum(_bytes_of(blob.tensor))
-            offer.append((number, size, digest))
-        return offer
+        replicas, numbers, read = itertools.count(), dict[int, int](), list[int]()
+        for at, (blob, size) in enumerate(() if alone else zip(self._blobs, self._sizes, strict=True)):
+            if size >= _LARGE_TENSOR and blob.is_replica:
+                numbers[at] = next(replicas)
+            if at in numbers and at in were_common and blob.tensor.is_cpu:
+                self.unread.add(at)
+            elif at in numbers or size < _LARGE_TENSOR:
+                read.append(at)
+        tensors = ((at, self._blobs[at].tensor) for at in read)
+        hashed = _on_host(_column_sums(_bytes_of(each)) if at in numbers else each for at, each in tensors)
+        digests = dict(zip(read, map(_digest, hashed), strict=True))
+        return [(numbers.get(at), size, digests.get(at)) for at, size in enumerate(self._sizes)]
 
     def take(self, share: Share) -> list[Location]:
         """Returns the locations in the order in which the blobs were given."""
@@ -129,11 +130,11 @@ class Tensors:
         return [end - begin for begin, end in itertools.pairwise(ends)]
 
     def write(self, file: IO[bytes]) -> None:
-        end = 0
-        for at, offset in self.division.own.items():
+        end, own = 0, self.division.own
+        for offset, content in zip(own.values(), _on_host(self._blobs[at].tensor for at in own), strict=True):
             file.write(bytes(offset - end))
-            file.write(memory_of(host := _bytes_of(self._blobs[at].tensor).cpu()))
-            end = offset + len(host)
+            file.write(memory_of(content))
+            end = offset + len(content)
 
     def copy(self, buffer: Buffer) -> list[Tensor]:
         """Makes the buffer begin as the file does. Returns the copies of the large tensors on the host."""
@@ -208,12 +209,29 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _checksum(content: Tensor) -> str:
-    """Of the sums of all 64-bit words, by their column."""
+def _on_host(tensors: Iterator[Tensor]) -> Iterator[Tensor]:
+    """The bytes of each. Small ones leave a GPU together, as each transfer waits for the device."""
+    while batch := list(itertools.islice(tensors, _IN_A_TRANSFER)):
+        small: dict[torch.device, list[int]] = {}
+        for at, each in enumerate(batch):
+            if each.is_cuda and 0 < each.nbytes < _LARGE_TENSOR:
+                small.setdefault(each.device, []).append(at)
+        for places in small.values():
+            joined = torch.cat([_bytes_of(batch[at]) for at in places]).cpu()
+            for at, part in zip(places, joined.split([batch[at].nbytes for at in places]), strict=True):
+                batch[at] = part
+        yield from (_bytes_of(each).cpu() for each in batch)
+
+
+def _digest(content: Tensor) -> str:
+    return hashlib.sha256(memory_of(content)).hexdigest()
+
+
+def _column_sums(content: Tensor) -> Tensor:
+    """The checksum of a large tensor: the sums of its 64-bit words by their column, and the last bytes."""
     content = content.clone() if content.storage_offset() % 8 else content
     in_rows = content.nbytes - content.nbytes % (8 * _COLUMNS)
     rows = content[:in_rows].view(torch.int64).view(-1, _COLUMNS)
     in_blocks = rows.shape[0] - rows.shape[0] % _ROWS
     sums = rows[:in_blocks].view(-1, _ROWS, _COLUMNS).sum(1).sum(0) + rows[in_blocks:].sum(0)
-    rest = torch.cat([sums.view(torch.uint8), content[in_rows:]]).cpu()
-    return hashlib.sha256(memory_of(rest)).hexdigest()
+    return torch.cat([sums.view(torch.uint8), content[in_rows:]])

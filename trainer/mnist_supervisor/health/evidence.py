@@ -98,7 +98,11 @@ def awaited_rank(ranks: list[RankSample]) -> RankSample | None:
         return None  # one GPU hangs, or the network does
     behind = [each for each in ranks if ahead and each.rank not in ahead]
     suspects = [each for each in ranks if each.rank not in waiting] or behind
-    return min(suspects, key=lambda each: (bool(each.awaited), each.rank in ahead, each.step), default=None)
+
+    def innocence(sample: RankSample) -> tuple[int, ...]:
+        return bool(sample.awaited), sample.rank in ahead, sample.awaits_gpu, sample.step
+
+    return min(suspects, key=innocence, default=None)
 
 
 def missed_collective(missing: RankSample, ranks: list[RankSample]) -> str:

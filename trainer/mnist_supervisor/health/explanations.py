@@ -49,11 +49,21 @@ def explain_described(error: Json, who: str, config: WorkerConfig) -> Report:
             return report(reason, f"{who} ran out of GPU memory: {fix}")
         case Reason.OUT_OF_MEMORY:
             return _out_of_memory(who, config)
+    if "CUDA_LAUNCH_BLOCKING" in text:
+        return report(reason, f"{who} {_explain_kernel(error)}")
     what = f"{error['type']}: {one_line(text, 400)}" if text else error["type"]
     if _NO_SHARED_MEMORY.search(text):
         cause = f"{who} ran out of shared memory, and raised {what} at {error['origin']}"
         return report(reason, f"{cause}: {SHARED_MEMORY_FIX}")
     return report(reason, f"{who} raised {what} at {error['origin']}: see the traceback in its log")
+
+
+def _explain_kernel(error: Json) -> str:
+    """A kernel's error shows at a later call, and all but the first line of torch's text says so."""
+    what = one_line(error["text"].partition("\n")[0], 200)
+    fix = "see its log, and set CUDA_LAUNCH_BLOCKING=1 to find the line that caused it"
+    usual = "look for an index or a label that is out of range, " * ("device-side assert" in what)
+    return f"raised {error['type']}: {what} at {error['origin']}: {usual}{fix}"
 
 
 def is_timeout(ending: Report) -> bool:

@@ -191,6 +191,8 @@ class Watchdog:
             excuse = "a step takes that long"
             if doing := _DOING.get(sample.stage):
                 what, excuse = f"has shown no work for {seconds} s while {doing}", "it must wait"
+            if sample.awaits_gpu:
+                what += ", as its GPU has not finished its work"
             if name := evidence.missed_collective(sample, ranks):
                 what += f", and its peers wait for it in {name}"
             fix = f"see its stack in its log, or raise recovery.stallTimeoutSeconds if {excuse}"

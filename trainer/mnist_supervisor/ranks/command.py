@@ -114,6 +114,7 @@ def environment(
         "OMP_NUM_THREADS": host.thread_count(config.local_world_size, pod=pod),
         "PYTHONUNBUFFERED": 1,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 2500,  # a rank aborts four times this long after NCCL's error
         "USER": "mnist",  # torch names a cache after it, and a pod's uid has no name
     }
     defaults |= host.interface_variables(own_address)

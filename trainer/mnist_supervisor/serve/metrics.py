@@ -1,6 +1,5 @@
 """Prometheus metrics for all of a worker's ranks, read from their shared state when scraped."""
 
-import contextlib
 import time
 from collections.abc import Iterator
 from itertools import accumulate
@@ -11,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from mnist_api.metrics import TrainerMetric
 from mnist_runtime.state import STEP_SECONDS_BUCKETS, SharedRankState
+from mnist_supervisor.gpus import read_gpu
 from mnist_supervisor.serve.state import WorkerState
 
 _Values = dict[TrainerMetric, float | None]
@@ -33,6 +33,7 @@ _FIELDS = {
     TrainerMetric.TEST_LOSS: "test_loss",
     TrainerMetric.ACCURACY: "accuracy",
 }
+_OF_GPU = (TrainerMetric.GPU_MEMORY_USED, TrainerMetric.GPU_MEMORY_CAPACITY, TrainerMetric.GPU_UTILIZATION)
 _UNKNOWN_IF_0 = (TrainerMetric.PLANNED_STEPS, TrainerMetric.EPOCH, TrainerMetric.SAMPLES)
 
 
@@ -71,8 +72,8 @@ def _values(state: WorkerState, rank: int, shared: SharedRankState) -> _Values:
     values[TrainerMetric.THROUGHPUT] = state.rates[state.config.ranks.index(rank)].samples_per_second
     if rank == 0:
         values |= _checkpoint_values(state)
-    if uuid := state.gpu_uuids.get(rank):
-        values |= _gpu_values(uuid)
+    if shared.gpu:
+        values |= dict(zip(_OF_GPU, read_gpu(shared.gpu.decode()), strict=True))
     return values
 
 
@@ -89,21 +90,3 @@ def _checkpoint_values(state: WorkerState) -> _Values:
         TrainerMetric.CHECKPOINT_DURATION: saved.duration_seconds,
         TrainerMetric.CHECKPOINT_FAILURES: saved.failures,
     }
-
-
-def _gpu_values(uuid: str) -> _Values:
-    """Through NVML, which needs no CUDA context. By UUID, because its order of devices is not CUDA's."""
-    import pynvml
-
-    values: _Values = {}
-    with contextlib.suppress(pynvml.NVMLError):  # a MIG slice, for one, has no utilisation
-        pynvml.nvmlInit()
-        try:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-            values[TrainerMetric.GPU_MEMORY_USED] = memory.used
-            values[TrainerMetric.GPU_MEMORY_CAPACITY] = memory.total
-            values[TrainerMetric.GPU_UTILIZATION] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
-        finally:
-            pynvml.nvmlShutdown()
-    return values

@@ -57,7 +57,6 @@ class WorkerState:
     missing_workers: list[int] = field(default_factory=list)
     silent_workers: list[int] = field(default_factory=list)
     checkpoint: SaverState | None = None
-    gpu_uuids: dict[int, str] = field(default_factory=dict)
     assumed_stage: Stage = "Starting"
     """Shown until the first rank names another, which a command may never do."""
     began: float = field(default_factory=time.time)

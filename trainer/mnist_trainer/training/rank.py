@@ -23,7 +23,7 @@ from mnist_trainer.recipe.deepspeed_config import parse_deepspeed_config
 from mnist_trainer.recipe.schedules import warmup_steps
 from mnist_trainer.training import ending
 from mnist_trainer.training.checkpoints import DivergedError
-from mnist_trainer.training.device import device_name, gpu_uuid, open_device
+from mnist_trainer.training.device import device_name, open_device
 from mnist_trainer.training.group import Group
 from mnist_trainer.training.loop import train
 from mnist_trainer.training.resume import ResumePlan, plan_start
@@ -83,7 +83,7 @@ def _start(config: TrainerConfig, data: DataSet, session: Session, group: Group)
             "give every worker the same files, or make the factory repeatable"
         )
     plan = group.share(plan_start(config, data, session.channel.ask) if group.rank == 0 else None)
-    session.channel.tell("ready", folder=plan.folder, gpu=gpu_uuid(group.device))
+    session.channel.tell("ready", folder=plan.folder)
     run = RecipeRun(config, plan, data, group=group, session=session)
     if group.rank == (config.ranks[0] if config.mode == "pod" else 0):
         _announce(config, plan, run)

@@ -103,7 +103,7 @@ class RecipeRun:
             self.channel.tell("compiled")
         if saved and group.rank == 0:
             self.chosen.answers, self.chosen.weights = saved.answers, saved.best_weights
-        self.captured = capture_steps(self.engine, self.batches, group)
+        self.captured = capture_steps(self.engine, self.batches, group, self.settings)
 
     def _set_up_saving(self, *, has_storage: bool) -> None:
         group, stage, interval = self.group, self.resolution.zero_stage, self.config.spec.checkpoint

@@ -6,6 +6,7 @@ import os
 import torch
 
 from mnist_api.reasons import Reason
+from mnist_api.recipe import BUILT_IN_MODELS
 from mnist_trainer.config import TrainerConfig
 from mnist_trainer.data.batches import Batch, Batches
 from mnist_trainer.engines.ddp import DdpEngine
@@ -16,6 +17,7 @@ from mnist_trainer.models import own_state, tuning
 from mnist_trainer.models.build import rehearse
 from mnist_trainer.models.classifier import Classifier
 from mnist_trainer.models.weights import load_weights
+from mnist_trainer.recipe.settings import Settings
 from mnist_trainer.training import rank_states
 from mnist_trainer.training.device import is_large
 from mnist_trainer.training.group import Group
@@ -84,11 +86,15 @@ def make_engine(
     return engine
 
 
-def capture_steps(engine: Engine, batches: Batches, group: Group) -> CapturedSteps | None:
-    """Only if asked for, as it has not run on a GPU yet."""
-    if group.device.type != "cuda" or group.count(os.environ.get(VARIABLE) == "1") < group.world_size:
+def capture_steps(engine: Engine, batches: Batches, group: Group, settings: Settings) -> CapturedSteps | None:
+    """By default only for a built-in model, as another one may take another path in a later step."""
+    asked = os.environ.get(VARIABLE)
+    is_usual = settings.model in BUILT_IN_MODELS and group.world_size == 1 and not settings.compile
+    is_wanted = asked == "1" if asked else is_usual
+    if group.device.type != "cuda" or group.count(is_wanted) < group.world_size:
         return None
     if group.count(not batches.is_resident) or not isinstance(engine, DdpEngine) or engine.has_hooks:
-        log.info("no CUDA graph: it needs the ddp engine, data on the GPU, and one rank or a small model")
+        if asked:
+            log.info("no CUDA graph: it needs the ddp engine, data on the GPU, and one rank or a small model")
         return None
     return CapturedSteps(engine, batches, count=group.count)
