@@ -16,6 +16,7 @@ import torch
 
 from mnist_api.names import PROFILE_MODULE
 from mnist_runtime.divergence import not_finite
+from mnist_runtime.logged import as_value, resolve
 from mnist_runtime.saving.buffer import Buffer
 from mnist_runtime.saving.tensors import Blob, Tensors, divide
 from mnist_store import open_folder, read_history
@@ -159,3 +160,14 @@ def test_tensors_have_the_same_bytes_and_digests_on_a_gpu(device):
         return offer, file.getvalue()
 
     assert saved(itertools.cycle([device, device, device, "cpu"])) == saved(itertools.repeat("cpu"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
+def test_logged_numbers_arrive_in_order_from_any_stream(only_on_gpu, dtype):
+    numbers = (50 * torch.randn(5000, 1, dtype=torch.float64)).to("cuda", dtype)
+    torch.cuda.synchronize()
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            values = [as_value("x", each) for each in (*numbers, *numbers[:, 0])]
+        assert [*map(resolve, values)] == 2 * numbers[:, 0].tolist()

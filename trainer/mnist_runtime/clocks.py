@@ -7,6 +7,8 @@ import sys
 import time
 from typing import Any
 
+_streams: dict[tuple[int, int], Any] = {}
+
 
 class HostClock:
     mark = staticmethod(time.perf_counter)
@@ -24,14 +26,14 @@ class HostClock:
 class GpuClock:
     """No call waits for the device. While a CUDA graph is captured there are no marks."""
 
-    def __init__(self, device: Any) -> None:
-        self._cuda, self._device = sys.modules["torch"].cuda, device
+    def __init__(self, index: int) -> None:
+        self._cuda, self._index = sys.modules["torch"].cuda, index
 
     def mark(self) -> Any:
         if self._cuda.is_current_stream_capturing():
             return None
         event = self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(self._device))
+        event.record(current_stream(self._index))
         return event
 
     def can_read(self) -> bool:
@@ -45,6 +47,14 @@ class GpuClock:
 
 
 Clock = HostClock | GpuClock
+
+
+def current_stream(index: int) -> Any:
+    """Of that GPU. `torch.cuda.current_stream` takes longer than the launch of a kernel."""
+    torch = sys.modules["torch"]
+    if (key := (index, torch._C._cuda_getCurrentRawStream(index))) not in _streams:
+        _streams[key] = torch.cuda.current_stream(index)
+    return _streams[key]
 
 
 def is_capturing() -> bool:

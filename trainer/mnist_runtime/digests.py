@@ -61,9 +61,10 @@ def _parts(value: Any) -> list[Any]:
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's values of any tensor, as a plain one."""
     tensor = getattr(tensor, "ds_tensor", tensor)  # DeepSpeed's shard
+    tensor = getattr(tensor, "_local_tensor", tensor)
     if is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg()):
-        return tensor.detach()
-    tensor = getattr(tensor, "_local_tensor", tensor).detach()
+        return tensor.detach() if tensor.requires_grad else tensor
+    tensor = tensor.detach()
     if tensor.is_quantized:
         return tensor.int_repr()
     if tensor.is_nested:

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from typing import Any, ClassVar, Final, NamedTuple, Protocol
 
+from mnist_runtime.clocks import current_stream
 from mnist_runtime.compiled import has_compiled
 
 MOST_NAMES: Final = 32
@@ -17,8 +18,8 @@ COLUMNS: Final = ("loss", "accuracy")
 _MOST_WAITING = 100_000
 _SLOTS_IN_A_BLOCK = 2048
 """More than CUDA queues, so one block is enough as a rule: pinning another may wait for the device."""
-_NOT_ARRIVED = 0x7FF4_6D6E_6973_7421
-"""A signalling NaN, which no arithmetic gives."""
+_NOT_ARRIVED = 0x7FF4_6D6E_7FA3_7421
+"""A signalling NaN, which no arithmetic gives, as a double and in its first half as a float."""
 _POLL_SECONDS = 50e-6
 _tensor: Any = None
 """torch's class, once a tensor has been logged."""
@@ -40,9 +41,10 @@ Value = float | _InFlight
 
 
 class _Slot(NamedTuple):
-    """Eight bytes of pinned memory: as a tensor for the copy, and as bits to be read without torch."""
+    """Eight bytes of pinned memory: as tensors for the copy, and as bits to be read without torch."""
 
-    tensor: Any
+    double: Any
+    single: Any
     bits: ctypes.c_uint64
 
 
@@ -56,19 +58,20 @@ class _CudaCopy:
     _unused: ClassVar[list[_Slot]] = []
     _started: ClassVar[deque["_CudaCopy"]] = deque()
 
-    def __init__(self, torch: Any, tensor: Any) -> None:
+    def __init__(self, torch: Any, tensor: Any, index: int) -> None:
         self._number: float | None = None
-        self._stream = torch.cuda.current_stream(tensor.device)
-        number = tensor.detach().reshape(()).double()
-        self._slot = self._free_slot(torch)
-        self._slot.bits.value = _NOT_ARRIVED
-        self._slot.tensor.copy_(number, non_blocking=True)
+        self._stream, number = current_stream(index), tensor.detach()
+        self._slot = slot = self._free_slot(torch)
+        self._is_single = number.dtype is torch.float32  # which then needs no kernel
+        target, number = (slot.single, number) if self._is_single else (slot.double, number.double())
+        slot.bits.value = _NOT_ARRIVED
+        target.copy_(number.reshape(()) if number.ndim else number, non_blocking=True)
         self._started.append(self)
 
     def peek(self) -> float | None:
         bits = self._slot.bits.value  # first, since the slot may be another's once the number is known
         if self._number is None and bits != _NOT_ARRIVED:
-            self._number = struct.unpack("d", struct.pack("Q", bits))[0]
+            self._number = struct.unpack_from("f" if self._is_single else "d", struct.pack("Q", bits))[0]
         return self._number
 
     def wait(self) -> float:
@@ -86,9 +89,10 @@ class _CudaCopy:
         if not self._unused:
             with torch.inference_mode(False):  # else only inference could write to it
                 block = torch.empty(_SLOTS_IN_A_BLOCK, dtype=torch.float64, device="cpu", pin_memory=True)
-                self._unused.extend(
-                    _Slot(each, ctypes.c_uint64.from_address(each.data_ptr())) for each in block.unbind()
-                )
+                for double, single in zip(block, block.view(torch.float32)[::2], strict=True):
+                    self._unused.append(
+                        _Slot(double, single, ctypes.c_uint64.from_address(double.data_ptr()))
+                    )
         return self._unused.pop()
 
 
@@ -151,12 +155,14 @@ def resolve(value: Value) -> float:
 
 
 def _start_copy(torch: Any, tensor: Any) -> Value:
-    if tensor.device.type != "cuda":
+    if (device := tensor.device).type != "cuda":
         return _EventCopy(torch, tensor)
-    if not torch.cuda.is_current_stream_capturing():
-        with torch.cuda.device_of(tensor):  # which need not be the current one
-            if not torch.cuda.is_current_stream_capturing():
-                return _CudaCopy(torch, tensor)
+    if not (cuda := torch.cuda).is_current_stream_capturing():
+        if device.index == cuda.current_device():
+            return _CudaCopy(torch, tensor, device.index)
+        with cuda.device_of(tensor):
+            if not cuda.is_current_stream_capturing():
+                return _CudaCopy(torch, tensor, device.index)
     _Captured.were_made = True
     return _Captured(math.nan)
 

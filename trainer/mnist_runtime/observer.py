@@ -219,7 +219,7 @@ def _time_on_its_gpu(session: Session, optimizer: Optimizer) -> None:
     if first is not None or (
         torch.cuda.is_initialized() and torch.cuda.memory_allocated()
     ):  # it is offloaded
-        session.timer.use(GpuClock(torch.cuda.current_device() if first is None else first.device))
+        session.timer.use(GpuClock(torch.cuda.current_device() if first is None else first.device.index))
         torch_hooks.watch_gpu_collectives()
 
 

@@ -43,7 +43,7 @@ def stuck_rank(monkeypatch, events_passed):
             return recorded.index(self) < events_passed
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
+    monkeypatch.setattr("mnist_runtime.clocks.current_stream", lambda _: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
     stopwatch = Stopwatch(GPU, shared := SharedRankState.blank())
     for _ in range(3):
@@ -91,7 +91,9 @@ def test_silent_rank_waits_for_its_gpu_if_that_is_busy(monkeypatch, gpu, utiliza
     signs = signs_of_life.SignsOfLife(pod_config(), 0, shared)
     assert not signs.sample(shared.pid, started=True).awaits_gpu
     shared.heartbeat += beats
-    assert signs.sample(shared.pid, started=True).awaits_gpu == awaits_gpu
+    shared.show_groups([("0", 3, 0, "")])
+    sample = signs.sample(shared.pid, started=True)
+    assert (sample.awaits_gpu, bool(sample.groups)) == (awaits_gpu, not awaits_gpu)
 
 
 @pytest.mark.parametrize(

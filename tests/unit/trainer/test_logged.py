@@ -61,7 +61,8 @@ def gpu(monkeypatch):
         return empty(*size, **options)
 
     monkeypatch.setattr(torch, "empty", pinned)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: {1: gpu}[device.index])
+    monkeypatch.setattr(logged, "current_stream", {1: gpu}.get)
+    monkeypatch.setattr(torch.cuda, "current_device", int)
     monkeypatch.setattr(torch.cuda, "device_of", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.is_capturing)
     monkeypatch.setattr(logged, "_SLOTS_IN_A_BLOCK", 4)

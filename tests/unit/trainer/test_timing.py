@@ -120,10 +120,10 @@ def test_on_a_gpu_only_what_the_device_has_passed_is_read(monkeypatch):
             return 1000 * (later.at - self.at)
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
+    monkeypatch.setattr("mnist_runtime.clocks.current_stream", lambda _: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: device["captures"])
     timer = StepTimer(shared := SharedRankState.blank())
-    timer.use(GpuClock("cuda:0"))
+    timer.use(GpuClock(0))
     timer.note(BREAK)
     for _ in range(4):
         device["queued"] += 0.125

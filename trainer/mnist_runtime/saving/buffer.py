@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -41,23 +42,16 @@ class Buffer:
             with ThreadPoolExecutor(1) as thread:
                 self.is_pinned = thread.submit(_pin, self.content, torch.cuda.current_device()).result()
 
-    def copy(self, offset: int, source: Tensor) -> None:
-        """`source` is bytes. Call `await_copies` before it changes."""
-        target = self.content[offset : offset + len(source)]
-        if not source.is_cuda:
-            target.copy_(source)
-            return
-        if source.device not in self._streams:
-            self._streams[source.device] = torch.cuda.Stream(source.device)
-        stream = self._streams[source.device]
-        stream.wait_stream(torch.cuda.current_stream(source.device))
-        source.record_stream(stream)
-        with torch.cuda.stream(stream):
-            target.copy_(source, non_blocking=True)
-
-    def await_copies(self) -> None:
-        for stream in self._streams.values():
-            stream.synchronize()
+    @contextlib.contextmanager
+    def copying(self, gpus: Collection[torch.device]) -> Iterator[None]:
+        """Within it these GPUs, which must be idle, work on streams of its own. At its end they are done."""
+        with contextlib.ExitStack() as stack:
+            for device in gpus:
+                if device not in self._streams:
+                    self._streams[device] = torch.cuda.Stream(device)
+                stack.callback(self._streams[device].synchronize)
+                stack.enter_context(torch.cuda.stream(self._streams[device]))
+            yield
 
     def set_aside(self) -> None:
         """Its content is no longer needed."""

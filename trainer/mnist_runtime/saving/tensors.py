@@ -80,7 +80,13 @@ class Tensors:
         """The replicas that it has offered without a digest. Their copies have yet to be checked."""
         self.division = Division(self._sizes, {}, {})
         self.size = sum(self._sizes)
-        self.is_on_gpu = any(each.tensor.is_cuda for each in blobs)
+        self._gpus = {each.tensor.device for each in blobs if each.tensor.is_cuda}
+        self.is_on_gpu = bool(self._gpus)
+
+    def _await_gpus(self) -> None:
+        """The script may have work on streams of its own."""
+        for device in self._gpus:
+            torch.cuda.synchronize(device)
 
     def share(self, world_size: int) -> int:
         """About how many bytes this rank will write."""
@@ -93,8 +99,7 @@ class Tensors:
 
     def offer(self, *, alone: bool, last: Division | None = None) -> Offer:
         """It leaves unread what this rank wrote for all in the `last` save, as a CPU takes long for that."""
-        for device in {each.tensor.device for each in self._blobs if each.tensor.is_cuda}:
-            torch.cuda.synchronize(device)  # the script may have work on streams of its own
+        self._await_gpus()
         were_common = last.common if last and last.sizes == self._sizes else {}
         replicas, numbers, read = itertools.count(), dict[int, int](), list[int]()
         for at, (blob, size) in enumerate(() if alone else zip(self._blobs, self._sizes, strict=True)):
@@ -139,16 +144,17 @@ class Tensors:
     def copy(self, buffer: Buffer) -> list[Tensor]:
         """Makes the buffer begin as the file does. Returns the copies of the large tensors on the host."""
         buffer.reserve(self.division.size, pinned=self.is_on_gpu)
-        copies, end = [], 0
-        for at, offset in self.division.own.items():
-            tensor = self._blobs[at].tensor
-            if offset > end:
-                buffer.content[end:offset] = 0
-            buffer.copy(offset, _bytes_of(tensor))
-            end = offset + self._sizes[at]
-            if _is_large_on_host(tensor):
-                copies.append(buffer.content[offset:end].view(tensor.dtype))
-        buffer.await_copies()
+        copies, end, content = [], 0, buffer.content
+        self._await_gpus()
+        with buffer.copying(self._gpus):
+            for at, offset in self.division.own.items():
+                tensor = self._blobs[at].tensor
+                if offset > end:
+                    content[end:offset] = 0
+                end = offset + self._sizes[at]
+                target = content[offset:end].copy_(_bytes_of(tensor), non_blocking=True)
+                if _is_large_on_host(tensor):
+                    copies.append(target.view(tensor.dtype))
         return copies
 
 
@@ -200,13 +206,15 @@ def _is_large_on_host(tensor: Tensor) -> bool:
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     """Without gaps, in its own memory format, and on its own device."""
-    if not tensor.numel():
+    if not (count := tensor.numel()):
         return torch.empty(0, dtype=torch.uint8, device="cpu")
+    if tensor.is_contiguous() and (tensor.is_cpu or tensor.is_cuda):
+        return tensor.as_strided((count,), (1,)).view(torch.uint8)
     if tensor.stride() != (stride := dense_stride(tensor)):
         tensor = tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
     if not (tensor.is_cpu or tensor.is_cuda):
         tensor = torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device="cpu").copy_(tensor)
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return tensor.as_strided((count,), (1,)).view(torch.uint8)
 
 
 def _on_host(tensors: Iterator[Tensor]) -> Iterator[Tensor]:

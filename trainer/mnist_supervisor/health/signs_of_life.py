@@ -47,15 +47,16 @@ class SignsOfLife:
             self._lives += not is_there or has_worked or state in ("running", "disk-sleep")
         is_asleep = is_there and state == "sleeping"
         stuck_until = min(shared.stuck_until, self._activity.others_stuck_until) if is_asleep else 0
+        is_current = is_there and not self._is_held_by_gpu  # else what it shows is from an earlier pause
         return RankSample(
             rank=self._rank,
             stage=stage,
             step=shared.step,
             heartbeat=shared.heartbeat + self._lives,
-            waiting=is_there and bool(shared.waiting),
+            waiting=is_current and bool(shared.waiting),
             activity=shared.activity + self._works,
-            groups=tuple(Group(*each) for each in shared.groups()) if is_there else (),
-            awaited=shared.awaited.decode(errors="replace") if is_there else "",
+            groups=tuple(Group(*each) for each in shared.groups()) if is_current else (),
+            awaited=shared.awaited.decode(errors="replace") if is_current else "",
             opaque=started and not (is_there and shared.stage_index >= 0),
             awaits_gpu=is_there and self._may_spin,
             stopped=state == "stopped",

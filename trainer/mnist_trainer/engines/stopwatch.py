@@ -23,7 +23,7 @@ class Stopwatch:
         self._waits: list[tuple[Any, Any]] = []
         self._wait_began: Any = None
         self._on_gpu = device.type == "cuda"
-        clock = GpuClock(device) if self._on_gpu else HostClock()
+        clock = GpuClock(device.index) if self._on_gpu else HostClock()
         self._mark, self._between = clock.mark, clock.between
         self._reads: list[tuple[Any, Any]] = []
         self._queued: deque[list[Any]] = deque()
