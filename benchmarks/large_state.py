@@ -118,7 +118,16 @@ def _ours(folder: Path, flags: list[str]) -> contextlib.closing[_Run]:
     """With a checkpoint after every step."""
     own = ["--gpus-per-worker=0", "--workers=2", "--output=run", f"--max-restarts={_RESTARTS}"]
     own += ["--checkpoint-every-steps=1", "--checkpoint-every-seconds=0"]
-    command = [sys.executable, "-m", "mnist_trainer", *own, "--", *_SCRIPT, "--saver=steps"]
+    command = [
+        sys.executable,
+        "-m",
+        "mnist_trainer",
+        *own,
+        "--",
+        *_SCRIPT,
+        "--saver=steps",
+        f"--saves={_SAVES}",
+    ]
     return contextlib.closing(_Run(folder, ([*command, *flags], {})))
 
 
@@ -143,7 +152,9 @@ def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
         file.unlink()
     with _ours(folder, flags) as ours:
         ours.await_event("saved", _SAVES)
-        saves, peak_bytes = ours.slower_rank("saved"), ours.peak_bytes
+        peak_bytes = ours.peak_bytes  # before the memory of the bare copies
+        ours.await_event("saved", 2 * _SAVES)
+        first, saves = ours.slower_rank("saved")[0], ours.slower_rank("saved")[_SAVES : 2 * _SAVES]
         for start in range(2, 2 + _RESTARTS):
             ours.await_more("saved", 0 if start == 2 else 2)
             ours.await_spares()
@@ -152,17 +163,16 @@ def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
             os.kill(ours.events("built")[-1]["pid"], signal.SIGKILL)
             warm.append(_restart_seconds(ours, killed, start))
 
-    size = plain.events("copied")[0]["bytes"] / 1e9
-    bare, asynchronous = (median(plain.slower_rank(name)[1:]) for name in ("copied", "saved"))
-    for rival, theirs, most in (
-        ("a bare copy", bare, 1.25),
-        ("`async_save`", asynchronous, None if "--fsdp" in flags else 1),
+    size, asynchronous = ours.events("copied")[0]["bytes"] / 1e9, median(plain.slower_rank("saved")[1:])
+    for rival, times, most in (
+        ("a bare copy", ours.slower_rank("copied"), 1.25),
+        ("`async_save`", [asynchronous] * _SAVES, None if "--fsdp" in flags else 1),
     ):
         yield Row.of_repeats(
-            (each / theirs for each in saves[1:]),
+            (each / other for each, other in zip(saves, times, strict=True)),
             what=f"A save of {size:.1f} GB a rank, {kind}, holds up the loop, against {rival}",
             at_most=most,
-            detail=f"{median(saves[1:]):.3f} against {theirs:.3f} s; the first took {saves[0]:.2f} s",
+            detail=f"{median(saves):.3f} against {median(times):.3f} s; the first took {first:.2f} s",
         )
     for at, (what, most) in enumerate(
         (("Kill to the next step", 0.5), ("The same, to that step's end", None))

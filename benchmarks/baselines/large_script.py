@@ -2,8 +2,8 @@
 
 | --saver | does |
 | --- | --- |
-| steps | leaves all to mnist_runtime |
-| async | calls `async_save` with a kept stager, then times bare copies, and ends with a `torch.save` |
+| steps | leaves all to mnist_runtime. After so many `--saves`, as many more each follow a bare copy |
+| async | calls `async_save` with a kept stager, and ends with a `torch.save` |
 | load | loads that file, and takes one step |
 """
 
@@ -61,18 +61,37 @@ def train(model, optimizer):
     tell("step ends")
 
 
-def with_steps(model, optimizer, _):
+def copy_barely(model, optimizer, copies):
+    """Times a copy of the state into tensors that it has had before. Returns those."""
+    moments = (each for own in optimizer.state.values() for each in own.values())
+    tensors = [getattr(each, "_local_tensor", each).detach() for each in (*model.parameters(), *moments)]
+    copies = copies or [torch.zeros_like(each, device="cpu", pin_memory=_ON_GPU) for each in tensors]
+    meet()
+    began = time.perf_counter()
+    for copy, each in zip(copies, tensors, strict=True):
+        copy.copy_(each, non_blocking=True)
+    if _ON_GPU:
+        torch.cuda.synchronize()
+    tell("copied", seconds=time.perf_counter() - began, bytes=sum(each.nbytes for each in copies))
+    meet()
+    return copies
+
+
+def with_steps(model, optimizer, flags):
     import mnist_runtime as run
     from mnist_runtime import session
 
-    began = None
-    for _ in run.steps(range(1000), state={"began": None}):
+    began = copies = None
+    is_first_start = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    for step, _ in run.steps(range(1000), state={"began": None, "copies": None}):
         if began:
             tell("saved", seconds=time.perf_counter() - began)
             while session.attached.shared.saves_ended < session.attached.shared.saves_begun:
                 time.sleep(0.05)
             time.sleep(_PAUSE_SECONDS)
         train(model, optimizer)
+        is_compared = is_first_start and flags.saves <= step < 2 * flags.saves
+        copies = copy_barely(model, optimizer, copies) if is_compared else None
         began = time.perf_counter()
 
 
@@ -93,17 +112,6 @@ def with_async_save(model, optimizer, flags):
         time.sleep(_PAUSE_SECONDS)
     tell("saves are over")
     stager.close()
-    moments = (each for own in optimizer.state.values() for each in own.values())
-    tensors = [getattr(each, "_local_tensor", each).detach() for each in (*model.parameters(), *moments)]
-    copies = [torch.zeros_like(each, device="cpu", pin_memory=_ON_GPU) for each in tensors]
-    for _ in range(flags.saves):
-        meet()
-        began = time.perf_counter()
-        for copy, each in zip(copies, tensors, strict=True):
-            copy.copy_(each, non_blocking=True)
-        if _ON_GPU:
-            torch.cuda.synchronize()
-        tell("copied", seconds=time.perf_counter() - began, bytes=sum(each.nbytes for each in copies))
     torch.save(state(), f"{flags.folder}/{dist.get_rank()}.pt")
 
 
@@ -122,7 +130,7 @@ def main():
     parser.add_argument("--gigabytes", type=float, required=True, help="of each rank's state")
     parser.add_argument("--frozen", type=float, default=0, help="a share of that")
     parser.add_argument("--fsdp", action="store_true")
-    parser.add_argument("--saves", type=int)
+    parser.add_argument("--saves", type=int, required=True)
     parser.add_argument("--folder")
     flags = parser.parse_args()
     os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"  # so that the ranks may share a GPU

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-_STEPS = {"cpu": 800, "cuda": 3000}
+_STEPS = {"cpu": 800, "cuda": 1500}
 
 
 def tell(event: str, **figures: float) -> None:

@@ -11,6 +11,7 @@ from benchmarks.training.bench import Bench
 TITLE = "Training"
 PARTS = {
     "to-accuracy": to_accuracy.against_tutorial,
+    "gpu": to_accuracy.on_gpu,
     "seeds": to_accuracy.on_every_seed,
     "epoch": epochs.against_tutorial,
     "deepspeed": epochs.under_deepspeed,

@@ -1,5 +1,6 @@
 """Whole runs on all of MNIST: how soon `fast` has 99%, how surely, and how far it gets with augmentation."""
 
+import operator
 from collections.abc import Iterator
 from functools import cache
 from statistics import mean, median
@@ -29,7 +30,6 @@ def against_tutorial(bench: Bench) -> Iterator[Row]:
     if (worst := min(run.accuracy for run in baselines)) < GOAL:
         raise RuntimeError(f"a baseline has only {worst:.2%} after {_MOST_EPOCHS} epochs")
 
-    theirs = sorted(baselines, key=lambda run: run.exit)[1]
     times = [run.exit if run.accuracy >= GOAL else float("inf") for run in ours]
     yield Row.of_repeats(
         (run.exit / median(times) for run in baselines),
@@ -38,24 +38,43 @@ def against_tutorial(bench: Bench) -> Iterator[Row]:
         detail=f"{median(times):.2f} s ({min(times):.2f} to {max(times):.2f} s in {len(ours)} seeds) against "
         + ", ".join(f"{run.exit:.0f} s ({len(run.scores)} epochs)" for run in baselines),
     )
-    if bench.gpus:
-        rate = median(run.images_per_second for run in ours)
-        yield Row.of_repeats(
-            (run.images_per_second / theirs.images_per_second for run in ours),
-            what="Images a second in those runs",
-            at_least=20,
-            detail=f"{rate:,.0f} against {theirs.images_per_second:,.0f}",
-        )
-        yield Row.of_repeats(
-            (run.working_seconds for run in ours),
-            what="First step to 99% in those runs (the target is for an H100)",
-            unit="s",
-            at_most=0.25,
-        )
     curves = {f"fast, {len(ours)} seeds": ours, "the tutorial's lenet, 3 seeds": baselines}
     plot = ROOT / f"runs/accuracy-{bench.device}.svg"
     plot.parent.mkdir(exist_ok=True)
     plot.write_text(draw(curves, goal=GOAL))
+
+
+def on_gpu(bench: Bench) -> Iterator[Row]:
+    if not bench.gpus:
+        return
+    flags = "--model", "lenet", "--epochs", 1, "--data", bench.data(0.2), "--device", bench.device
+    runs = [
+        (
+            _fast(bench, seed, 1),
+            bench.trainer("--model", "fast", "--seed", seed, MNIST_CUDA_GRAPH="0"),
+            bench.baseline("tutorial", *flags),
+        )
+        for seed in SEEDS[: bench.repeats]
+    ]
+    ours, eager, tutorial = zip(*runs, strict=True)
+    for rival, theirs, least in (
+        ("the tutorial's `lenet`", tutorial, 20),
+        ("itself without a CUDA graph", eager, None),
+    ):
+        rates = [[run.images_per_second for run in each] for each in (ours, theirs)]
+        yield Row.of_repeats(
+            map(operator.truediv, *rates),
+            what=f"Images a second of `fast`, against {rival}",
+            at_least=least,
+            detail=f"{median(rates[0]):,.0f} against {median(rates[1]):,.0f}",
+        )
+    yield Row.of_repeats(
+        (run.working_seconds if run.accuracy >= GOAL else float("inf") for run in ours),
+        what="First step of `fast` to 99%, with the evaluation",
+        unit="s",
+        at_most=0.25,
+        detail=f"{median(run.exit for run in ours):.1f} s from launch to exit",
+    )
 
 
 def on_every_seed(bench: Bench) -> Iterator[Row]:

@@ -37,11 +37,11 @@ def trace(step):
         raise CaptureError(str(error)) from error
 
 
-def train(recipe, *, captured, extra=None):
+def train(recipe, *, captured, extra=None, most=None):
     """Three steps an epoch, the last of them smaller. Returns the outcome, and the steps made in Python."""
     settings = (resolution := resolve(parse_spec({"recipe": recipe}), world_size=1)).settings
     images, labels = np.random.RandomState(0).randint(0, 255, (21, 28, 28), np.uint8), np.arange(21) % 10
-    order = SampleOrder(images=21, batch_size=8, epochs=5, max_steps=None, seed=0)
+    order = SampleOrder(images=21, batch_size=8, epochs=5, max_steps=most, seed=0)
     shape = {"device": CPU, "rank": 0, "world_size": 1, "accumulation": resolution.accumulation}
     batches = Batches(
         data_set(images, labels, images, labels), order, augmentation=settings.augmentation, **shape
@@ -55,7 +55,7 @@ def train(recipe, *, captured, extra=None):
     engine = DdpEngine(classifier, settings, saved={}, loss_scale=scale, stopwatch=stopwatch)
     steps = CapturedSteps(engine, batches, count=int, capture=trace)
     losses = []
-    for step in range(STEPS):
+    for step in range(order.total_steps):
         rate = 0.01 / (1 + step)
         if captured:
             losses.append(steps.train_step(step, rate, lambda step=step: seed_generators(step, CPU)))
@@ -84,6 +84,13 @@ def test_replay_equals_eager_bit_for_bit(recipe):
     replayed, in_python, obstacle = train(recipe, captured=True)
     assert (obstacle, in_python) == (None, [0, 1, 2, 3, 5, 8])  # three checks of each size
     assert replayed == train(recipe, captured=False)[0]
+
+
+def test_size_that_would_never_be_replayed_is_not_captured(monkeypatch):
+    captures = []
+    monkeypatch.setitem(globals(), "trace", lambda step: captures.append(step) or make_fx(step)())
+    outcome = train({"model": "lenet"}, captured=True, most=9)[0]
+    assert (len(captures), outcome) == (1, train({"model": "lenet"}, captured=False, most=9)[0])
 
 
 class Unruly(nn.Module):

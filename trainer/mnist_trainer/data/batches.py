@@ -84,6 +84,11 @@ class Batches:
         """Over all ranks. The shapes and weights of a step's passes follow from it."""
         return len(self._order.batch(step))
 
+    def times_left(self, step: int) -> int:
+        """About how many steps from this one on have its size."""
+        left = self._order.total_steps - step
+        return left if self.size(step) == self.size(0) else self._order.epochs_begun(left)
+
     def choose(self, step: int) -> list[tuple[Tensor, float]]:
         """For each pass the indices of its images, and their weight."""
         self._enter_epoch(step)

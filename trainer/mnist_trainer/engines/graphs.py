@@ -86,7 +86,7 @@ class CapturedSteps:
         if graph and not graph.checks_left:
             reseed()
             return self._replay(graph, step)
-        if self.obstacle:
+        if self.obstacle or (not graph and self._batches.times_left(step) <= _CHECKED_STEPS):
             reseed()
             return self._engine.step(self._batches.train(step))
         return self._step_and_check(step, graph, reseed)
