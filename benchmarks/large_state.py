@@ -25,7 +25,7 @@ from tests.programs import free_ports
 
 TITLE = "Gigabytes of state"
 _GIGABYTES = float(os.environ.get("GIGABYTES", 1.5))
-_SAVES, _RESTARTS = 6, 3
+_SAVES, _RESTARTS = 9, 3
 _SPARES_SECONDS = 60  # so the next crash comes within about a minute, ready or not
 _SCRIPT = sys.executable, str(Path(__file__).with_name("baselines") / "large_script.py")
 _VARIABLES = {"RES_OPTIONS": "attempts:0", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

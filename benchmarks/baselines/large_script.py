@@ -99,8 +99,8 @@ def with_async_save(model, optimizer, flags):
     from torch.distributed.checkpoint import async_save
     from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-    def state():
-        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    def state():  # torch 2.11 cannot stage an OrderedDict
+        return {"model": dict(model.state_dict()), "optimizer": optimizer.state_dict()}
 
     stager = DefaultStager(StagingOptions(_ON_GPU, False, False, False))  # pinned, and done when it returns
     for _ in range(flags.saves):

@@ -34,7 +34,7 @@ _CONTENDERS: dict[str, Callable[[Contender], None]] = {
     ),
     "Ray Train": contenders.ray_train,
 }
-_SETTLING_SECONDS, _CALM_SECONDS = 10, 60
+_SETTLING_SECONDS, _CALM_SECONDS = 10, 180
 _LAST_KILL_SECOND = 45  # of a minute, so that even the slowest is back at work within it
 
 

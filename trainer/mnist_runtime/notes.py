@@ -33,6 +33,7 @@ class Notes:
         self._sync = sync
         self._tell, self._shape, self._every_step = functools.partial(tell, "noted"), shape, every_step
         self._since, self._last = 0, dict[str, list[float]]()
+        self._sketched, self._devices = -1, set[torch.device]()
         self._follows_snapshot = False
         self._unsent: Json = {}
         self.next_step = -1
@@ -42,7 +43,9 @@ class Notes:
         """After a save or a resume at `step`."""
         self._since, self.next_step, self._follows_snapshot = step, step + 1, snapshot
         self._unsent = {}
-        self._last, devices = _sketches(weights)
+        if step != self._sketched:
+            self._sketch(step, weights)
+        devices = self._devices
         # From the same seed, each kind of GPU draws other random numbers.
         gpus = ", ".join(
             sorted({torch.cuda.get_device_name(each) for each in devices if each.type == "cuda"})
@@ -67,11 +70,16 @@ class Notes:
 
         A step that has not `updated` the weights, as within an accumulation, says little.
         """
-        began, (sketches, _) = time.monotonic(), _sketches(weights)
-        moved = {name: math.dist(each, self._last.get(name, each)) for name, each in sketches.items()}
+        began, before = time.monotonic(), self._last
+        sketches = self._sketch(step, weights)
+        moved = {name: math.dist(each, before.get(name, each)) for name, each in sketches.items()}
         self._send({"weights": sketches, "moved": moved, "logged": dict(logged), "updated": updated}, began)
-        self._last, done = sketches, step - self._since
+        done = step - self._since
         self.next_step = step + (1 if done < _EACH_OF_FIRST or self._every_step or not updated else done)
+
+    def _sketch(self, step: int, weights: Weights) -> dict[str, list[float]]:
+        self._sketched, (self._last, self._devices) = step, _sketches(weights)
+        return self._last
 
     def _send(self, note: Json, began: float, *, is_urgent: bool = True) -> None:
         if is_urgent:
