@@ -42,10 +42,10 @@ bench: setup ## Run the benchmarks, and leave the throwaway node down
 soak: setup ## Disturb 300 generated scripts, and inject 1,300 faults into runs
 	@hack/soak
 
-test-gpu: ## Test the CUDA path on one GPU, in ten minutes
+test-gpu: ## Test the CUDA path on one GPU
 	@hack/gpu test
 
-bench-gpu: test-gpu ## Those tests, then the training benchmarks on the GPUs
+bench-gpu: test-gpu ## Those tests, then the benchmarks of training and of saves on the GPUs
 	@hack/gpu bench
 
 generate: setup ## Write the generated files again
