@@ -50,7 +50,7 @@ def on_gpu(bench: Bench) -> Iterator[Row]:
     flags = "--model", "lenet", "--epochs", 1, "--data", bench.data(0.2), "--device", bench.device
     runs = [
         (
-            _fast(bench, seed, 1),
+            bench.trainer("--model", "fast", "--seed", seed),
             bench.trainer("--model", "fast", "--seed", seed, MNIST_CUDA_GRAPH="0"),
             bench.baseline("tutorial", *flags),
         )

@@ -33,7 +33,7 @@ class Notes:
         self._sync = sync
         self._tell, self._shape, self._every_step = functools.partial(tell, "noted"), shape, every_step
         self._since, self._last = 0, dict[str, list[float]]()
-        self._sketched, self._devices = -1, set[torch.device]()
+        self._sketched, self._devices = -1, dict[str, set[torch.device]]()
         self._follows_snapshot = False
         self._unsent: Json = {}
         self.next_step = -1
@@ -43,9 +43,10 @@ class Notes:
         """After a save or a resume at `step`."""
         self._since, self.next_step, self._follows_snapshot = step, step + 1, snapshot
         self._unsent = {}
+        weights = {name: own for name, each in weights.items() if (own := list(each))}
         if step != self._sketched:
             self._sketch(step, weights)
-        devices = self._devices
+        devices = {each for name in weights for each in self._devices.get(name, ())}
         # From the same seed, each kind of GPU draws other random numbers.
         gpus = ", ".join(
             sorted({torch.cuda.get_device_name(each) for each in devices if each.type == "cuda"})
@@ -89,14 +90,14 @@ class Notes:
             self._sync.charge(time.monotonic() - began)
 
 
-def _sketches(weights: Weights) -> tuple[dict[str, list[float]], set[torch.device]]:
+def _sketches(weights: Weights) -> tuple[dict[str, list[float]], dict[str, set[torch.device]]]:
     """A few sums over a sample of each model. Unlike a hash, they tell rounding from a real difference."""
-    sketches, devices = dict[str, list[float]](), set[torch.device]()
+    sketches, devices = dict[str, list[float]](), dict[str, set[torch.device]]()
     for name, tensors in weights.items():
         if (every := list(tensors)) and len(sketches) < _MOST_NAMES:
             parts = [sample(local_part(each)) for each in every[:: len(every) // _MOST_TENSORS + 1]]
             sketches[name] = _sums(parts)
-            devices.update(each.device for each in parts)
+            devices[name] = {each.device for each in parts}
     return sketches, devices
 
 

@@ -1,6 +1,8 @@
 """Reads a GPU through NVML, which needs no CUDA context. By UUID, as its order of devices is not CUDA's."""
 
 import contextlib
+import threading
+from concurrent.futures import Future
 from typing import NamedTuple
 
 
@@ -8,6 +10,13 @@ class GpuReading(NamedTuple):
     used_bytes: int | None = None
     capacity_bytes: int | None = None
     utilization: float | None = None
+
+
+def begin_reading(uuid: str) -> Future[GpuReading]:
+    """For a caller that must go on, as NVML may never answer about a broken GPU."""
+    reading: Future[GpuReading] = Future()
+    threading.Thread(target=lambda: reading.set_result(read_gpu(uuid)), daemon=True).start()
+    return reading
 
 
 def read_gpu(uuid: str) -> GpuReading:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
@@ -77,19 +78,23 @@ def test_watchdog_goes_by_where_the_devices_are(monkeypatch, stage, passed, culp
     ("gpu", "utilization", "beats", "awaits_gpu"),
     [
         (b"GPU-1", 1, 0, True),
-        (b"GPU-1", None, 0, True),
+        (b"GPU-1", None, 0, False),
+        (b"GPU-1", "no answer", 0, True),
         (b"GPU-1", 0, 0, False),
         (b"GPU-1", 1, 1, False),
         (b"", 1, 0, False),
     ],
 )
 def test_silent_rank_waits_for_its_gpu_if_that_is_busy(monkeypatch, gpu, utilization, beats, awaits_gpu):
-    monkeypatch.setattr(signs_of_life, "read_gpu", lambda _: GpuReading(utilization=utilization))
+    reading = Future()
+    if utilization != "no answer":
+        reading.set_result(GpuReading(utilization=utilization))
+    monkeypatch.setattr(signs_of_life, "begin_reading", lambda _: reading)
     monkeypatch.setattr(signs_of_life, "_SILENT_SECONDS", 0)
     shared = SharedRankState.blank()
     shared.pid, shared.heartbeat, shared.gpu = os.getpid(), 1, gpu
     signs = signs_of_life.SignsOfLife(pod_config(), 0, shared)
-    assert not signs.sample(shared.pid, started=True).awaits_gpu
+    assert not any(signs.sample(shared.pid, started=True).awaits_gpu for _ in range(2))
     shared.heartbeat += beats
     shared.show_groups([("0", 3, 0, "")])
     sample = signs.sample(shared.pid, started=True)

@@ -146,6 +146,31 @@ def test_optimizer_keeps_the_tensors_that_a_captured_step_would_use(starts):
     assert starts.resumed(script) == starts.undisturbed(script)
 
 
+class Summing(torch.optim.Optimizer):
+    """All its sums begin as one tensor."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        zero = torch.zeros(())
+        self.state.update({each: {"sum": zero} for each in self.param_groups[0]["params"]})
+
+    def step(self):
+        for parameter, own in self.state.items():
+            own["sum"] = own["sum"] + parameter.grad.sum()
+            parameter.data -= own["sum"] / 100
+
+
+def test_state_that_begins_as_one_tensor_comes_back_as_several(starts):
+    def script(loop):
+        model = nn.Linear(2, 2)
+        optimizer = Summing(model.parameters())
+        for _ in loop(model=model, optimizer=optimizer):
+            learn(model, optimizer, torch.ones(2))
+        return weights(model)
+
+    assert starts.resumed(script) == starts.undisturbed(script)
+
+
 def described(value):
     if isinstance(value, torch.Tensor):
         dense = value.dequantize() if value.is_quantized else value.to_dense()

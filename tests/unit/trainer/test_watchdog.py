@@ -174,6 +174,7 @@ UNCERTAIN = {
     "one collective from two lines": (WAITS | {"awaited": "barrier at a.py:9"}, WAITS, None),
     "a long kernel": (ON_GPU | ABSENT, ON_GPU | in_call("all_reduce"), 1),
     "peers that their GPUs keep from saying more": ({}, ON_GPU, 1),
+    "a dead network, and a rank that its GPU keeps silent": (ON_GPU, WAITS, None),
     "all GPUs in one collective": (ON_GPU | in_call("all_reduce"), ON_GPU | in_call("all_reduce"), None),
 }
 

@@ -243,6 +243,8 @@ def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
     for parameter, values in own:
         values.update({name: shards.fit(each, parameter) for name, each in values.items()})
     earlier = dict(optimizer.state)
+    in_use = (each for own in parameters for each in (own, own.grad)) if earlier else ()
+    taken = {each.data_ptr() for each in in_use if each is not None and is_dense(each)}
     optimizer.load_state_dict(state)
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
         _update_group(group, loaded)
@@ -253,12 +255,11 @@ def _load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
             if isinstance(each, Tensor) and name != "step" and cast.dtype != each.dtype:
                 optimizer.state[parameter][name] = each.to(cast.device)
         if isinstance(live := earlier.get(parameter), dict):
-            _keep_tensors(live, optimizer.state[parameter], parameter)
+            _keep_tensors(live, optimizer.state[parameter], taken)
 
 
-def _keep_tensors(live: dict[str, Any], loaded: dict[str, Any], parameter: Tensor) -> None:
-    """A captured step goes on with the very tensors that it was captured with, if they are its own."""
-    taken = {each.data_ptr() for each in (parameter, parameter.grad) if each is not None and is_dense(each)}
+def _keep_tensors(live: dict[str, Any], loaded: dict[str, Any], taken: set[int]) -> None:
+    """A captured step goes on with the very tensors that it had. Those at `taken` addresses hold more."""
     for name, new in loaded.items():
         old: Any = live.get(name)
         if is_dense(new) and is_dense(old) and _form(new) == _form(old) and old.data_ptr() not in taken:
@@ -268,7 +269,7 @@ def _keep_tensors(live: dict[str, Any], loaded: dict[str, Any], parameter: Tenso
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_inference()
 
 
 def _by_number(state: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:

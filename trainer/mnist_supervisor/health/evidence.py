@@ -96,6 +96,8 @@ def awaited_rank(ranks: list[RankSample]) -> RankSample | None:
     waiting, ahead = waiting_ranks(ranks), ranks_ahead(ranks)
     if not waiting and len(ranks) > 1 and all(each.awaits_gpu for each in ranks):
         return None  # one GPU hangs, or the network does
+    if len(ranks) > 1:  # one that its GPU keeps from showing its collectives may well be in one
+        ranks = [each for each in ranks if each.groups or not each.awaits_gpu]
     behind = [each for each in ranks if ahead and each.rank not in ahead]
     suspects = [each for each in ranks if each.rank not in waiting] or behind
 

@@ -1,12 +1,13 @@
 """Gathers, for the watchdog, what a rank shows of itself and what its processes are seen to do."""
 
 import time
+from concurrent.futures import Future
 
 from mnist_api.worker import Stage
 from mnist_runtime.state import SharedRankState
 from mnist_supervisor import host
 from mnist_supervisor.config import WorkerConfig
-from mnist_supervisor.gpus import read_gpu
+from mnist_supervisor.gpus import GpuReading, begin_reading
 from mnist_supervisor.health.activity import ProcessActivity
 from mnist_supervisor.health.evidence import Group, RankSample
 
@@ -24,6 +25,7 @@ class SignsOfLife:
         self._activity = ProcessActivity(min(self._recovery.stall_seconds / 5, _LONGEST_LOOK_SECONDS))
         self._lives = self._works = 0
         self._heartbeat, self._next_gpu_look, self._is_held_by_gpu = 0, 0.0, False
+        self._reading: Future[GpuReading] | None = None
         self.asked: float | None = None
         """Since when it has waited for its supervisor, for which the storage works out of sight."""
         self.leaving: dict[int, float] = {}
@@ -78,10 +80,12 @@ class SignsOfLife:
         shared = self._shared
         if shared.heartbeat != self._heartbeat or not (is_there and shared.gpu):
             self._heartbeat, self._next_gpu_look = shared.heartbeat, now + _SILENT_SECONDS
-            self._is_held_by_gpu = False
+            self._is_held_by_gpu, self._reading = False, None
         elif now >= self._next_gpu_look:
-            self._next_gpu_look = now + _SILENT_SECONDS
-            self._is_held_by_gpu = read_gpu(shared.gpu.decode()).utilization != 0
+            self._next_gpu_look, last = now + _SILENT_SECONDS, self._reading
+            self._is_held_by_gpu = last is not None and (not last.done() or bool(last.result().utilization))
+            if last is None or last.done():
+                self._reading = begin_reading(shared.gpu.decode())
 
     def _has_worked(self, pid: int, stage: Stage, now: float, *, is_there: bool) -> bool:
         shared = self._shared
