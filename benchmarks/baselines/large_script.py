@@ -99,10 +99,11 @@ def with_async_save(model, optimizer, flags):
     from torch.distributed.checkpoint import async_save
     from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-    def state():  # torch 2.11 cannot stage an OrderedDict
-        return {"model": dict(model.state_dict()), "optimizer": optimizer.state_dict()}
+    def state():
+        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
 
     stager = DefaultStager(StagingOptions(_ON_GPU, False, False, False))  # pinned, and done when it returns
+    stager._state_dict_stager.close = lambda: None  # torch 2.11 would close it after the first save
     for _ in range(flags.saves):
         train(model, optimizer)
         began = time.perf_counter()
@@ -111,7 +112,7 @@ def with_async_save(model, optimizer, flags):
         saving.result()
         time.sleep(_PAUSE_SECONDS)
     tell("saves are over")
-    stager.close()
+    del stager
     torch.save(state(), f"{flags.folder}/{dist.get_rank()}.pt")
 
 

@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import math
-import os
 import re
 import subprocess
 import sys
@@ -14,13 +13,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from mnist_api.names import PROFILE_MODULE
+from mnist_runtime.channel import STATE_FILE
 from mnist_runtime.divergence import not_finite
 from mnist_runtime.logged import as_value, resolve
 from mnist_runtime.saving.buffer import Buffer
 from mnist_runtime.saving.tensors import Blob, Tensors, divide
+from mnist_runtime.state import SharedRankState
 from mnist_store import open_folder, read_history
 from mnist_store.diagnosis import read_diagnosis
+from mnist_supervisor import scratch
+from mnist_supervisor.ranks.ask_profile import profile
 from tests.gpu.workers import EXAMPLE, SCRIPTS, pair
 from tests.local.processes import TRAIN, script, toy
 
@@ -101,12 +103,14 @@ def test_spare_holds_no_gpu_and_then_trains_on_one(trainers, gpu, device, librar
     "spec", [script(SCRIPTS / "goes_on.py", "cuda"), toy(10**6)], ids=["script", "recipe"]
 )
 def test_metrics_and_profile_show_the_gpu(trainers, gpu, only_on_gpu, spec):
-    (scratch := trainers.folder / "tmp").mkdir()
-    [trainer] = trainers.pods(spec | {"gpusPerWorker": gpu}, TMPDIR=scratch, PACE=0.01)
+    [trainer] = trainers.pods(spec | {"gpusPerWorker": gpu}, PACE=0.01)
     trainer.passes_step(20)
-    asked = [sys.executable, "-m", PROFILE_MODULE, "3", "0"]
-    packed = subprocess.check_output(asked, env=os.environ | {"TMPDIR": str(scratch)})
-    assert "kernel" in {each.get("cat") for each in json.loads(gzip.decompress(packed))["traceEvents"]}
+    [rank], states = trainer.ranks(), scratch.find(f"*/0/{STATE_FILE}")  # of other tests too
+    [channel] = [each.parent for each in states if SharedRankState.open(each).pid == rank.pid]
+    profile(channel, 3, packed := io.BytesIO())
+    assert "kernel" in {
+        each.get("cat") for each in json.loads(gzip.decompress(packed.getvalue()))["traceEvents"]
+    }
     shown = dict(re.findall(r"^mnist_gpu_(\w+)\{.*\} (\S+)", trainer.get("/metrics")[1], re.MULTILINE))
     assert 0 < float(shown["memory_used_bytes"]) < float(shown["memory_capacity_bytes"])
     assert 0 <= float(shown["utilization_ratio"]) <= 1
