@@ -88,9 +88,9 @@ def rows(bench: Bench) -> Iterator[Row]:
         return _ours(bench, *_SCRIPT, *model, *flags, gpus=min(bench.gpus, 1))
 
     model = f"--device={bench.device}", f"--width={_WIDTH_ON_GPU}" if bench.gpus else _fit_width()
-    rivals = [[*_TORCHRUN, *model], _like_ours(*_SECOND_LAUNCHER, _SCRIPT[1], *model)][
-        : 1 if bench.gpus else 2
-    ]
+    rivals = [[*_TORCHRUN, *model]]
+    if not bench.gpus:  # with GPUs a script gets no huge pages
+        rivals.append(_like_ours(*_SECOND_LAUNCHER, _SCRIPT[1], *model))
     races = np.array([_race(*rivals, ours(), ours("--steps")) for _ in range(bench.brief_repeats)])
     by_contender = races.transpose(1, 2, 0)
     (their_starts, _), theirs, others = by_contender[0], by_contender[:-2, 1], by_contender[-2:]

@@ -29,7 +29,7 @@ def look_at_gpus() -> GpuQueue | None:
         driver = _driver()
         if driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))):
             raise OSError
-        used = [index for index in range(cuda.device_count()) if _has_context(driver, index)]
+        used = _in_use(cuda, driver)
         counts = (cuda.memory_stats_as_nested_dict(index)["allocation"]["all"]["allocated"] for index in used)
         return GpuQueue(any(_has_work(driver, index) for index in used), sum(counts))
     except _NO_DRIVER:
@@ -42,7 +42,7 @@ def main_gpu() -> str:
         return ""
     try:
         driver, found = _driver(), ctypes.create_string_buffer(16)
-        used = [index for index in range(cuda.device_count()) if _has_context(driver, index)]
+        used = _in_use(cuda, driver)
         if not used or driver.cuDeviceGetUuid(found, _device(driver, max(used, key=cuda.memory_reserved))):
             return ""
     except _NO_DRIVER:
@@ -55,6 +55,10 @@ def main_gpu() -> str:
 def _started_cuda() -> Any:
     cuda = sys.modules.get("torch.cuda")
     return cuda if getattr(cuda, "_initialized", False) else None
+
+
+def _in_use(cuda: Any, driver: Any) -> list[int]:
+    return [index for index in range(cuda.device_count()) if _has_context(driver, index)]
 
 
 def _has_context(driver: Any, index: int) -> bool:

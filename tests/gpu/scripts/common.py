@@ -25,7 +25,7 @@ def tick():
     """In the first round, the last rank dies in the call that FATAL_CALL names."""
     is_fatal = next(_calls) == int(os.environ.get("FATAL_CALL", 0))
     if is_fatal and (RANK, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (RANKS - 1, "0"):
-        time.sleep(float(os.environ.get("SECONDS_TO_LIVE", 2)))  # for the save before it
+        time.sleep(2)  # for the save before it
         os.kill(os.getpid(), signal.SIGKILL)
 
 

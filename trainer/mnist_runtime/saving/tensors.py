@@ -101,10 +101,10 @@ class Tensors:
         """It leaves unread what this rank wrote for all in the `last` save, as a CPU takes long for that."""
         self._await_gpus()
         were_common = last.common if last and last.sizes == self._sizes else {}
-        replicas, numbers, read = itertools.count(), dict[int, int](), list[int]()
+        numbers, read = dict[int, int](), list[int]()
         for at, (blob, size) in enumerate(() if alone else zip(self._blobs, self._sizes, strict=True)):
             if size >= _LARGE_TENSOR and blob.is_replica:
-                numbers[at] = next(replicas)
+                numbers[at] = len(numbers)
             if at in numbers and at in were_common and blob.tensor.is_cpu:
                 self.unread.add(at)
             elif at in numbers or size < _LARGE_TENSOR:
