@@ -12,6 +12,7 @@ from torch import Tensor
 from mnist_runtime.saving.pickling import is_dense
 
 _SAMPLED = 4096
+_SAMPLED_IN_ALL = 1 << 16  # on a CPU each is a miss in the cache
 _MOST_LEAVES, _DEEPEST = 4096, 8
 _PRINTABLE = (type(None), bool, int, float, complex, str, bytes)
 
@@ -76,11 +77,11 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor).resolve_conj().resolve_neg()
 
 
-def sample(tensor: Tensor) -> Tensor:
-    """A few thousand elements, evenly spread. It copies no more than those."""
+def sample(tensor: Tensor, among: int = 1) -> Tensor:
+    """A few thousand elements, evenly spread, or fewer `among` many tensors. It copies no more than those."""
     if (count := tensor.numel()) <= _SAMPLED:
         return tensor.reshape(-1)
-    stride = count // _SAMPLED | 1  # odd, or it would stay in one column
+    stride = count // min(_SAMPLED, _SAMPLED_IN_ALL // among) | 1  # odd, or it would stay in one column
     if tensor.is_contiguous():
         return tensor.view(-1)[::stride]
     return tensor.take(torch.arange(0, count, stride, device=tensor.device))

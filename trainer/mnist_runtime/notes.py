@@ -95,7 +95,8 @@ def _sketches(weights: Weights) -> tuple[dict[str, list[float]], dict[str, set[t
     sketches, devices = dict[str, list[float]](), dict[str, set[torch.device]]()
     for name, tensors in weights.items():
         if (every := list(tensors)) and len(sketches) < _MOST_NAMES:
-            parts = [sample(local_part(each)) for each in every[:: len(every) // _MOST_TENSORS + 1]]
+            chosen = every[:: len(every) // _MOST_TENSORS + 1]
+            parts = [sample(local_part(each), among=len(chosen)) for each in chosen]
             sketches[name] = _sums(parts)
             devices[name] = {each.device for each in parts}
     return sketches, devices

@@ -40,6 +40,7 @@ def save_module(module: nn.Module) -> dict[str, Any]:
     buffers = {
         (path, name): (OnHost(each.detach()), name not in layer._non_persistent_buffers_set)
         for path, layer in module.named_modules()
+        if layer._buffers
         for name, each in layer.named_buffers(recurse=False, remove_duplicate=False)
     }
     frozen = [name for name, each in module.named_parameters() if not each.requires_grad]
@@ -97,7 +98,7 @@ def _quantized_keys(module: nn.Module, state: dict[str, Any]) -> list[str]:
 def _in_shards(module: nn.Module) -> Iterator[bool]:
     """FullyShardedDataParallel would otherwise gather the whole model on every GPU."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not fsdp.FullyShardedDataParallel.fsdp_modules(module):
+    if fsdp is None or not any(isinstance(each, fsdp.FullyShardedDataParallel) for each in module.modules()):
         yield False
         return
     with fsdp.FullyShardedDataParallel.state_dict_type(module, fsdp.StateDictType.SHARDED_STATE_DICT):

@@ -27,7 +27,7 @@ One without a digest is that rank's alone, unless it is a replica, which is take
 LARGE_STATE = 32 << 20
 """From here on, ranks divide what they have in common, and write it in the background."""
 _LARGE_TENSOR = 128 << 10
-_COLUMNS, _ROWS = 4093, 16
+_COLUMNS, _ROWS = 4093, 8
 """A block of 64-bit words. No matrix has a width that shares this prime."""
 _ALIGNMENT = 64
 _IN_A_TRANSFER = 256
