@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,7 +26,9 @@ from tests.programs import free_ports
 
 TITLE = "Gigabytes of state"
 _GIGABYTES = float(os.environ.get("GIGABYTES", 1.5))
-_SAVES, _RESTARTS = 9, 3
+_RUNS, _RESTARTS = 3, 3
+_SAVES, _UNTIMED_SAVES = 6, 2  # of a run
+_GRACE_SECONDS = 30
 _SPARES_SECONDS = 60  # so the next crash comes within about a minute, ready or not
 _SCRIPT = sys.executable, str(Path(__file__).with_name("baselines") / "large_script.py")
 _VARIABLES = {"RES_OPTIONS": "attempts:0", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -88,6 +91,12 @@ class _Run:
         if any(each.wait() for each in self._processes):
             raise RuntimeError(self._log.read_text()[-3000:])
 
+    def stop(self) -> None:
+        for each in self._processes:
+            each.terminate()
+        for each in self._processes:
+            each.wait()
+
     def close(self) -> None:
         for each in self._family():
             with contextlib.suppress(psutil.Error):
@@ -118,17 +127,8 @@ def _ours(folder: Path, flags: list[str]) -> contextlib.closing[_Run]:
     """With a checkpoint after every step."""
     own = ["--gpus-per-worker=0", "--workers=2", "--output=run", f"--max-restarts={_RESTARTS}"]
     own += ["--checkpoint-every-steps=1", "--checkpoint-every-seconds=0"]
-    command = [
-        sys.executable,
-        "-m",
-        "mnist_trainer",
-        *own,
-        "--",
-        *_SCRIPT,
-        "--saver=steps",
-        f"--saves={_SAVES}",
-    ]
-    return contextlib.closing(_Run(folder, ([*command, *flags], {})))
+    command = [sys.executable, "-m", "mnist_trainer", *own, "--", *_SCRIPT, "--saver=steps", *flags]
+    return contextlib.closing(_Run(folder, (command, {})))
 
 
 def _restart_seconds(run: _Run, since: float, start: int) -> tuple[float, float]:
@@ -140,40 +140,65 @@ def _restart_seconds(run: _Run, since: float, start: int) -> tuple[float, float]
     return began["time"] - since - built["seconds"], ended["time"] - since - built["seconds"]
 
 
-def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
-    with _plain(folder, "async", flags) as plain:
-        plain.await_event("saves are over", 1)
-        plain.wait()
-    cold, warm = [], []
-    for _ in range(_RESTARTS):
-        with _plain(folder, "load", flags) as loading:
-            cold.append(_restart_seconds(loading, loading.began, 1))
-    for file in (*folder.glob("*.pt"), *folder.glob("async/*")):
-        file.unlink()
-    with _ours(folder, flags) as ours:
-        ours.await_event("saved", _SAVES)
-        peak_bytes = ours.peak_bytes  # before the memory of the bare copies
-        ours.await_event("saved", 2 * _SAVES)
-        first, saves = ours.slower_rank("saved")[0], ours.slower_rank("saved")[_SAVES : 2 * _SAVES]
-        for start in range(2, 2 + _RESTARTS):
-            ours.await_more("saved", 0 if start == 2 else 2)
-            ours.await_spares()
-            ours.await_more("step begins", 1)
-            killed = time.time()
-            os.kill(ours.events("built")[-1]["pid"], signal.SIGKILL)
-            warm.append(_restart_seconds(ours, killed, start))
+def _stop_seconds(run: _Run, folder: Path) -> float:
+    """Just after a step. The stop must have stored that one, as it ends in time either way."""
+    asked, taken = time.time(), run.events("step ends")[-1]["step"] + 1
+    run.stop()
+    stored = max(int(each.stem.removeprefix("step-")) for each in folder.glob("run/checkpoints/*/*.ckpt"))
+    if stored < taken:
+        raise RuntimeError(f"a stop after step {taken} has left step {stored}")
+    return time.time() - asked
 
-    size, asynchronous = ours.events("copied")[0]["bytes"] / 1e9, median(plain.slower_rank("saved")[1:])
+
+def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
+    """Saves are timed in several runs by turns, as the speed of a copy differs between processes."""
+    firsts, saves, copies, asynchronous, plain_peaks = [], [], [], [], []
+    for _ in range(_RUNS):
+        with _plain(folder, "async", flags) as plain:
+            plain.await_event("saves are over", 1)
+            plain.wait()
+        shutil.rmtree(folder / "async")
+        with _ours(folder, [*flags, "--bare-copies"]) as ours:
+            ours.await_event("saved", _SAVES)
+        shutil.rmtree(folder / "run")
+        firsts.append(ours.slower_rank("saved")[0])
+        saves += ours.slower_rank("saved")[_UNTIMED_SAVES:_SAVES]
+        copies += ours.slower_rank("copied")[_UNTIMED_SAVES:_SAVES]
+        asynchronous += plain.slower_rank("saved")[_UNTIMED_SAVES:]
+        plain_peaks.append(plain.peak_bytes)
+    size = ours.events("copied")[0]["bytes"] / 1e9
     for rival, times, most in (
-        ("a bare copy", ours.slower_rank("copied"), 1.25),
-        ("`async_save`", [asynchronous] * _SAVES, None if "--fsdp" in flags else 1),
+        ("a bare copy", copies, 1.25),
+        ("`async_save`", asynchronous, None if "--fsdp" in flags else 1),
     ):
         yield Row.of_repeats(
             (each / other for each, other in zip(saves, times, strict=True)),
             what=f"A save of {size:.1f} GB a rank, {kind}, holds up the loop, against {rival}",
             at_most=most,
-            detail=f"{median(saves):.3f} against {median(times):.3f} s; the first took {first:.2f} s",
+            detail=f"{median(saves):.3f} against {median(times):.3f} s; a run's first {median(firsts):.2f} s",
         )
+    yield from _crashes(kind, flags, folder, median(plain_peaks))
+
+
+def _crashes(kind: str, flags: list[str], folder: Path, plain_peak_bytes: float) -> Iterator[Row]:
+    cold, warm = [], []
+    for _ in range(_RESTARTS):
+        with _plain(folder, "load", flags) as loading:
+            cold.append(_restart_seconds(loading, loading.began, 1))
+    for file in folder.glob("*.pt"):
+        file.unlink()
+    with _ours(folder, flags) as ours:
+        for start in range(2, 2 + _RESTARTS):
+            ours.await_spares()
+            ours.await_more("saved", _SAVES if start == 2 else 2)
+            if start == 2:
+                peak_bytes = ours.peak_bytes
+            ours.await_more("step begins", 1)
+            killed = time.time()
+            os.kill(ours.events("built")[-1]["pid"], signal.SIGKILL)
+            warm.append(_restart_seconds(ours, killed, start))
+        stop_seconds = _stop_seconds(ours, folder)
+
     for at, (what, most) in enumerate(
         (("Kill to the next step", 0.5), ("The same, to that step's end", None))
     ):
@@ -185,10 +210,16 @@ def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
             detail=f"{median(own):.2f} against {theirs:.2f} s",
         )
     yield Row(
-        what=f"Peak memory, {kind}, against `async_save`",
-        value=peak_bytes / plain.peak_bytes,
+        what=f"A stop just after a resume, {kind}, against a pod's grace period",
+        value=stop_seconds / _GRACE_SECONDS,
         at_most=1,
-        detail=f"{peak_bytes / 1e9:.2f} against {plain.peak_bytes / 1e9:.2f} GB",
+        detail=f"{stop_seconds:.1f} against {_GRACE_SECONDS} s",
+    )
+    yield Row(
+        what=f"Peak memory, {kind}, against `async_save`",
+        value=peak_bytes / plain_peak_bytes,
+        at_most=1,
+        detail=f"{peak_bytes / 1e9:.2f} against {plain_peak_bytes / 1e9:.2f} GB",
     )
 
 

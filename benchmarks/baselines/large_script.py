@@ -2,8 +2,8 @@
 
 | --saver | does |
 | --- | --- |
-| steps | leaves all to mnist_runtime. After so many `--saves`, as many more each follow a bare copy |
-| async | calls `async_save` with a kept stager, and ends with a `torch.save` |
+| steps | leaves all to mnist_runtime. With `--bare-copies`, one comes right before each save |
+| async | calls `async_save` with a kept stager for so many `--saves`, and ends with a `torch.save` |
 | load | loads that file, and takes one step |
 """
 
@@ -52,13 +52,13 @@ def build(flags):
     return model, torch.optim.Adam([each for each in model.parameters() if each.requires_grad], fused=True)
 
 
-def train(model, optimizer):
+def train(model, optimizer, step=None):
     tell("step begins")
     optimizer.zero_grad()
     model(torch.randn(2, 2048, device=_DEVICE)).sum().backward()
     optimizer.step()
     meet()
-    tell("step ends")
+    tell("step ends", step=step)
 
 
 def copy_barely(model, optimizer, copies):
@@ -82,16 +82,14 @@ def with_steps(model, optimizer, flags):
     from mnist_runtime import session
 
     began = copies = None
-    is_first_start = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
     for step, _ in run.steps(range(1000), state={"began": None, "copies": None}):
         if began:
             tell("saved", seconds=time.perf_counter() - began)
             while session.attached.shared.saves_ended < session.attached.shared.saves_begun:
                 time.sleep(0.05)
             time.sleep(_PAUSE_SECONDS)
-        train(model, optimizer)
-        is_compared = is_first_start and flags.saves <= step < 2 * flags.saves
-        copies = copy_barely(model, optimizer, copies) if is_compared else None
+        train(model, optimizer, step)
+        copies = copy_barely(model, optimizer, copies) if flags.bare_copies else None
         began = time.perf_counter()
 
 
@@ -131,7 +129,8 @@ def main():
     parser.add_argument("--gigabytes", type=float, required=True, help="of each rank's state")
     parser.add_argument("--frozen", type=float, default=0, help="a share of that")
     parser.add_argument("--fsdp", action="store_true")
-    parser.add_argument("--saves", type=int, required=True)
+    parser.add_argument("--bare-copies", action="store_true")
+    parser.add_argument("--saves", type=int)
     parser.add_argument("--folder")
     flags = parser.parse_args()
     os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"  # so that the ranks may share a GPU
