@@ -1,7 +1,9 @@
 """The memory that a rank copies its tensors to, so that its loop need not wait for a file."""
 
 import contextlib
+import ctypes
 import mmap
+import sys
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 _PORTABLE = 1  # pinned for every device
+_HUGE_PAGE = 2 << 20
+_ADVICE = vars(mmap) | ({"MADV_COLLAPSE": 25} if sys.platform == "linux" else {})
 
 
 class Buffer:
@@ -19,7 +23,6 @@ class Buffer:
     """
 
     def __init__(self) -> None:
-        self._memory: mmap.mmap | None = None
         self.is_pinned = self._is_taken_back = False
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self.content = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -33,11 +36,12 @@ class Buffer:
         if size <= len(self.content) <= 2 * size + mmap.PAGESIZE:
             return
         self.release()
-        self._memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with torch.inference_mode(False):
+            self.content = torch.frombuffer(memory, dtype=torch.uint8)
         self._advise("MADV_HUGEPAGE")
         self._advise("MADV_DONTFORK")  # or each new worker of a loader would make the next copy slow
-        with torch.inference_mode(False):
-            self.content = torch.frombuffer(self._memory, dtype=torch.uint8).zero_()
+        self.content.zero_()
         if pinned:  # CUDA keeps a refusal for the thread's next call, so that must be another thread
             with ThreadPoolExecutor(1) as thread:
                 self.is_pinned = thread.submit(_pin, self.content, torch.cuda.current_device()).result()
@@ -60,20 +64,27 @@ class Buffer:
             self._advise("MADV_FREE")
 
     def take_back(self) -> None:
-        """Undoes `set_aside`, and pays for the pages that the kernel has taken."""
+        """Undoes `set_aside`, and pays for the pages that the kernel has taken.
+
+        By itself it would give small ones in place of huge ones, which are slower to get and to fill.
+        """
         self._is_taken_back = True
+        self.content[::_HUGE_PAGE].zero_()  # it collapses only where there is a page
+        self._advise("MADV_COLLAPSE")
         self.content[:: mmap.PAGESIZE].zero_()
 
     def release(self) -> None:
         if self.is_pinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self.content.data_ptr()))
-        self._memory, self.is_pinned = None, False
+        self.is_pinned = False
         self.content = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def _advise(self, name: str) -> None:
-        if self._memory is not None and hasattr(mmap, name):
-            with contextlib.suppress(OSError):  # the kernel may be built without it
-                self._memory.madvise(getattr(mmap, name))
+        """The kernel may refuse. mmap's own method would hold up the loop, as it keeps Python's lock."""
+        content = self.content
+        if name in _ADVICE:
+            place = ctypes.c_void_p(content.data_ptr()), ctypes.c_size_t(len(content))
+            ctypes.CDLL(None).madvise(*place, _ADVICE[name])
 
 
 def _pin(content: Tensor, device: int) -> bool:
