@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 
@@ -12,14 +12,26 @@ class GpuReading(NamedTuple):
     utilization: float | None = None
 
 
+_latest: dict[str, Future[GpuReading]] = {}
+
+
 def begin_reading(uuid: str) -> Future[GpuReading]:
-    """For a caller that must go on, as NVML may never answer about a broken GPU."""
-    reading: Future[GpuReading] = Future()
-    threading.Thread(target=lambda: reading.set_result(read_gpu(uuid)), daemon=True).start()
+    """NVML may never answer about a broken GPU, so a reading that is under way serves every caller."""
+    if (reading := _latest.get(uuid)) is None or reading.done():
+        _latest[uuid] = new = Future[GpuReading]()
+        threading.Thread(target=lambda: new.set_result(_read(uuid)), daemon=True).start()
+        return new
     return reading
 
 
-def read_gpu(uuid: str) -> GpuReading:
+def read_gpus(uuids: list[str], seconds: float) -> list[GpuReading]:
+    """Empty ones for those that have not answered by then."""
+    readings = [*map(begin_reading, uuids)]
+    wait(readings, seconds)
+    return [each.result() if each.done() else GpuReading() for each in readings]
+
+
+def _read(uuid: str) -> GpuReading:
     import pynvml
 
     reading = GpuReading()

@@ -14,7 +14,7 @@ import torch
 from mnist_api.failure import TrainingError
 from mnist_api.manifest import parse_spec
 from mnist_runtime.state import SharedRankState
-from mnist_supervisor import host
+from mnist_supervisor import gpus, host
 from mnist_supervisor.gpus import GpuReading
 from mnist_supervisor.health import signs_of_life
 from mnist_supervisor.health.evidence import RankSample
@@ -99,6 +99,23 @@ def test_silent_rank_waits_for_its_gpu_if_that_is_busy(monkeypatch, gpu, utiliza
     shared.show_groups([("0", 3, 0, "")])
     sample = signs.sample(shared.pid, started=True)
     assert (sample.awaits_gpu, bool(sample.groups)) == (awaits_gpu, not awaits_gpu)
+
+
+def test_gpu_that_never_answers_hides_no_other_and_is_asked_once(monkeypatch):
+    asked, is_mended = [], threading.Event()
+
+    def read(uuid):
+        asked.append(uuid)
+        if uuid == "broken":
+            is_mended.wait()
+        return GpuReading(utilization=0.5)
+
+    monkeypatch.setattr(gpus, "_read", read)
+    for _ in range(2):
+        assert gpus.read_gpus(["broken", "sound"], 0.5) == [GpuReading(), GpuReading(utilization=0.5)]
+    assert sorted(asked) == ["broken", "sound", "sound"]
+    is_mended.set()
+    assert gpus.read_gpus(["broken"], 60) == [GpuReading(utilization=0.5)]
 
 
 @pytest.mark.parametrize(

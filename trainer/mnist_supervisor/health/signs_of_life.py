@@ -84,8 +84,7 @@ class SignsOfLife:
         elif now >= self._next_gpu_look:
             self._next_gpu_look, last = now + _SILENT_SECONDS, self._reading
             self._is_held_by_gpu = last is not None and (not last.done() or bool(last.result().utilization))
-            if last is None or last.done():
-                self._reading = begin_reading(shared.gpu.decode())
+            self._reading = begin_reading(shared.gpu.decode())
 
     def _has_worked(self, pid: int, stage: Stage, now: float, *, is_there: bool) -> bool:
         shared = self._shared

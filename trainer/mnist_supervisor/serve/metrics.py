@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from mnist_api.metrics import TrainerMetric
 from mnist_runtime.state import STEP_SECONDS_BUCKETS, SharedRankState
-from mnist_supervisor.gpus import read_gpu
+from mnist_supervisor.gpus import read_gpus
 from mnist_supervisor.serve.state import WorkerState
 
 _Values = dict[TrainerMetric, float | None]
@@ -34,6 +34,7 @@ _FIELDS = {
     TrainerMetric.ACCURACY: "accuracy",
 }
 _OF_GPU = (TrainerMetric.GPU_MEMORY_USED, TrainerMetric.GPU_MEMORY_CAPACITY, TrainerMetric.GPU_UTILIZATION)
+_GPU_SECONDS = 2  # well within the timeout of a scrape
 _UNKNOWN_IF_0 = (TrainerMetric.PLANNED_STEPS, TrainerMetric.EPOCH, TrainerMetric.SAMPLES)
 
 
@@ -50,6 +51,9 @@ class _WorkerCollector(Collector):
         every = zip(config.ranks, state.shared, strict=True)
         ranks = {rank: shared for rank, shared in every if state.knows_step(rank)}
         values = {rank: _values(state, rank, shared) for rank, shared in ranks.items()}
+        gpus = {rank: shared.gpu.decode() for rank, shared in ranks.items() if shared.gpu}
+        for rank, reading in zip(gpus, read_gpus([*gpus.values()], _GPU_SECONDS), strict=True):
+            values[rank] |= dict(zip(_OF_GPU, reading, strict=True))
         for metric in TrainerMetric:
             about = metric.value
             family = _FAMILIES[about.kind](about.name, about.help, labels=about.labels)
@@ -72,8 +76,6 @@ def _values(state: WorkerState, rank: int, shared: SharedRankState) -> _Values:
     values[TrainerMetric.THROUGHPUT] = state.rates[state.config.ranks.index(rank)].samples_per_second
     if rank == 0:
         values |= _checkpoint_values(state)
-    if shared.gpu:
-        values |= dict(zip(_OF_GPU, read_gpu(shared.gpu.decode()), strict=True))
     return values
 
 
