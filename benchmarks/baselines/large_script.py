@@ -77,17 +77,23 @@ def copy_barely(model, optimizer, copies):
     return copies
 
 
+def await_storage():
+    from mnist_runtime import session
+
+    shared = session.attached.shared
+    while shared.saves_ended < shared.saves_begun and not shared.stop_requested:
+        time.sleep(0.05)
+    time.sleep(_PAUSE_SECONDS)
+
+
 def with_steps(model, optimizer, flags):
     import mnist_runtime as run
-    from mnist_runtime import session
 
     began = copies = None
     for step, _ in run.steps(range(1000), state={"began": None, "copies": None}):
         if began:
             tell("saved", seconds=time.perf_counter() - began)
-            while session.attached.shared.saves_ended < session.attached.shared.saves_begun:
-                time.sleep(0.05)
-            time.sleep(_PAUSE_SECONDS)
+            await_storage()
         train(model, optimizer, step)
         copies = copy_barely(model, optimizer, copies) if flags.bare_copies else None
         began = time.perf_counter()
