@@ -156,12 +156,11 @@ class Executor:
         try:
             await self._cluster.create(ApiKind.SECRET, secret)
         except ApiError as error:
+            if not _is_refusal(error):
+                raise
             # A full quota refuses even a name that is taken. A Service stays only if its Secret was made.
             if is_new:
                 await self._delete_server_service(training)
-            if not _is_refusal(error):
-                raise
-            if is_new:
                 fix = "ask the cluster's admin"
                 raise RefusedError(f"Secret {training.server_name} was refused ({error}): {fix}") from None
         if self._settings.network_policy:

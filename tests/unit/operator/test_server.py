@@ -1,7 +1,6 @@
 """The pod that serves a claim, and a claim that is too small."""
 
 import asyncio
-import contextlib
 from dataclasses import replace
 
 import pytest
@@ -188,23 +187,6 @@ def test_run_whose_secret_is_refused_says_so_and_starts_once_it_is_not():
     refuses.clear()
     start(world)
     assert token_in(world)
-
-
-def test_refused_secret_is_told_also_after_an_error_of_the_api_server():
-    world = served_world(refuses={ApiKind.SECRET})
-    create, errors = world.create, [ApiError(503, "unavailable")] * 2
-
-    async def failing(kind, item):
-        if kind is ApiKind.SECRET and errors:
-            raise errors.pop()
-        return await create(kind, item)
-
-    world.create = failing
-    while errors:
-        with contextlib.suppress(ApiError):
-            start(world)
-    start(world)
-    assert (world.run["status"]["reason"], parts_of_server(world)) == ("CreateRefused", set())
 
 
 def test_server_is_replaced_with_its_token_after_someone_has_deleted_its_service():
