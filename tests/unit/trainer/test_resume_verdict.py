@@ -59,7 +59,7 @@ def test_verdict_names_what_differed_first(stored, setup, changes, verdict, mess
     assert (found.verdict, found.step, found.message.startswith(message)) == (verdict, 10, True), found
 
 
-@pytest.mark.parametrize("notes", [None, b"{", b'{"formatVersion": 2, "notes": {}}'])
+@pytest.mark.parametrize("notes", [None, b"{", b'{"formatVersion": 1, "notes": {}}'])
 def test_resume_without_readable_notes_is_unchecked(notes):
     assert resume(notes).verdict == "Unchecked"
 

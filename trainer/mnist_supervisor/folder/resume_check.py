@@ -11,7 +11,7 @@ from mnist_api.resume import Resume, Verdict, worst
 from mnist_runtime.differences import Difference, find_difference, first_of, tolerance
 
 log = logging.getLogger(__name__)
-FORMAT = 1
+FORMAT = 2
 _KEPT = 4  # saves of each kind whose notes are held, as the storage may be that far behind
 _Notes = dict[int, dict[int, Json]]
 """By step and by rank. At the step of the save, a rank's note is its setup."""
