@@ -18,10 +18,18 @@ _latest: dict[str, Future[GpuReading]] = {}
 def begin_reading(uuid: str) -> Future[GpuReading]:
     """NVML may never answer about a broken GPU, so a reading that is under way serves every caller."""
     if (reading := _latest.get(uuid)) is None or reading.done():
-        _latest[uuid] = new = Future[GpuReading]()
-        threading.Thread(target=lambda: new.set_result(_read(uuid)), daemon=True).start()
-        return new
+        reading = Future()
+        threading.Thread(target=_answer, args=(reading, uuid), daemon=True).start()
+        _latest[uuid] = reading
     return reading
+
+
+def _answer(reading: Future[GpuReading], uuid: str) -> None:
+    found = GpuReading()
+    try:
+        found = _read(uuid)
+    finally:
+        reading.set_result(found)
 
 
 def read_gpus(uuids: list[str], seconds: float) -> list[GpuReading]:

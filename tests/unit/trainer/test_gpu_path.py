@@ -118,6 +118,15 @@ def test_gpu_that_never_answers_hides_no_other_and_is_asked_once(monkeypatch):
     assert gpus.read_gpus(["broken"], 60) == [GpuReading(utilization=0.5)]
 
 
+def test_gpu_is_read_again_after_a_reading_has_failed(monkeypatch):
+    raised = threading.Event()
+    monkeypatch.setattr(threading, "excepthook", lambda _: raised.set())
+    monkeypatch.setattr(gpus, "_read", lambda _: [].pop())
+    assert (gpus.begin_reading("flaky").result(60), raised.wait(60)) == (GpuReading(), True)
+    monkeypatch.setattr(gpus, "_read", lambda _: GpuReading(utilization=1))
+    assert gpus.read_gpus(["flaky"], 60) == [GpuReading(utilization=1)]
+
+
 @pytest.mark.parametrize(
     ("driver", "available", "error", "words"),
     [
