@@ -5,6 +5,7 @@ With DEVICE=cuda they share the first GPU.
 
 import contextlib
 import json
+import math
 import os
 import re
 import shutil
@@ -63,8 +64,11 @@ class _Run:
                 return found[2 * count - 1] if count else {}
             if has_ended:
                 raise RuntimeError(f"it ended before {name!r}:\n{self._log.read_text()[-3000:]}")
-            self.peak_bytes = max(self.peak_bytes, sum(map(_own_memory, self._family())))
-            time.sleep(0.1)
+            self._watch_memory()
+
+    def _watch_memory(self) -> None:
+        self.peak_bytes = max(self.peak_bytes, sum(map(_own_memory, self._family())))
+        time.sleep(0.1)
 
     def await_spares(self) -> None:
         def count() -> int:
@@ -74,7 +78,7 @@ class _Run:
 
         deadline = time.monotonic() + _SPARES_SECONDS
         while count() < 2 and time.monotonic() < deadline:
-            time.sleep(0.5)
+            self._watch_memory()
 
     def slower_rank(self, name: str) -> list[float]:
         seconds = [each["seconds"] for each in self.events(name)]
@@ -140,27 +144,27 @@ def _restart_seconds(run: _Run, since: float, start: int) -> tuple[float, float]
     return began["time"] - since - built["seconds"], ended["time"] - since - built["seconds"]
 
 
-def _stop_seconds(run: _Run, folder: Path) -> float:
-    """Just after a step. The stop must have stored that one, as it ends in time either way."""
-    asked, taken = time.time(), run.events("step ends")[-1]["step"] + 1
+def _stop_seconds(run: _Run, folder: Path, since: float) -> float:
+    """While the next checkpoint is on its way. A stop ends in time anyhow, so it must store a newer one."""
+    run.await_event("saved", 1, since)
+    asked, on_its_way = time.time(), run.events("step ends")[-1]["step"] + 1
     run.stop()
     stored = max(int(each.stem.removeprefix("step-")) for each in folder.glob("run/checkpoints/*/*.ckpt"))
-    if stored < taken:
-        raise RuntimeError(f"a stop after step {taken} has left step {stored}")
-    return time.time() - asked
+    return time.time() - asked if stored > on_its_way else math.inf
 
 
 def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
     """Saves are timed in several runs by turns, as the speed of a copy differs between processes."""
     firsts, saves, copies, asynchronous, plain_peaks = [], [], [], [], []
     for _ in range(_RUNS):
+        with _ours(folder, [*flags, "--bare-copies"]) as ours:
+            ours.await_event("saved", _SAVES)
+            ours.stop()  # a kill would leave its files in the memory
+        shutil.rmtree(folder / "run")
         with _plain(folder, "async", flags) as plain:
             plain.await_event("saves are over", 1)
             plain.wait()
         shutil.rmtree(folder / "async")
-        with _ours(folder, [*flags, "--bare-copies"]) as ours:
-            ours.await_event("saved", _SAVES)
-        shutil.rmtree(folder / "run")
         firsts.append(ours.slower_rank("saved")[0])
         saves += ours.slower_rank("saved")[_UNTIMED_SAVES:_SAVES]
         copies += ours.slower_rank("copied")[_UNTIMED_SAVES:_SAVES]
@@ -197,7 +201,7 @@ def _crashes(kind: str, flags: list[str], folder: Path, plain_peak_bytes: float)
             killed = time.time()
             os.kill(ours.events("built")[-1]["pid"], signal.SIGKILL)
             warm.append(_restart_seconds(ours, killed, start))
-        stop_seconds = _stop_seconds(ours, folder)
+        stop_seconds = _stop_seconds(ours, folder, killed)
 
     for at, (what, most) in enumerate(
         (("Kill to the next step", 0.5), ("The same, to that step's end", None))

@@ -83,7 +83,7 @@ def await_storage():
     shared = session.attached.shared
     while shared.saves_ended < shared.saves_begun and not shared.stop_requested:
         time.sleep(0.05)
-    time.sleep(_PAUSE_SECONDS)
+    time.sleep(0 if shared.stop_requested else _PAUSE_SECONDS)
 
 
 def with_steps(model, optimizer, flags):
