@@ -95,11 +95,13 @@ class _Run:
         if any(each.wait() for each in self._processes):
             raise RuntimeError(self._log.read_text()[-3000:])
 
-    def stop(self) -> None:
+    def stop(self) -> float:
+        """Returns the time of its last words."""
         for each in self._processes:
             each.terminate()
         for each in self._processes:
             each.wait()
+        return self._log.stat().st_mtime
 
     def close(self) -> None:
         for each in self._family():
@@ -144,20 +146,33 @@ def _restart_seconds(run: _Run, since: float, start: int) -> tuple[float, float]
     return began["time"] - since - built["seconds"], ended["time"] - since - built["seconds"]
 
 
-def _stop_seconds(run: _Run, folder: Path, since: float) -> float:
+def _stop(kind: str, run: _Run, folder: Path, since: float) -> Row:
     """While the next checkpoint is on its way. A stop ends in time anyhow, so it must store a newer one."""
     run.await_event("saved", 1, since)
     asked, on_its_way = time.time(), run.events("step ends")[-1]["step"] + 1
-    run.stop()
-    stored = max(int(each.stem.removeprefix("step-")) for each in folder.glob("run/checkpoints/*/*.ckpt"))
-    return time.time() - asked if stored > on_its_way else math.inf
+    reported, ended = run.stop() - asked, time.time() - asked
+    newest = max(folder.glob("run/checkpoints/*/*.ckpt"), key=lambda each: each.stem)
+    is_stored = int(newest.stem.removeprefix("step-")) > on_its_way
+    stored = newest.stat().st_mtime - asked if is_stored else math.inf
+    return Row(
+        what=f"A stop just after a resume, {kind}, to its report, against a pod's grace period",
+        value=max(stored, reported) / _GRACE_SECONDS,
+        at_most=1,
+        detail=f"{reported:.1f} against {_GRACE_SECONDS} s; stored after {stored:.1f} s, "
+        f"temporary files removed after {ended:.1f} s",
+    )
 
 
-def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
-    """Saves are timed in several runs by turns, as the speed of a copy differs between processes."""
-    firsts, saves, copies, asynchronous, plain_peaks = [], [], [], [], []
+def _timed_saves(run: _Run) -> list[tuple[float, float]]:
+    """Each with its bare copy."""
+    return [*zip(run.slower_rank("saved"), run.slower_rank("copied"), strict=False)][_UNTIMED_SAVES:_SAVES]
+
+
+def _saves(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
+    """The speed of the memory drifts within seconds, so each save counts as a multiple of its bare copy."""
+    firsts, own, theirs, flags = [], [], [], [*flags, "--bare-copies"]
     for _ in range(_RUNS):
-        with _ours(folder, [*flags, "--bare-copies"]) as ours:
+        with _ours(folder, flags) as ours:
             ours.await_event("saved", _SAVES)
             ours.stop()  # a kill would leave its files in the memory
         shutil.rmtree(folder / "run")
@@ -166,30 +181,34 @@ def _compare(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
             plain.wait()
         shutil.rmtree(folder / "async")
         firsts.append(ours.slower_rank("saved")[0])
-        saves += ours.slower_rank("saved")[_UNTIMED_SAVES:_SAVES]
-        copies += ours.slower_rank("copied")[_UNTIMED_SAVES:_SAVES]
-        asynchronous += plain.slower_rank("saved")[_UNTIMED_SAVES:]
-        plain_peaks.append(plain.peak_bytes)
+        own += _timed_saves(ours)
+        theirs += _timed_saves(plain)
+    ratios, their_ratio = [save / copy for save, copy in own], median(save / copy for save, copy in theirs)
+    (save, copy), (their_save, _) = (map(median, zip(*each, strict=True)) for each in (own, theirs))
     size = ours.events("copied")[0]["bytes"] / 1e9
-    for rival, times, most in (
-        ("a bare copy", copies, 1.25),
-        ("`async_save`", asynchronous, None if "--fsdp" in flags else 1),
-    ):
-        yield Row.of_repeats(
-            (each / other for each, other in zip(saves, times, strict=True)),
-            what=f"A save of {size:.1f} GB a rank, {kind}, holds up the loop, against {rival}",
-            at_most=most,
-            detail=f"{median(saves):.3f} against {median(times):.3f} s; a run's first {median(firsts):.2f} s",
-        )
-    yield from _crashes(kind, flags, folder, median(plain_peaks))
+    yield Row.of_repeats(
+        ratios,
+        what=f"A save of {size:.1f} GB a rank, {kind}, holds up the loop, against a bare copy",
+        at_most=1.25,
+        detail=f"{save:.3f} against {copy:.3f} s; a run's first takes {median(firsts):.2f} s",
+    )
+    yield Row.of_repeats(
+        (each / their_ratio for each in ratios),
+        what="The same, against `async_save`",
+        at_most=None if "--fsdp" in flags else 1,
+        detail=f"{save:.3f} against {their_save:.3f} s, which is {their_ratio:.2f} of its bare copies",
+    )
 
 
-def _crashes(kind: str, flags: list[str], folder: Path, plain_peak_bytes: float) -> Iterator[Row]:
+def _crashes(kind: str, flags: list[str], folder: Path) -> Iterator[Row]:
+    with _plain(folder, "async", flags) as plain:
+        plain.await_event("saves are over", 1)
+        plain.wait()
     cold, warm = [], []
     for _ in range(_RESTARTS):
         with _plain(folder, "load", flags) as loading:
             cold.append(_restart_seconds(loading, loading.began, 1))
-    for file in folder.glob("*.pt"):
+    for file in (*folder.glob("*.pt"), *folder.glob("async/*")):
         file.unlink()
     with _ours(folder, flags) as ours:
         for start in range(2, 2 + _RESTARTS):
@@ -201,7 +220,7 @@ def _crashes(kind: str, flags: list[str], folder: Path, plain_peak_bytes: float)
             killed = time.time()
             os.kill(ours.events("built")[-1]["pid"], signal.SIGKILL)
             warm.append(_restart_seconds(ours, killed, start))
-        stop_seconds = _stop_seconds(ours, folder, killed)
+        stop = _stop(kind, ours, folder, killed)
 
     for at, (what, most) in enumerate(
         (("Kill to the next step", 0.5), ("The same, to that step's end", None))
@@ -213,17 +232,12 @@ def _crashes(kind: str, flags: list[str], folder: Path, plain_peak_bytes: float)
             at_most=most,
             detail=f"{median(own):.2f} against {theirs:.2f} s",
         )
-    yield Row(
-        what=f"A stop just after a resume, {kind}, against a pod's grace period",
-        value=stop_seconds / _GRACE_SECONDS,
-        at_most=1,
-        detail=f"{stop_seconds:.1f} against {_GRACE_SECONDS} s",
-    )
+    yield stop
     yield Row(
         what=f"Peak memory, {kind}, against `async_save`",
-        value=peak_bytes / plain_peak_bytes,
+        value=peak_bytes / plain.peak_bytes,
         at_most=1,
-        detail=f"{peak_bytes / 1e9:.2f} against {plain_peak_bytes / 1e9:.2f} GB",
+        detail=f"{peak_bytes / 1e9:.2f} against {plain.peak_bytes / 1e9:.2f} GB",
     )
 
 
@@ -247,6 +261,7 @@ def rows() -> Iterator[Row]:
     size = f"--gigabytes={_GIGABYTES}"
     for kind, flags in (("replicated", [size]), ("under FSDP2", [size, "--fsdp"])):
         with tempfile.TemporaryDirectory() as folder:
-            yield from _compare(kind, flags, Path(folder))
+            yield from _saves(kind, flags, Path(folder))
+            yield from _crashes(kind, flags, Path(folder))
     with tempfile.TemporaryDirectory() as folder:
         yield from _frozen([size], Path(folder))

@@ -2,9 +2,11 @@
 
 | --saver | does |
 | --- | --- |
-| steps | leaves all to mnist_runtime. With `--bare-copies`, one comes right before each save |
+| steps | leaves all to mnist_runtime |
 | async | calls `async_save` with a kept stager for so many `--saves`, and ends with a `torch.save` |
 | load | loads that file, and takes one step |
+
+With `--bare-copies` it only times saves. Each then has a quiet machine, and a bare copy right before it.
 """
 
 import argparse
@@ -21,6 +23,7 @@ _LAYER_BYTES = 4 * 2048 * 2048
 _DEVICE = os.environ.get("DEVICE", "cpu")
 _ON_GPU = _DEVICE == "cuda"
 _PAUSE_SECONDS = 1  # after each save is stored, as they are far apart in a real run
+_LONGEST_WAIT_SECONDS = 10
 
 
 def tell(event, **figures):
@@ -77,6 +80,16 @@ def copy_barely(model, optimizer, copies):
     return copies
 
 
+def await_quiet():
+    """What follows a save, such as deleting the one before, is over long before the next in a real run."""
+    import psutil
+
+    os.sync()
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while psutil.cpu_percent(_PAUSE_SECONDS) * psutil.cpu_count() > 25 and time.monotonic() < deadline:
+        pass
+
+
 def await_storage():
     from mnist_runtime import session
 
@@ -94,6 +107,8 @@ def with_steps(model, optimizer, flags):
         if began:
             tell("saved", seconds=time.perf_counter() - began)
             await_storage()
+            if flags.bare_copies:
+                await_quiet()
         train(model, optimizer, step)
         copies = copy_barely(model, optimizer, copies) if flags.bare_copies else None
         began = time.perf_counter()
@@ -108,16 +123,21 @@ def with_async_save(model, optimizer, flags):
 
     stager = DefaultStager(StagingOptions(_ON_GPU, False, False, False))  # pinned, and done when it returns
     stager._state_dict_stager.close = lambda: None  # torch 2.11 would close it after the first save
+    copies = None
     for _ in range(flags.saves):
         train(model, optimizer)
+        copies = copy_barely(model, optimizer, copies) if flags.bare_copies else None
         began = time.perf_counter()
         saving = async_save(state(), checkpoint_id=f"{flags.folder}/async", async_stager=stager)
         tell("saved", seconds=time.perf_counter() - began)
         saving.result()
         time.sleep(_PAUSE_SECONDS)
+        if flags.bare_copies:
+            await_quiet()
     tell("saves are over")
     del stager
-    torch.save(state(), f"{flags.folder}/{dist.get_rank()}.pt")
+    if not flags.bare_copies:
+        torch.save(state(), f"{flags.folder}/{dist.get_rank()}.pt")
 
 
 def with_load(model, optimizer, flags):
