@@ -136,14 +136,15 @@ class ScriptState:
             if _sizes(each) != self._first_sizes.get(path, _sizes(each))
         ]
         writer.add(_PLAIN, [*changes.entries, *groups], self.objects.refer)
-        held = {id(each): each for module in self.modules.values() for each in module.parameters()}
+        parameters = [each for module in self.modules.values() for each in module.parameters()]
+        held = set(map(id, parameters))
         optimized = {id(each) for own in self.optimizers.values() for each in stateful.parameters_of(own)}
-        frozen = (each for each in held.values() if not each.requires_grad or id(each) not in optimized)
+        frozen = (each for each in parameters if not each.requires_grad or id(each) not in optimized)
         writer.mark(replicas=self._replicas(), frozen=frozen)
         kinds = {}
         for path, value in self.kept.items():
             try:
-                writer.add(path, [_state_of(value, set(held), optimized, spent)], self._refer)
+                writer.add(path, [_state_of(value, held, optimized, spent)], self._refer)
                 kinds[path] = isinstance(value, nn.Module | Optimizer)
             except Exception as error:
                 if isinstance(value, nn.Module | Optimizer) or path in self._asked:
