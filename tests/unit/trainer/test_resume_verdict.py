@@ -1,5 +1,7 @@
 """From the ranks' notes to the verdict on a resume."""
 
+import json
+
 import pytest
 
 from mnist_api.resume import Resume
@@ -62,6 +64,12 @@ def test_verdict_names_what_differed_first(stored, setup, changes, verdict, mess
 @pytest.mark.parametrize("notes", [None, b"{", b'{"formatVersion": 1, "notes": {}}'])
 def test_resume_without_readable_notes_is_unchecked(notes):
     assert resume(notes).verdict == "Unchecked"
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_notes_of_another_version_are_not_compared(stored, version):
+    other = json.dumps(json.loads(stored) | {"formatVersion": version}).encode()
+    assert (resume(stored).verdict, resume(other).verdict) == ("Exact", "Unchecked")
 
 
 def test_run_that_never_resumed_has_no_verdict():
