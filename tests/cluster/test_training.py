@@ -138,10 +138,11 @@ def test_progress_is_live_and_a_sidecar_does_not_outlast_the_run(namespace):
     template["spec"] |= {"terminationGracePeriodSeconds": 3600}  # which the sidecar must not get
     template["spec"]["containers"].append(helper_container("side"))
     run = namespace.run("live", paced(podTemplate=template))
-    run.passes_step(1)
+    run.wait(lambda status: "throughput" in status["display"])  # a step is counted before it is timed
     header, row = namespace.kubectl("get", "mnist", "-o", "wide").stdout.splitlines()
     assert header.split()[-3:] == ["ENGINE", "THROUGHPUT", "MESSAGE"]
-    assert "/s" in row
+    assert row.split()[1] == "Running"
+    assert row[header.index("THROUGHPUT") :].split()[0].endswith("/s")
     run.succeeds()
 
     moving = [(seen, each) for seen, each in run.history if each["phase"] == "Running" and "progress" in each]

@@ -1,6 +1,7 @@
 """What a worker knows of itself. The main loop writes it, and the HTTP server reads it."""
 
 import math
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -27,20 +28,22 @@ class Rates:
 
     def __init__(self, shared: SharedRankState) -> None:
         self._shared, self._last_step_time = shared, 0.0
+        self._lock = threading.Lock()
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=_RATE_LOOKS)
         self.steps_per_second: float | None = None
         self.samples_per_second: float | None = None
 
     def measure(self) -> None:
         shared, recent = self._shared, self._recent
-        if (ended := shared.figure("last_step_time")) in (None, self._last_step_time):
-            return
-        self._last_step_time = ended or 0
-        recent.append((shared.step_seconds, sum(shared.step_buckets), shared.samples))
-        first = recent[0] if len(recent) > 1 else (0, 0, 0)
-        seconds, steps, samples = (new - old for old, new in zip(first, recent[-1], strict=True))
-        if steps > 0 and seconds > 0:
-            self.steps_per_second, self.samples_per_second = steps / seconds, samples / seconds or None
+        with self._lock:
+            if (ended := shared.figure("last_step_time")) in (None, self._last_step_time):
+                return
+            self._last_step_time = ended or 0
+            recent.append((shared.step_seconds, sum(shared.step_buckets), shared.samples))
+            first = recent[0] if len(recent) > 1 else (0, 0, 0)
+            seconds, steps, samples = (new - old for old, new in zip(first, recent[-1], strict=True))
+            if steps > 0 and seconds > 0:
+                self.steps_per_second, self.samples_per_second = steps / seconds, samples / seconds or None
 
 
 @dataclass
@@ -100,6 +103,7 @@ class WorkerState:
 
     def progress(self) -> Progress:
         shared, rates = self.shared[0], self.rates[0]
+        rates.measure()  # the step is read live, and may be newer than the main loop's last look
         finite = {name: value for name, value in self.logged.last.items() if math.isfinite(value)}
         steps, samples = rates.steps_per_second, rates.samples_per_second
         steps_left = max(0, shared.total_steps - shared.step)
