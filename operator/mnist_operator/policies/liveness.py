@@ -102,9 +102,9 @@ def silent_workers(observed: Observed, workers: list[WorkerPod]) -> set[int]:
 
 def silence(status: Status, observed: Observed, workers: list[WorkerPod]) -> Cause | None:
     """What to say of the silent workers of an attempt that trains."""
-    # Perhaps to another replica: a throughput is in the status only while it is live.
-    throughput = status.progress and status.progress.samples_per_second
-    answered = status.reason == Reason.WORKER_SILENT or throughput
+    # Perhaps to another replica: a speed is in the status only while it is live.
+    speed = status.progress and (status.progress.samples_per_second or status.progress.steps_per_second)
+    answered = status.reason == Reason.WORKER_SILENT or speed
     if not (answered or observed.ever_answered):  # a network that keeps the operator out is no silence
         return None
     indexes = silent_workers(observed, workers)

@@ -83,8 +83,9 @@ def test_silent_worker_is_not_ready_and_the_run_shows_no_eta_until_it_answers_ag
     assert (status.reason, status.display.ready, status.attempt) == ("Training", "2/2", 0)
 
 
-def test_new_leader_knows_from_the_status_that_the_workers_once_answered():
-    live = {"progress": {"step": 5, "totalSteps": 9, "samplesPerSecond": 4.0}}
+@pytest.mark.parametrize("speed", ["samplesPerSecond", "stepsPerSecond"], ids=["recipe", "script"])
+def test_new_leader_knows_from_the_status_that_the_workers_once_answered(speed):
+    live = {"progress": {"step": 5, "totalSteps": 9, speed: 4.0}}
     status = decide(training(status=RUNNING | live), FIRST, SECOND, unreachable=True, answers={}).status
     assert (status.reason, "node a" in status.message) == ("WorkerSilent", True)
 
