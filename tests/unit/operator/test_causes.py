@@ -17,6 +17,7 @@ from tests.unit.operator.builders import (
     running,
     training,
 )
+from tests.unit.samples import RESULT
 
 EVICTED = {"disruption": Note(reason="EvictionByEvictionAPI"), "deleted_by": at(50)}
 OVER_ITS_LIMIT = Note(reason="Evicted", message="Pod ephemeral local storage usage exceeds the limit")
@@ -59,6 +60,25 @@ def test_first_failure_is_told_from_its_echoes(workers, reason, worker, charged)
     status = decide(training(status=RUNNING), *workers, second=60).status
     assert (status.reason, status.last_failure.worker, status.restarts) == (reason, worker, int(charged))
     assert status.restarts_by_cause == {reason: 1}
+
+
+@pytest.mark.parametrize(
+    ("reason", "report", "outcome"),
+    [
+        ("Interrupted", {"checkpoint": {"step": 7}}, ("Evicted", 7)),
+        ("Completed", {"result": RESULT}, ("Completed", None)),
+    ],
+)
+def test_kill_after_the_report_changes_nothing(reason, report, outcome):
+    """A worker removes its temporary files last, which can outlast the grace period."""
+
+    def status_after(code):
+        first = exited(0, reason, code=code, report=report, **EVICTED)
+        return decide(training(status=RUNNING), first, exited(1, reason, code=code), second=60).status
+
+    killed = status_after(137)
+    assert (killed.reason, killed.saved_step, killed.restarts) == (*outcome, 0)
+    assert killed == status_after(0)
 
 
 def test_eviction_is_free_even_when_its_pod_is_gone_and_no_restart_is_left():
