@@ -49,6 +49,7 @@ class Supervisor:
         from mnist_supervisor.setup import WorkerParts
 
         self._tracker = _tracker_for(config)
+        gc.freeze()  # or the collection at each restart would go through all that the imports have made
         parts = WorkerParts(console, scratch, self._fork_server, self._tracker, Snapshots(config, scratch))
         self._make_round = functools.partial(Round, program=program, parts=parts)
         self._round = self._make_round(config)
