@@ -1,12 +1,17 @@
 """Notes on the steps after each save. After a resume they are taken again, and the supervisor compares them.
 
 A note samples. It can only accuse, and never decides what is stored.
+
+The loop has to copy the samples, but any thread can sum and send them. After a snapshot, which comes every
+second or so, the loop itself does that only up to the first update of the weights.
 """
 
 import functools
 import itertools
 import math
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -22,7 +27,33 @@ SHARE_OF_GRACE = 0.25
 """Of the grace period: the most that a stop spends on steps that are only taken to be noted."""
 _EACH_OF_FIRST = 4  # steps after a save. Then ever fewer are noted, since a difference in the weights stays
 _SUMS, _MOST_TENSORS, _MOST_NAMES = 8, 128, 8
+_SUMMED_AT_ONCE = 32_000  # for more, torch would give the thread that sums a pool of threads of its own
 _ROUNDING_ON_GPU, _ROUNDING_OF_THREADS = 0.05, 1e-4
+
+
+class _Sketch:
+    """A few sums over a sample of tensors. Unlike a hash, they tell rounding from a real difference."""
+
+    def __init__(self, tensors: list[Tensor], among: int = 1) -> None:
+        kinds: dict[Any, list[Tensor]] = {}
+        for each in tensors:
+            part = sample(local_part(each), among)
+            kinds.setdefault((part.device, part.dtype), []).append(part)
+        self.devices = {device for device, _ in kinds}
+        self._copies = [torch.cat(alike).cpu() for alike in kinds.values()]
+
+    @functools.cached_property
+    def sums(self) -> list[float]:
+        total = [0.0] * _SUMS
+        for copy in self._copies:
+            real = torch.view_as_real(copy).view(-1) if copy.is_complex() else copy
+            for at in range(0, len(real), _SUMMED_AT_ONCE):
+                values = real[at : at + _SUMMED_AT_ONCE].double().nan_to_num(0, 0, 0)
+                if missing := -len(values) % _SUMS:
+                    values = torch.nn.functional.pad(values, (0, missing))
+                sums = values.view(-1, _SUMS).sum(0).tolist()
+                total = [before + each for before, each in zip(total, sums, strict=True)]
+        return total
 
 
 class Notes:
@@ -32,21 +63,25 @@ class Notes:
         """`shape` says how the work is divided, such as "2 ranks". `sync` is charged for their time."""
         self._sync = sync
         self._tell, self._shape, self._every_step = functools.partial(tell, "noted"), shape, every_step
-        self._since, self._last = 0, dict[str, list[float]]()
-        self._sketched, self._devices = -1, dict[str, set[torch.device]]()
-        self._follows_snapshot = False
-        self._unsent: Json = {}
+        self._since, self._sketched, self._last = 0, -1, dict[str, _Sketch]()
+        self._follows_snapshot = self._has_update = False
+        self._batch: Callable[[], Json] = dict
+        self._waiting: deque[tuple[int, int, Callable[[], Json]]] = deque()
+        self._sending = threading.RLock()
+        self.is_helped = False
+        """Whether another thread calls `send` every so often."""
         self.next_step = -1
         """The next that is to be noted, counted from 1."""
 
     def begin(self, step: int, weights: Weights, *, snapshot: bool = False) -> None:
         """After a save or a resume at `step`."""
+        self.send()
         self._since, self.next_step, self._follows_snapshot = step, step + 1, snapshot
-        self._unsent = {}
+        self._batch, self._has_update = dict, False
         weights = {name: own for name, each in weights.items() if (own := list(each))}
         if step != self._sketched:
             self._sketch(step, weights)
-        devices = {each for name in weights for each in self._devices.get(name, ())}
+        devices = {each for name in weights.keys() & self._last.keys() for each in self._last[name].devices}
         # From the same seed, each kind of GPU draws other random numbers.
         gpus = ", ".join(
             sorted({torch.cuda.get_device_name(each) for each in devices if each.type == "cuda"})
@@ -59,10 +94,13 @@ class Notes:
         """Before the step, which may change it, or fail."""
         began = time.monotonic()
         floats = (each for each in leaves(batch) if isinstance(each, Tensor) and each.is_floating_point())
-        sums = _sums([sample(local_part(each)) for each in itertools.islice(floats, _MOST_TENSORS)])
-        self._unsent = {"batch": digest(batch, whole=False), "batch_sums": sums}
+        sketch, hashed = _Sketch([*itertools.islice(floats, _MOST_TENSORS)]), digest(batch, whole=False)
+        self._batch = lambda: {"batch": hashed, "batch_sums": sketch.sums}
         # A message costs as much as the note, so a later one waits for the step's.
-        self._send({}, began, is_urgent=self.next_step == self._since + 1 or self._every_step)
+        if self.next_step == self._since + 1 or self._every_step:
+            self._add(dict)
+            self._send()
+        self._charge(began)
 
     def see_step(
         self, step: int, weights: Weights, logged: Mapping[str, float], *, updated: bool = True
@@ -71,50 +109,52 @@ class Notes:
 
         A step that has not `updated` the weights, as within an accumulation, says little.
         """
-        began, before = time.monotonic(), self._last
-        sketches = self._sketch(step, weights)
-        moved = {name: math.dist(each, before.get(name, each)) for name, each in sketches.items()}
-        self._send({"weights": sketches, "moved": moved, "logged": dict(logged), "updated": updated}, began)
+        began, before, others = time.monotonic(), self._last, {"logged": dict(logged), "updated": updated}
+        now = self._sketch(step, weights)
+        self._add(lambda: _compared(now, before) | others)
+        if not (self.is_helped and self._follows_snapshot and self._has_update):
+            self._send()
+        self._has_update |= updated
+        self._charge(began)
         done = step - self._since
         self.next_step = step + (1 if done < _EACH_OF_FIRST or self._every_step or not updated else done)
 
-    def _sketch(self, step: int, weights: Weights) -> dict[str, list[float]]:
-        self._sketched, (self._last, self._devices) = step, _sketches(weights)
-        return self._last
+    def send(self) -> None:
+        """The notes that wait. From any thread."""
+        began = time.monotonic()
+        if self._waiting:
+            self._send()
+            self._charge(began)
 
-    def _send(self, note: Json, began: float, *, is_urgent: bool = True) -> None:
-        if is_urgent:
-            self._tell(since=self._since, step=self.next_step, note=self._unsent | note)
-            self._unsent = {}
+    def _sketch(self, step: int, weights: Weights) -> dict[str, _Sketch]:
+        sketches: dict[str, _Sketch] = {}
+        for name, tensors in weights.items():
+            if (every := list(tensors)) and len(sketches) < _MOST_NAMES:
+                chosen = every[:: len(every) // _MOST_TENSORS + 1]
+                sketches[name] = _Sketch(chosen, among=len(chosen))
+        self._sketched, self._last = step, sketches
+        return sketches
+
+    def _add(self, note: Callable[[], Json]) -> None:
+        batch, self._batch = self._batch, dict
+        self._waiting.append((self._since, self.next_step, lambda: batch() | note()))
+
+    def _send(self) -> None:
+        with self._sending:
+            while self._waiting:
+                since, step, note = self._waiting.popleft()
+                self._tell(since=since, step=step, note=note())
+
+    def _charge(self, began: float) -> None:
         if self._follows_snapshot:
             self._sync.charge(time.monotonic() - began)
 
 
-def _sketches(weights: Weights) -> tuple[dict[str, list[float]], dict[str, set[torch.device]]]:
-    """A few sums over a sample of each model. Unlike a hash, they tell rounding from a real difference."""
-    sketches, devices = dict[str, list[float]](), dict[str, set[torch.device]]()
-    for name, tensors in weights.items():
-        if (every := list(tensors)) and len(sketches) < _MOST_NAMES:
-            chosen = every[:: len(every) // _MOST_TENSORS + 1]
-            parts = [sample(local_part(each), among=len(chosen)) for each in chosen]
-            sketches[name] = _sums(parts)
-            devices[name] = {each.device for each in parts}
-    return sketches, devices
-
-
-def _sums(parts: list[Tensor]) -> list[float]:
-    kinds: dict[Any, list[Tensor]] = {}
-    for part in parts:
-        kinds.setdefault((part.device, part.dtype), []).append(part)
-    total = [0.0] * _SUMS
-    for alike in kinds.values():
-        values = torch.cat(alike).cpu()
-        values = (torch.view_as_real(values).view(-1) if values.is_complex() else values).double()
-        if missing := -len(values) % _SUMS:
-            values = torch.nn.functional.pad(values, (0, missing))
-        sums = values.nan_to_num_(0, 0, 0).view(-1, _SUMS).sum(0).tolist()
-        total = [before + each for before, each in zip(total, sums, strict=True)]
-    return total
+def _compared(now: dict[str, _Sketch], before: dict[str, _Sketch]) -> Json:
+    return {
+        "weights": {name: each.sums for name, each in now.items()},
+        "moved": {name: math.dist(each.sums, before.get(name, each).sums) for name, each in now.items()},
+    }
 
 
 def _machine(gpus: str) -> str:

@@ -44,6 +44,8 @@ class Session:
         self.timer, self.profiler = StepTimer(shared), Profiler(shared, folder)
         self.look_for_work: Callable[[], None] = lambda: None
         """Called with each heartbeat, to note in `shared` whether the rank works or waits."""
+        self.send_notes: Callable[[], None] = lambda: None
+        """Called whenever logged values are sent: with each heartbeat, before a save, and at the end."""
         self.counts_optimizer_steps = True
         """Until `steps()` takes over the counting."""
         self.step_in_progress = False
@@ -147,6 +149,7 @@ class Session:
             time.sleep(60)
 
     def _send(self, *, wait: bool) -> None:
+        self.send_notes()
         entries = self._log.take(wait=wait)
         self.divergence.collect()
         for step, *_, values in entries:

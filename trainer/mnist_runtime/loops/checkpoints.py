@@ -64,6 +64,7 @@ class Checkpoints:
         shape = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
         tell = self.trial.note if self.trial else session.channel.tell
         self.notes = Notes(tell, shape, self._sync, every_step=bool(self.trial))
+        session.send_notes, self.notes.is_helped = self.notes.send, not self.trial
         self._seconds_to_spare = SHARE_OF_GRACE * orders["grace_seconds"]  # for an accumulation to end, too
         self._stop_agreed: float | None = None
         self._save_is_owed, self._said = False, set[str]()
@@ -141,7 +142,7 @@ class Checkpoints:
     ) -> None:
         """Every rank must call it. `fill` gives a record. A save that fails never ends training.
 
-        `finish` adds to the record once all else is taken, unless there was no room for a snapshot.
+        `finish` adds to the record once all else is taken, unless a snapshot is known to have no room.
         """
         writer, record, error = StateWriter(header["loop"], self.rank), {}, None
         stops = self._stop_agreed is not None

@@ -34,6 +34,7 @@ class Peers:
             )
         self._group = _own_group(dist.group.WORLD) if world_size > 1 else None
         self._away: _Absence | None = None
+        self._borrower: threading.Thread | None = None
         self._room = 4096
         """The bytes of each message of `decide`, which all ranks know."""
         self.all_were_present = True
@@ -86,8 +87,18 @@ class Peers:
     def _message(self, size: int = 0, content: bytes = b"") -> bytearray:
         return bytearray(_SIZE.pack(size) + content[: self._room].ljust(self._room, b"\0"))
 
+    def lend(self, thread: threading.Thread) -> None:
+        """For a call of `decide`. Other uses wait for the thread's end, so that all ranks keep one order."""
+        self._borrower = thread
+
+    def take_back(self) -> None:
+        if self._borrower:
+            self._borrower.join()
+            self._borrower = None
+
     def go_away(self) -> None:
         """Until all have. Meanwhile it is free for the script's own collectives, as under join()."""
+        self.take_back()
         if self._group is not None and self._away is None:
             self._away = _Absence(self._group)
 
@@ -96,6 +107,7 @@ class Peers:
         return self._away is None or self._away.wait(seconds)
 
     def come_back(self) -> None:
+        self.take_back()
         if away := self._away:
             self._away = None
             away.end()

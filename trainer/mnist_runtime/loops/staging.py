@@ -3,12 +3,15 @@
 | the part | its tensors go |
 | --- | --- |
 | is large, and the loop goes on | into the buffer, and from there to a file in the background |
-| is small or the last, or memory is short | straight to a file |
+| is a small snapshot, and the last save found room | into copies. All else is done in the background |
+| is any other small one or the last, or memory is short | straight to a file |
 | has no room in a file | through a pipe, from which the supervisor stores them |
 """
 
+import contextlib
 import functools
 import os
+import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -24,7 +27,7 @@ from mnist_runtime.loops.peers import Peers
 from mnist_runtime.saving.buffer import Buffer
 from mnist_runtime.saving.buffer_hold import BufferHold
 from mnist_runtime.saving.files import StateWriter
-from mnist_runtime.saving.tensors import LARGE_STATE, Division, Offer, Tensors, divide
+from mnist_runtime.saving.tensors import LARGE_STATE, Division, Offer, Share, Tensors, divide
 from mnist_runtime.session import Session
 from mnist_runtime.sync import StepSync
 
@@ -39,7 +42,7 @@ class Stager:
         self._last: Division | None = None
         self._thread: threading.Thread | None = None
         self._hold: BufferHold | None = None
-        self._may_hold = self._checks_in_loop = False
+        self._may_hold = self._checks_in_loop = self._found_room = False
         self.has_dropped = False
         """Set when a checkpoint may not be finite, or its replicas may differ. The next save finds out."""
 
@@ -89,19 +92,17 @@ class Stager:
         copies = room.fits_copy and tensors.size >= LARGE_STATE and not (is_last or room.needs_pipe)
         defers = copies and not self._checks_in_loop
         self._session.check_before_saving(unless=tensors.large_on_host() if defers else set())
-        began, offer = time.thread_time(), Offer()
-        if room.folder and not staged["error"]:
-            offer = tensors.offer(alone=peers.world_size == 1, last=self._last if defers else None)
-        if (share := peers.decide(offer if room.folder else None, _divide)) is None or not room.folder:
+        staged |= {"path": room.folder and str(room.folder), "files": {}}
+        is_small_snapshot = staged["snapshot"] and tensors.size < LARGE_STATE and not staged["error"]
+        if is_small_snapshot and room.folder and room.fits_copy and self._found_room:
+            tensors.let_go()
+            return functools.partial(self._begin_small_snapshot, writer, tensors, peers, staged)
+        began = time.thread_time()
+        if (share := self._share(tensors, peers, staged, self._last if defers else None)) is None:
             return None
-        staged |= {"path": str(room.folder), "files": {}}
         if staged["error"]:
             return lambda _: self._hand_over(self._counted(staged))
-        writer.locations = tensors.take(share)
-        file, pieces = room.folder / writer.tensors_file, tensors.pieces()
-        for other in set(room.folder.iterdir()) - {file}:  # the folder has been used before
-            other.unlink()
-        staged["files"][file.name] = pieces
+        file = _place(writer, tensors, share, staged)
         hold_seconds = self._end_hold() if copies else 0
         if (copied := self._copy(tensors) if copies else None) is None:
             if tensors.unread:
@@ -122,6 +123,34 @@ class Stager:
             self._thread.start()
 
         return hand_over
+
+    def _share(self, tensors: Tensors, peers: Peers, staged: Json, last: Division | None) -> Share | None:
+        """Every rank must call it. None if one has no room."""
+        offer = Offer() if staged["path"] else None
+        if staged["path"] and not staged["error"]:
+            offer = tensors.offer(alone=peers.world_size == 1, last=last)
+        share: Share | None = peers.decide(offer, _divide)
+        self._found_room = share is not None
+        return share
+
+    def _begin_small_snapshot(
+        self, writer: StateWriter, tensors: Tensors, peers: Peers, staged: Json, record: Json
+    ) -> None:
+        pickled = pickle.dumps(record)  # as it may hold what the next step changes
+
+        def finish() -> None:
+            share = None
+            with contextlib.suppress(RuntimeError):  # a lost peer is for the script's own thread to find
+                share = self._share(tensors, peers, staged, None)
+            if share:
+                file = _place(writer, tensors, share, staged)
+                _try(staged, lambda: self._write(file, tensors.write, staged))
+                self._hand_over(self._with_layout(staged, writer, pickle.loads(pickled)))
+            self._sync.charge(0 if tensors.is_on_gpu else time.thread_time())
+
+        self._thread = threading.Thread(target=finish, name="mnist-saving")
+        self._thread.start()
+        peers.lend(self._thread)
 
     def _copy(self, tensors: Tensors) -> list[Tensor] | None:
         """None if the memory is refused after all."""
@@ -177,6 +206,16 @@ class Stager:
 
     def _hand_over(self, staged: Json) -> None:
         self._channel.tell("staged", **staged)
+
+
+def _place(writer: StateWriter, tensors: Tensors, share: Share, staged: Json) -> Path:
+    """The file for this rank's share of the tensors."""
+    writer.locations = tensors.take(share)
+    file = Path(staged["path"], writer.tensors_file)
+    for other in set(file.parent.iterdir()) - {file}:  # the folder has been used before
+        other.unlink()
+    staged["files"][file.name] = tensors.pieces()
+    return file
 
 
 def _divide(offers: list[Any]) -> list[Any]:

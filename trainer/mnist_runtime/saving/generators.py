@@ -1,5 +1,6 @@
 """The random generators of torch, `random` and numpy, as one kind of thing."""
 
+import ctypes
 import random
 import sys
 from typing import Any
@@ -17,7 +18,8 @@ def is_generator(value: object) -> bool:
 def get_state(generator: Any) -> Any:
     """As plain values, so that it can be pickled at once."""
     if isinstance(generator, torch.Generator):
-        return bytes(generator.get_state().tolist())
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.nbytes)
     if isinstance(generator, random.Random):
         return generator.getstate()
     if hasattr(generator, "get_state"):

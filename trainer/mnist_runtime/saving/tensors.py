@@ -70,7 +70,7 @@ class Division(NamedTuple):
 
 
 class Tensors:
-    """Holds the live tensors, so copy or write them before the next step."""
+    """Holds the live tensors, so copy, write or let go of them before the next step."""
 
     def __init__(self, blobs: list[Blob], rank: int) -> None:
         self._order = sorted(range(len(blobs)), key=lambda at: not blobs[at].is_frozen)
@@ -96,6 +96,16 @@ class Tensors:
     def large_on_host(self) -> set[tuple[int, int]]:
         """The address and the size of each tensor that `copies` has, here or on another rank."""
         return {(each.data_ptr(), each.nbytes) for each, *_ in self._blobs if _is_large_on_host(each)}
+
+    def let_go(self) -> None:
+        """Holds copies on the host from now on, so that the next step may begin."""
+        self._await_gpus()
+        on_host = _on_host(each.tensor for each in self._blobs)
+        self._blobs = [
+            Blob(content.clone() if tensor.is_cpu else content, *marks)
+            for (tensor, *marks), content in zip(self._blobs, on_host, strict=True)
+        ]
+        self._gpus = set()
 
     def offer(self, *, alone: bool, last: Division | None = None) -> Offer:
         """It leaves unread what this rank wrote for all in the `last` save, as a CPU takes long for that."""
