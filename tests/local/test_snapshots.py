@@ -161,3 +161,51 @@ dist.destroy_process_group()
 def test_ranks_divide_a_save_whatever_the_size_of_their_offers_and_answers(trainers):
     (run := trainers.local(script("-c", DECISIONS, workers=3), "--output=out")).completes()
     assert len(re.findall(r"3\.0, 1\.5", run.log)) == 3
+
+
+SMALL_STATE = """
+import os, threading, time, torch, torch.distributed as dist, mnist_runtime as run
+from mnist_runtime.loops import staging
+dist.init_process_group("gloo")
+rank, is_first = dist.get_rank(), os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+place, case = staging._place, os.environ["CASE"]
+
+def place_late(*arguments):
+    if threading.current_thread() is not threading.main_thread():
+        print("in the background")
+        if is_first and rank == 1 and case == "fails":
+            raise ValueError("a broken save")
+        time.sleep(0.25)  # while steps change the live tensors
+    return place(*arguments)
+
+staging._place = place_late
+if rank == 1 and case == "mixed":
+    staging.LARGE_STATE = 0  # so it meets the other rank in the loop
+
+class Numbers(torch.utils.data.Dataset):
+    def __len__(self):
+        return 70
+
+    def __getitem__(self, at):
+        dist.barrier()  # as in a loader that gets its batches from rank 0
+        return at
+
+sums = {"own": torch.zeros(100_000), "common": torch.zeros(3)}
+for step, number in run.steps(torch.utils.data.DataLoader(Numbers()), state={"sums": sums}):
+    sums["own"] += number * (rank + 1)
+    sums["common"] += number
+    time.sleep(0.1 * is_first)
+    if is_first and step == 60:
+        os.abort()
+print(f"rank {rank} ends with {sums['own'].mean():.0f}_{sums['common'].mean():.0f}")
+"""
+
+
+@pytest.mark.parametrize("case", ["alike", "mixed", "fails"])
+def test_small_snapshot_is_of_its_own_step_whatever_the_background_does(trainers, case):
+    spec = script("-c", SMALL_STATE, workers=2, checkpoint=RARE_SAVES)
+    run = trainers.local(spec, "--max-restarts=1", "--output=out", CASE=case)
+    assert run.completes().resumed_from_step > 0
+    assert "in the background" in run.log
+    assert ("ValueError: a broken save" in run.log) == (case == "fails")
+    assert weights(run) == ["rank 0 ends with 2415_2415", "rank 1 ends with 4830_2415"]

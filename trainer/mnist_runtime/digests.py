@@ -83,7 +83,7 @@ def sample(tensor: Tensor, among: int = 1) -> Tensor:
         return tensor.reshape(-1)
     stride = count // min(_SAMPLED, _SAMPLED_IN_ALL // among) | 1  # odd, or it would stay in one column
     if tensor.is_contiguous():
-        return tensor.view(-1)[::stride]
+        return tensor.as_strided((-(-count // stride),), (stride,))
     return tensor.take(torch.arange(0, count, stride, device=tensor.device))
 
 

@@ -164,8 +164,11 @@ class Checkpoints:
             }
             hand_over = self._stager.take(writer, self.peers, staged, is_last=stops or header["ended"])
         self._shared.enter("Training")
-        if hand_over:
-            hand_over(record | finish())
+        try:
+            if hand_over:
+                hand_over(record | finish())
+        finally:
+            self._stager.end_save()
         self.plan()
 
     def fetch(self, name: str) -> Path:

@@ -34,7 +34,8 @@ class Peers:
             )
         self._group = _own_group(dist.group.WORLD) if world_size > 1 else None
         self._away: _Absence | None = None
-        self._borrower: threading.Thread | None = None
+        self._background: threading.Thread | None = None
+        self._failure: Exception | None = None
         self._room = 4096
         """The bytes of each message of `decide`, which all ranks know."""
         self.all_were_present = True
@@ -42,17 +43,17 @@ class Peers:
 
     def total(self, numbers: list[float]) -> list[float]:
         """The sums over the ranks that are not away."""
+        self.come_back()
         if self._group is None:
             return numbers
-        self.come_back()
         present, *sums = _sum(self._group, [1.0, *numbers])
         self.all_were_present = present == self.world_size
         return sums[: len(numbers)]
 
     def gather(self, value: _T) -> list[_T]:
         everyone = [value] * self.world_size
+        self.come_back()
         if self._group is not None:
-            self.come_back()
             dist.all_gather_object(everyone, value, group=self._group)
         return everyone
 
@@ -87,18 +88,36 @@ class Peers:
     def _message(self, size: int = 0, content: bytes = b"") -> bytearray:
         return bytearray(_SIZE.pack(size) + content[: self._room].ljust(self._room, b"\0"))
 
-    def lend(self, thread: threading.Thread) -> None:
-        """For a call of `decide`. Other uses wait for the thread's end, so that all ranks keep one order."""
-        self._borrower = thread
+    def in_background(self, work: Callable[[], None], name: str) -> threading.Thread:
+        """`work` may `decide`. The group's next use waits for it, so that all ranks keep one order.
 
-    def take_back(self) -> None:
-        if self._borrower:
-            self._borrower.join()
-            self._borrower = None
+        That use also raises what `work` has raised, since this rank is then out of step with the others.
+        """
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._failure = error
+
+        self._background = thread = threading.Thread(target=run, name=name)
+        thread.start()
+        return thread
+
+    def await_background(self) -> None:
+        if self._background:
+            self._background.join()
+            self._background = None
+
+    def _take_turn(self) -> None:
+        self.await_background()
+        if failure := self._failure:
+            self._failure = None
+            raise failure
 
     def go_away(self) -> None:
         """Until all have. Meanwhile it is free for the script's own collectives, as under join()."""
-        self.take_back()
+        self._take_turn()
         if self._group is not None and self._away is None:
             self._away = _Absence(self._group)
 
@@ -107,7 +126,7 @@ class Peers:
         return self._away is None or self._away.wait(seconds)
 
     def come_back(self) -> None:
-        self.take_back()
+        self._take_turn()
         if away := self._away:
             self._away = None
             away.end()

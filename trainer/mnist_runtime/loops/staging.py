@@ -8,10 +8,10 @@
 | has no room in a file | through a pipe, from which the supervisor stores them |
 """
 
-import contextlib
 import functools
 import os
 import pickle
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -33,6 +33,7 @@ from mnist_runtime.sync import StepSync
 
 _MOST_TIMES_THE_COPY = 4  # what the background's work counts for. A file's first writing takes far longer
 _LEAD_SECONDS = 2  # for new pages, before a save
+_THREAD = "mnist-saving"
 
 
 class Stager:
@@ -41,6 +42,7 @@ class Stager:
         self._buffer = Buffer()
         self._last: Division | None = None
         self._thread: threading.Thread | None = None
+        self._records: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._hold: BufferHold | None = None
         self._may_hold = self._checks_in_loop = self._found_room = False
         self.has_dropped = False
@@ -96,7 +98,7 @@ class Stager:
         is_small_snapshot = staged["snapshot"] and tensors.size < LARGE_STATE and not staged["error"]
         if is_small_snapshot and room.folder and room.fits_copy and self._found_room:
             tensors.let_go()
-            return functools.partial(self._begin_small_snapshot, writer, tensors, peers, staged)
+            return self._begin_small_snapshot(writer, tensors, peers, staged)
         began = time.thread_time()
         if (share := self._share(tensors, peers, staged, self._last if defers else None)) is None:
             return None
@@ -118,7 +120,7 @@ class Stager:
 
         def hand_over(record: Json) -> None:
             arguments = self._with_layout(staged, writer, record), file, is_sound, hold_seconds, most_seconds
-            self._thread = threading.Thread(target=self._write_copy, args=arguments, name="mnist-saving")
+            self._thread = threading.Thread(target=self._write_copy, args=arguments, name=_THREAD)
             self._may_hold = not buffer.is_pinned
             self._thread.start()
 
@@ -134,23 +136,26 @@ class Stager:
         return share
 
     def _begin_small_snapshot(
-        self, writer: StateWriter, tensors: Tensors, peers: Peers, staged: Json, record: Json
-    ) -> None:
-        pickled = pickle.dumps(record)  # as it may hold what the next step changes
+        self, writer: StateWriter, tensors: Tensors, peers: Peers, staged: Json
+    ) -> Callable[[Json], None]:
+        """Before the record is complete. That takes a batch, for which a loader may need the other ranks."""
+        records = self._records
 
         def finish() -> None:
-            share = None
-            with contextlib.suppress(RuntimeError):  # a lost peer is for the script's own thread to find
-                share = self._share(tensors, peers, staged, None)
-            if share:
+            if share := self._share(tensors, peers, staged, None):
                 file = _place(writer, tensors, share, staged)
                 _try(staged, lambda: self._write(file, tensors.write, staged))
-                self._hand_over(self._with_layout(staged, writer, pickle.loads(pickled)))
+                if pickled := records.get():
+                    self._hand_over(self._with_layout(staged, writer, pickle.loads(pickled)))
             self._sync.charge(0 if tensors.is_on_gpu else time.thread_time())
 
-        self._thread = threading.Thread(target=finish, name="mnist-saving")
-        self._thread.start()
-        peers.lend(self._thread)
+        self._thread = peers.in_background(finish, _THREAD)
+        return lambda record: records.put(pickle.dumps(record))  # it may hold what the next step changes
+
+    def end_save(self) -> None:
+        """Call it whether or not the part was handed over."""
+        self._records.put(b"")
+        self._records = queue.SimpleQueue()
 
     def _copy(self, tensors: Tensors) -> list[Tensor] | None:
         """None if the memory is refused after all."""

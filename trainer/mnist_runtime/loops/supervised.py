@@ -447,7 +447,7 @@ class SupervisedLoop(Loop):
     def _pause(self) -> None:
         """Until the script asks for more, a stop is its own to handle."""
         self._is_paused, self._session.divergence.is_strict = True, False
-        self._checkpoints.peers.take_back()  # as the script may now end its process group
+        self._checkpoints.peers.await_background()  # as the script may now end its process group
         if self._files:
             self._files.remove()
         if self._stops and self._steps_before_exit is None:
