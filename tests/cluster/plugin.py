@@ -30,9 +30,21 @@ class Plugin:
 
     def __call__(self, *args, given="", code=0):
         with self.started(*args) as process:
-            out, err = process.communicate(given, timeout=PATIENCE)
+            try:
+                out, err = process.communicate(given, timeout=PATIENCE)
+            except subprocess.TimeoutExpired as error:
+                error.add_note(self._stacks())
+                raise
         assert (process.returncode, "Traceback" in err) == (code, False), f"{out}\n{err}"
         return subprocess.CompletedProcess(args, code, out, err)
+
+    def _stacks(self):
+        """Of every run in the namespace, since a rare hang may not show itself again."""
+        shown = []
+        for run in self.namespace.get("mnisttrainings")["items"]:
+            with self.started("stacks", run["metadata"]["name"]) as process:
+                shown += process.communicate(timeout=PATIENCE)
+        return "\n".join(shown)
 
 
 def press_ctrl_c(process):

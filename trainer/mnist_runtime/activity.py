@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from mnist_runtime.compiled import has_compiled
+from mnist_runtime.frames import current_frames, position_of
 from mnist_runtime.state import SharedRankState
 from mnist_runtime.timing import EVALUATION, StepTimer
-from mnist_runtime.waits import position_of
 
 _LOOK_SECONDS = 0.5
 _BUSY_SHARE = 0.05
@@ -48,7 +48,7 @@ class ActivityMonitor:
 
     def _computes(self, elapsed: float) -> bool:
         """A wait for a device is busy too, but it stays in one place and touches no new memory."""
-        position = position_of(sys._current_frames().get(self._main))
+        position = position_of(current_frames().get(self._main))
         if hasattr(time, "pthread_getcpuclockid"):
             seconds = time.clock_gettime(time.pthread_getcpuclockid(self._main))
         else:

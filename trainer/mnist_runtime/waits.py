@@ -5,7 +5,6 @@ import linecache
 import math
 import os
 import re
-import sys
 import threading
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from types import FrameType
 
 from mnist_runtime import collectives
 from mnist_runtime.blocked import ANY_MOMENT, NEVER, stuck_until
+from mnist_runtime.frames import current_frames, position_of
 from mnist_runtime.gpu_queue import look_at_gpus, main_gpu
 from mnist_runtime.state import AWAITED_BYTES, SharedRankState
 
@@ -47,15 +47,6 @@ def awaited_call(frame: FrameType | None) -> str:
     return f"{call} at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
-def position_of(frame: FrameType | None) -> list[tuple[int, int]]:
-    """Stays the same while a thread is inside one call."""
-    position = []
-    while frame:
-        position.append((id(frame.f_code), frame.f_lasti))
-        frame = frame.f_back
-    return position
-
-
 class WaitMonitor:
     """While steps end it does next to nothing."""
 
@@ -81,7 +72,7 @@ class WaitMonitor:
             self._step, self._looked, self._position = shared.step, now, []
             shared.awaited, shared.may_spin, shared.stuck_until = b"", False, ANY_MOMENT
             return
-        shared.awaited = awaited_call(sys._current_frames().get(self._main)).encode(errors="replace")[
+        shared.awaited = awaited_call(current_frames().get(self._main)).encode(errors="replace")[
             :AWAITED_BYTES
         ]
         if now - self._looked >= _LOOK_SECONDS and self._looking.acquire(blocking=False):
@@ -92,7 +83,7 @@ class WaitMonitor:
                 self._looking.release()
 
     def _look_closely(self, now: float) -> None:
-        shared, position = self._shared, position_of(sys._current_frames().get(self._main))
+        shared, position = self._shared, position_of(current_frames().get(self._main))
         if position != self._position:
             self._position, self._arrived = position, now
         if (begun := collectives.begun()) != self._begun:
@@ -126,7 +117,7 @@ class WaitMonitor:
 
 def _threads_stuck_until() -> float:
     """The first moment at which one of the rank's Python threads may go on by itself."""
-    frames, until = sys._current_frames(), NEVER
+    frames, until = current_frames(), NEVER
     threads = {each.ident: each for each in threading.enumerate()}
     for ident, frame in frames.items():
         if not (thread := threads.get(ident)) or not thread.native_id:
