@@ -73,7 +73,8 @@ class _WorkerCollector(Collector):
 def _values(state: WorkerState, rank: int, shared: SharedRankState) -> _Values:
     values: _Values = {metric: shared.figure(field) for metric, field in _FIELDS.items()}
     values |= {metric: values[metric] or None for metric in _UNKNOWN_IF_0}
-    values[TrainerMetric.THROUGHPUT] = state.rates[state.config.ranks.index(rank)].samples_per_second
+    speed = state.rates[state.config.ranks.index(rank)].measure()
+    values[TrainerMetric.THROUGHPUT] = speed.samples_per_second
     if rank == 0:
         values |= _checkpoint_values(state)
     return values

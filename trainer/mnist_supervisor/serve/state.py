@@ -6,6 +6,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from mnist_api.diagnosis import Diagnosis
 from mnist_api.findings import Finding, all_findings, telling_ranks
@@ -23,6 +24,11 @@ _DEAD_SECONDS = 10
 _RATE_LOOKS = 50
 
 
+class Speed(NamedTuple):
+    steps_per_second: float | None = None
+    samples_per_second: float | None = None
+
+
 class Rates:
     """Of one rank's recent steps."""
 
@@ -30,20 +36,21 @@ class Rates:
         self._shared, self._last_step_time = shared, 0.0
         self._lock = threading.Lock()
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=_RATE_LOOKS)
-        self.steps_per_second: float | None = None
-        self.samples_per_second: float | None = None
+        self._speed = Speed()
 
-    def measure(self) -> None:
+    def measure(self) -> Speed:
+        """Each reader measures, since the step that it shows may be newer than the main loop's last look."""
         shared, recent = self._shared, self._recent
         with self._lock:
             if (ended := shared.figure("last_step_time")) in (None, self._last_step_time):
-                return
+                return self._speed
             self._last_step_time = ended or 0
             recent.append((shared.step_seconds, sum(shared.step_buckets), shared.samples))
             first = recent[0] if len(recent) > 1 else (0, 0, 0)
             seconds, steps, samples = (new - old for old, new in zip(first, recent[-1], strict=True))
             if steps > 0 and seconds > 0:
-                self.steps_per_second, self.samples_per_second = steps / seconds, samples / seconds or None
+                self._speed = Speed(steps / seconds, samples / seconds or None)
+            return self._speed
 
 
 @dataclass
@@ -102,10 +109,8 @@ class WorkerState:
         return bool(shared.step or shared.total_steps or shared.epoch or rank in self.logged.by_rank)
 
     def progress(self) -> Progress:
-        shared, rates = self.shared[0], self.rates[0]
-        rates.measure()  # the step is read live, and may be newer than the main loop's last look
+        shared, (steps, samples) = self.shared[0], self.rates[0].measure()
         finite = {name: value for name, value in self.logged.last.items() if math.isfinite(value)}
-        steps, samples = rates.steps_per_second, rates.samples_per_second
         steps_left = max(0, shared.total_steps - shared.step)
         return Progress(
             epoch=shared.epoch,
