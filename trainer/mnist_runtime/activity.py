@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mnist_runtime.compiled import has_compiled
-from mnist_runtime.frames import current_frames, position_of
+from mnist_runtime.frames import Stack, main_stack
 from mnist_runtime.state import SharedRankState
 from mnist_runtime.timing import EVALUATION, StepTimer
 
@@ -29,7 +29,7 @@ class ActivityMonitor:
         self._main = threading.main_thread().ident or 0
         self._looked, self._step = time.monotonic(), -1
         self._cpu_seconds, self._bytes, self._pages = 0.0, 0, 0
-        self._position: list[tuple[int, int]] = []
+        self._position: Stack = []
         self._forward_hook: Any = None
 
     def look(self) -> None:
@@ -48,7 +48,7 @@ class ActivityMonitor:
 
     def _computes(self, elapsed: float) -> bool:
         """A wait for a device is busy too, but it stays in one place and touches no new memory."""
-        position = position_of(current_frames().get(self._main))
+        position = main_stack()
         if hasattr(time, "pthread_getcpuclockid"):
             seconds = time.clock_gettime(time.pthread_getcpuclockid(self._main))
         else:

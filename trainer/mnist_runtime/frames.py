@@ -1,36 +1,64 @@
-"""Reads where this process's threads are, from a thread beside them."""
+"""Reads where this process's threads are, from a thread beside them.
 
+It gives out no frames, as a frame keeps its local variables alive after its function has returned.
+"""
+
+import contextlib
 import gc
 import sys
-from itertools import chain
-from operator import methodcaller
+import threading
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import NamedTuple
 
-_call = methodcaller("__call__")
-_read = sys._current_frames  # noqa: TID251
-_CALLS_IF_COLLECTING: dict[bool, tuple[Any, ...]] = {
-    True: (gc.disable, _read, gc.enable),
-    False: (gc.disable, _read),
-}
+_SPARE_ALLOCATIONS = 100_000
 
 
-def current_frames() -> dict[int, FrameType]:
-    """Each thread's innermost frame, by its `ident`.
-
-    Python 3.11 may collect garbage in `sys._current_frames`, under a lock that a finalizer or a new thread
-    never gets (CPython issue 106883), so the collector is off meanwhile. No Python code runs
-    between these calls: a script's thread could find the collector off, or have its own setting undone.
-    """
-    calls = chain.from_iterable(map(_CALLS_IF_COLLECTING.__getitem__, map(_call, [gc.isenabled])))
-    frames: dict[int, FrameType] = list(map(_call, calls))[1]
-    return frames
+class Call(NamedTuple):
+    file: str
+    function: str
+    line: int
+    instruction: int
 
 
-def position_of(frame: FrameType | None) -> list[tuple[int, int]]:
-    """Stays the same while a thread is inside one call."""
-    position = []
+Stack = list[Call]
+"""The innermost call first. It stays the same while its thread is inside one call of native code."""
+
+
+def main_stack() -> Stack:
+    with _collection_put_off():
+        return _stack(sys._current_frames().get(threading.main_thread().ident or 0))  # noqa: TID251
+
+
+def all_stacks() -> dict[int, Stack]:
+    """By each thread's `ident`."""
+    with _collection_put_off():
+        return {ident: _stack(frame) for ident, frame in sys._current_frames().items()}  # noqa: TID251
+
+
+def _stack(frame: FrameType | None) -> Stack:
+    stack = []
     while frame:
-        position.append((id(frame.f_code), frame.f_lasti))
+        stack.append(Call(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno or 0, frame.f_lasti))
         frame = frame.f_back
-    return position
+    return stack
+
+
+@contextlib.contextmanager
+def _collection_put_off() -> Iterator[None]:
+    """Python 3.11 may collect garbage while it makes the object for another thread's frame.
+
+    In `sys._current_frames` a finalizer can then deadlock (CPython issue 106883), and in `f_back` it can let
+    that thread return from the frame, which crashes. The collector is not switched off, because the script
+    or a process that it forks meanwhile could keep that setting.
+    """
+    usual = gc.get_threshold()[0]
+    if sys.version_info[:2] != (3, 11) or not usual:
+        yield
+        return
+    gc.set_threshold(raised := max(usual, gc.get_count()[0] + _SPARE_ALLOCATIONS))
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == raised:  # else the script has set its own
+            gc.set_threshold(usual)

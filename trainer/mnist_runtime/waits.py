@@ -7,12 +7,12 @@ import os
 import re
 import threading
 import time
+from itertools import dropwhile, takewhile
 from pathlib import Path
-from types import FrameType
 
 from mnist_runtime import collectives
 from mnist_runtime.blocked import ANY_MOMENT, NEVER, stuck_until
-from mnist_runtime.frames import current_frames, position_of
+from mnist_runtime.frames import Call, Stack, all_stacks, main_stack
 from mnist_runtime.gpu_queue import look_at_gpus, main_gpu
 from mnist_runtime.state import AWAITED_BYTES, SharedRankState
 
@@ -32,28 +32,27 @@ _LOOK_SECONDS = 0.5
 _SETTLED_SECONDS = 2.0  # in one place, before the dearer questions are asked
 
 
-def awaited_call(frame: FrameType | None) -> str:
+def awaited_call(stack: Stack) -> str:
     """Such as `barrier at train.py:31`, or empty if it does not wait. On a GPU a rank may wait anywhere."""
-    if frame and frame.f_code.co_name == "wrapped_collective":
-        frame = frame.f_back
-    if (caller := _outside_standard_library(frame)) and caller.f_code.co_filename.endswith(_PEERS):
-        frame = caller
-    if frame is None or not _WAITING.search(frame.f_code.co_filename):
+    if stack and stack[0].function == "wrapped_collective":
+        stack = stack[1:]
+    if (callers := _outside_standard_library(stack)) and callers[0].file.endswith(_PEERS):
+        stack = callers
+    if not stack or not _WAITING.search(stack[0].file):
         return ""
-    call = frame.f_code.co_name
-    while frame.f_back and _LIBRARY.search(frame.f_code.co_filename):
-        call = call if _WRAPPER.match(frame.f_code.co_name) else frame.f_code.co_name
-        frame = frame.f_back
-    return f"{call} at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    inside = list(takewhile(lambda call: _LIBRARY.search(call.file), stack[:-1]))
+    names = [stack[0].function, *(call.function for call in inside if not _WRAPPER.match(call.function))]
+    caller = stack[len(inside)]
+    return f"{names[-1]} at {Path(caller.file).name}:{caller.line}"
 
 
 class WaitMonitor:
     """While steps end it does next to nothing."""
 
     def __init__(self, shared: SharedRankState) -> None:
-        self._shared, self._main = shared, threading.main_thread().ident or 0
+        self._shared = shared
         self._step, self._looked, self._arrived, self._read_threads = -1, 0.0, 0.0, 0.0
-        self._position: list[tuple[int, int]] = []
+        self._position: Stack = []
         self._allocations, self._knows_gpu = 0, False
         self._begun: dict[str, int] = {}
         self._unfinished: dict[str, tuple[int, str]] | None = None
@@ -72,9 +71,7 @@ class WaitMonitor:
             self._step, self._looked, self._position = shared.step, now, []
             shared.awaited, shared.may_spin, shared.stuck_until = b"", False, ANY_MOMENT
             return
-        shared.awaited = awaited_call(current_frames().get(self._main)).encode(errors="replace")[
-            :AWAITED_BYTES
-        ]
+        shared.awaited = awaited_call(main_stack()).encode(errors="replace")[:AWAITED_BYTES]
         if now - self._looked >= _LOOK_SECONDS and self._looking.acquire(blocking=False):
             try:
                 self._looked = now
@@ -83,7 +80,7 @@ class WaitMonitor:
                 self._looking.release()
 
     def _look_closely(self, now: float) -> None:
-        shared, position = self._shared, position_of(current_frames().get(self._main))
+        shared, position = self._shared, main_stack()
         if position != self._position:
             self._position, self._arrived = position, now
         if (begun := collectives.begun()) != self._begun:
@@ -117,33 +114,31 @@ class WaitMonitor:
 
 def _threads_stuck_until() -> float:
     """The first moment at which one of the rank's Python threads may go on by itself."""
-    frames, until = current_frames(), NEVER
+    stacks, until = all_stacks(), NEVER
     threads = {each.ident: each for each in threading.enumerate()}
-    for ident, frame in frames.items():
+    for ident, stack in stacks.items():
         if not (thread := threads.get(ident)) or not thread.native_id:
             return ANY_MOMENT
-        if thread.name in (LIVENESS_THREAD, CHANNEL_THREAD, HOLD_THREAD) or _only_polls(frame):
+        if thread.name in (LIVENESS_THREAD, CHANNEL_THREAD, HOLD_THREAD) or _only_polls(stack):
             continue
         # After a fork, some releases of Python keep the parent's number for the main thread.
         number = os.getpid() if thread is threading.main_thread() else thread.native_id
-        until = min(until, stuck_until(os.getpid(), number, trust_locks=_takes_a_lock(frame)))
+        until = min(until, stuck_until(os.getpid(), number, trust_locks=_takes_a_lock(stack[0])))
     return until
 
 
-def _only_polls(frame: FrameType) -> bool:
-    caller = _outside_standard_library(frame)
-    return bool(caller and caller is not frame and _POLLING.search(caller.f_code.co_filename))
+def _only_polls(stack: Stack) -> bool:
+    callers = _outside_standard_library(stack)
+    return bool(0 < len(callers) < len(stack) and _POLLING.search(callers[0].file))
 
 
-def _takes_a_lock(frame: FrameType) -> bool:
+def _takes_a_lock(call: Call) -> bool:
     """One of Python's. In a native library a thread may wait for that library's own, which are not seen."""
-    file = frame.f_code.co_filename
-    return bool(
-        _LOCKING_FILE.search(file) or _LOCKING_LINE.search(linecache.getline(file, frame.f_lineno or 0))
+    line = linecache.getline(call.file, call.line)
+    return bool(_LOCKING_FILE.search(call.file) or _LOCKING_LINE.search(line))
+
+
+def _outside_standard_library(stack: Stack) -> Stack:
+    return list(
+        dropwhile(lambda call: call.file.startswith(_STANDARD) and "-packages/" not in call.file, stack)
     )
-
-
-def _outside_standard_library(frame: FrameType | None) -> FrameType | None:
-    while frame and (file := frame.f_code.co_filename).startswith(_STANDARD) and "-packages/" not in file:
-        frame = frame.f_back
-    return frame
