@@ -73,6 +73,32 @@ def test_by_default_a_sleep_is_left_alone_and_a_stuck_loader_is_found_early(trai
     )
 
 
+STUCK_IN_A_SNAPSHOT = """
+import inspect, threading, time, torch, torch.distributed as dist, mnist_runtime as run
+dist.init_process_group("gloo")
+
+class Numbers(torch.utils.data.Dataset):
+    def __len__(self):
+        return 9999
+
+    def __getitem__(self, at):
+        is_saving = any(each.name == "mnist-saving" for each in threading.enumerate())
+        is_peeking = any(each.function == "peek" for each in inspect.stack(0))
+        if dist.get_rank() == 1 and at > 20 and is_saving and is_peeking:
+            threading.Event().wait()
+        return at
+
+for step, number in run.steps(torch.utils.data.DataLoader(Numbers()), state={"sums": {"a": torch.zeros(3)}}):
+    time.sleep(0.05)
+    dist.barrier()
+"""
+
+
+def test_loader_that_is_stuck_while_a_snapshot_waits_for_it_is_found_early(trainers):
+    report = trainers.local(script("-c", STUCK_IN_A_SNAPSHOT, workers=2), "--output=out").ends("Stalled", 1)
+    assert re.search(r"\(rank 1\) has finished no step for \d\d s", report.message)
+
+
 def test_rank_that_is_aborted_for_waiting_is_not_blamed(trainers):
     for worker in trainers.pods(script("late.py", "cpu", "abort", workers=2)):
         report = worker.ends("Stalled", 1)

@@ -140,31 +140,31 @@ class Checkpoints:
     def save(
         self, fill: Callable[[StateWriter], Json], finish: Callable[[], Json], header: Json, *, snapshot: bool
     ) -> None:
-        """Every rank must call it. `fill` gives a record. A save that fails never ends training.
+        """Every rank must call it. `fill` gives a record. A state that cannot be saved ends no training.
 
         `finish` adds to the record once all else is taken, unless a snapshot is known to have no room.
         """
         writer, record, error = StateWriter(header["loop"], self.rank), {}, None
         stops = self._stop_agreed is not None
-        with self.session.timer.span(BOOKED), self._sync.saving(snapshot=snapshot):
-            self._stager.wait()
-            self._stager.has_dropped &= snapshot
-            self.session.send_logged()
-            try:
-                record = fill(writer)
-            except Exception as problem:
-                error = f"the script's state cannot be saved ({type(problem).__name__}: {problem})"[:1000]
-            staged = {
-                "serial": self._shared.saves_begun + 1,
-                "step": self.step,
-                "error": error,
-                "header": {"scriptFormat": FORMAT, "step": self.step, "ranks": self.world_size, **header},
-                "snapshot": snapshot,
-                "stops": stops,
-            }
-            hand_over = self._stager.take(writer, self.peers, staged, is_last=stops or header["ended"])
-        self._shared.enter("Training")
         try:
+            with self.session.timer.span(BOOKED), self._sync.saving(snapshot=snapshot):
+                self._stager.wait()
+                self._stager.has_dropped &= snapshot
+                self.session.send_logged()
+                try:
+                    record = fill(writer)
+                except Exception as problem:
+                    error = f"the script's state cannot be saved ({type(problem).__name__}: {problem})"[:1000]
+                staged = {
+                    "serial": self._shared.saves_begun + 1,
+                    "step": self.step,
+                    "error": error,
+                    "header": {"scriptFormat": FORMAT, "step": self.step, "ranks": self.world_size, **header},
+                    "snapshot": snapshot,
+                    "stops": stops,
+                }
+                hand_over = self._stager.take(writer, self.peers, staged, is_last=stops or header["ended"])
+            self._shared.enter("Training")
             if hand_over:
                 hand_over(record | finish())
         finally:

@@ -42,7 +42,7 @@ class Stager:
         self._buffer = Buffer()
         self._last: Division | None = None
         self._thread: threading.Thread | None = None
-        self._records: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._records: queue.Queue[bytes] = queue.Queue()  # a wait on a SimpleQueue would hide a hang
         self._hold: BufferHold | None = None
         self._may_hold = self._checks_in_loop = self._found_room = False
         self.has_dropped = False
@@ -138,7 +138,7 @@ class Stager:
     def _begin_small_snapshot(
         self, writer: StateWriter, tensors: Tensors, peers: Peers, staged: Json
     ) -> Callable[[Json], None]:
-        """Before the record is complete. That takes a batch, for which a loader may need the other ranks."""
+        """Starts before the record is complete, as that takes a batch, whose loader may need other ranks."""
         records = self._records
 
         def finish() -> None:
@@ -153,9 +153,9 @@ class Stager:
         return lambda record: records.put(pickle.dumps(record))  # it may hold what the next step changes
 
     def end_save(self) -> None:
-        """Call it whether or not the part was handed over."""
+        """Releases a thread that still waits for its record. Call it after every `take`."""
         self._records.put(b"")
-        self._records = queue.SimpleQueue()
+        self._records = queue.Queue()
 
     def _copy(self, tensors: Tensors) -> list[Tensor] | None:
         """None if the memory is refused after all."""
