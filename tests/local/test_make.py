@@ -1,4 +1,4 @@
-"""What the Makefile does before it trains: which machines it refuses, and what becomes of .venv."""
+"""What make does around the work: which machines it refuses, what becomes of .venv, and how it fails."""
 
 import os
 import shutil
@@ -132,3 +132,32 @@ def test_micromamba_is_fetched_with_the_named_python(tmp_path):
     assert done.returncode == 1
     assert "asked for -m venv" in done.stderr
     assert f"{python} could not fetch it" in done.stderr.splitlines()[-1]
+
+
+def test_cluster_that_failed_to_start_is_the_last_thing_that_make_test_says(tmp_path):
+    """The real script, with stand-ins for all that it calls."""
+    for name in ("hack/test", "hack/node/settings.sh"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    for name, body in {
+        "hack/cluster": '[ "$1" != up ] || { echo "the kubelet is silent" >&2; exit 1; }',
+        "hack/spare": 'exec "$@"',
+        ".venv/bin/python": "",
+        ".venv/bin/pytest": "sleep 0.3; echo tests passed",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "Makefile").write_text("lint:\n")
+    done = subprocess.run(
+        [tmp_path / "hack/test"],
+        env={"PATH": os.environ["PATH"], "MNIST_CLUSTER_HOME": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[-2:] == [
+        "the kubelet is silent",
+        f"prepare-cluster failed: the whole log is {tmp_path}/log/prepare-cluster",
+    ]
