@@ -1,0 +1,28 @@
+"""The cluster that the other tests stand on."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.cluster.kube import get, kubectl, needs_native, until
+from tests.cluster.node import NODES
+
+
+@pytest.mark.alone
+def test_kubelet_that_ends_is_started_again():
+    """One does end, if it starts just before its containerd is ready."""
+    needs_native()
+    node = NODES[-1]
+    addresses = {each["type"]: each["address"] for each in get("node", node)["status"]["addresses"]}
+
+    def kubelet():
+        command = ["pgrep", "--full", f"^kubelet .* --node-ip {addresses['InternalIP']} "]
+        return subprocess.run(command, capture_output=True, text=True).stdout
+
+    first = kubelet()
+    os.kill(int(first), signal.SIGKILL)
+    until(lambda: kubelet() not in ("", first), "new kubelet", seconds=30)
+    health = f"--raw=/api/v1/nodes/{node}/proxy/healthz"
+    until(lambda: kubectl("get", health, check=False).returncode == 0, "answer from the kubelet")
