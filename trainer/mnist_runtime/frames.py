@@ -50,7 +50,8 @@ def _collection_put_off() -> Iterator[None]:
 
     In `sys._current_frames` a finalizer can then deadlock (CPython issue 106883), and in `f_back` it can let
     that thread return from the frame, which crashes. The collector is not switched off, because the script
-    or a process that it forks meanwhile could keep that setting.
+    or a process that it forks meanwhile could keep that setting. If one keeps the raised threshold, its
+    garbage is only collected later. One thread alone may call this.
     """
     usual = gc.get_threshold()[0]
     if sys.version_info[:2] != (3, 11) or not usual:

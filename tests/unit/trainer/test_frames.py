@@ -96,3 +96,22 @@ def test_script_keeps_what_it_sets_during_a_look(read, collector, monkeypatch):
     monkeypatch.setattr(frames, "_stack", script_runs)
     read()
     assert (gc.isenabled(), gc.get_threshold()[0]) == (False, 5000)
+
+
+def test_collector_that_a_threshold_of_zero_turned_off_stays_off_during_a_look(read, collector, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(frames, "_stack", lambda frame: seen.add(gc.get_threshold()[0]))
+    gc.set_threshold(0)
+    read()
+    assert seen == {0}
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="only Python 3.11 collects as it makes a frame")
+def test_collection_is_put_off_however_many_allocations_wait_for_it(read, collector, monkeypatch):
+    room = []
+    monkeypatch.setattr(frames, "_stack", lambda _: room.append(gc.get_threshold()[0] - gc.get_count()[0]))
+    gc.disable()
+    waiting = [[] for _ in range(200_000)]
+    read()
+    del waiting
+    assert min(room) > 50_000
