@@ -45,10 +45,11 @@ def rows() -> Iterator[Row]:
             "the peers need their environment, and no network but loopback: run hack/bench peers"
         )
     folder = Path(tempfile.mkdtemp(prefix="peers-", dir="/tmp"))  # short, for sockets; a failure leaves it
+    chosen = {_OURS: contenders.ours} if os.environ.get("PEERS") == "0" else _CONTENDERS
     goodputs = {}
     with closing(Contender("The undisturbed script", folder / "control")) as control:
         _begin(control, contenders.undisturbed)
-        for number, (name, start) in enumerate(_CONTENDERS.items()):
+        for number, (name, start) in enumerate(chosen.items()):
             with closing(Contender(name, folder / str(number))) as contender:
                 _begin(contender, start)
                 time.sleep(_SETTLING_SECONDS)
