@@ -2,11 +2,10 @@
 # shellcheck shell=bash
 
 # A daemon may give up while another that it needs is still starting, as the kubelet does with containerd.
-# A test can restart one by the id in NAME.pid, in the current folder.
 keep_started() { # NAME CMD...
   while :; do
     "${@:2}" >>"$LOGS/$1" 2>&1 &
-    echo $! >"$1.pid"
+    if is_cluster_init 1; then echo $! >"$STATE/$1.pid"; fi # for tests, to which a worker's ids mean others
     wait $! || true
     sleep 1
   done &

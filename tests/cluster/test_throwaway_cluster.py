@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.cluster.kube import get, kubectl, needs_native, until
-from tests.cluster.node import NODES
+from tests.cluster.kube import get, needs_native, until
+from tests.cluster.node import NODES, operator_is_back, switch
 
 
 @pytest.mark.alone
@@ -18,11 +18,11 @@ def test_kubelet_that_ends_is_started_again():
     addresses = {each["type"]: each["address"] for each in get("node", node)["status"]["addresses"]}
 
     def kubelet():
-        command = ["pgrep", "--full", f"^kubelet .* --node-ip {addresses['InternalIP']} "]
+        command = ["pgrep", "--oldest", "--full", f"^kubelet .* --node-ip {addresses['InternalIP']} "]
         return subprocess.run(command, capture_output=True, text=True).stdout
 
     first = kubelet()
     os.kill(int(first), signal.SIGKILL)
     until(lambda: kubelet() not in ("", first), "new kubelet", seconds=30)
-    health = f"--raw=/api/v1/nodes/{node}/proxy/healthz"
-    until(lambda: kubectl("get", health, check=False).returncode == 0, "answer from the kubelet")
+    switch("start", node)  # which fails unless the kubelet answers and the node is ready
+    operator_is_back()
